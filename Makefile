@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test test-slow lint format bench
+
+demo: $(VENV)/.train  ## Post-train a small model, and show held-out accuracy before and after
+	$(BIN)/carl demo
+
+test: $(VENV)/.dev  ## Tiny random models and one real one
+	$(BIN)/pytest
+
+test-slow: $(VENV)/.dev $(VENV)/.bench  ## Larger real models, TRL, and installs from wheels
+	$(BIN)/pytest -m slow
+
+lint: $(VENV)/.dev  ## ruff on all code, mypy (strict) on the source, import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/.bench  ## Against TRL, on an idle machine; ARGS="--help" lists the options
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "CARL needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[train]'
+	@touch $@
+
+$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.train
+	$(INSTALL) --editable '.[$*]'
+	@touch $@

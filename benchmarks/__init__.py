@@ -1,0 +1,1 @@
+"""CARL against TRL. `make bench` runs `python -m benchmarks`."""

@@ -1,0 +1,90 @@
+"""The rows and settings that both trainers are given. A workload is exactly one batch."""
+
+import csv
+import json
+import random
+from dataclasses import dataclass
+from importlib.resources import files
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LORA_RANK = 16
+GROUP_SIZE = 8
+# Small enough that both trainers keep sampling from much the same model.
+LEARNING_RATE = 1e-6
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    method: str
+    rows: list[Row]
+    target: float
+    max_new_tokens: int = 0
+
+    @property
+    def sequences(self) -> int:
+        return len(self.rows) * (GROUP_SIZE if self.method == "grpo" else 1)
+
+
+def workloads(problems_file: Path | None = None) -> dict[str, Workload]:
+    tickets = _tickets()
+    problems = _read_problems(problems_file) if problems_file else _word_problems()
+    return {
+        workload.name: workload
+        for workload in (
+            Workload("grpo-short", "grpo", tickets[:4], target=5.0, max_new_tokens=16),
+            Workload("grpo-long", "grpo", problems[:2], target=1.8, max_new_tokens=64),
+            Workload("sft-shared", "sft", tickets, target=3.5),
+            Workload("sft-plain", "sft", problems, target=1.2),
+        )
+    }
+
+
+def _row(question: str, reply: str, system: str | None = None) -> Row:
+    opening = [{"role": "system", "content": system}] if system else []
+    return {
+        "prompt": [*opening, {"role": "user", "content": question}],
+        "completion": [{"role": "assistant", "content": reply}],
+    }
+
+
+def _tickets() -> list[Row]:
+    demo = files("carl.train") / "demo"
+    system = yaml.safe_load((demo / "carl.yaml").read_text())["preprocessing"]["system_prompt"]
+    tickets = csv.DictReader((demo / "held-out.csv").read_text().splitlines())
+    return [_row(t["message"], t["queue"], system) for t in islice(tickets, 8)]
+
+
+def _read_problems(path: Path) -> list[Row]:
+    with path.open(encoding="utf-8") as lines:
+        return [_row(p["question"], p["answer"]) for p in map(json.loads, islice(lines, 8))]
+
+
+def _word_problems() -> list[Row]:
+    """Eight generated problems, of about the length and spread of grade-school maths sets."""
+    rng = random.Random(0)
+    names = ["Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana"]
+    goods = ["apples", "stamps", "marbles", "candles", "tiles", "pencils", "shells", "rolls"]
+    rows = []
+    for name, good, days in zip(names, goods, [2, 2, 1, 4, 2, 3, 1, 5], strict=True):
+        boxes, each = rng.randint(4, 9), rng.randint(12, 30)
+        total = boxes * each
+        question = [f"{name} has {boxes} boxes with {each} {good} in each box."]
+        working = [f"At the start {name} has {boxes} * {each} = {total} {good} in all."]
+        for day in ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"][:days]:
+            sold = rng.randint(3, 9)
+            question.append(f"On {day} {name} sells {sold} of them at the market.")
+            working.append(
+                f"After selling {sold} on {day}, there are {total} - {sold} = {total - sold} left."
+            )
+            total -= sold
+        question.append(f"How many {good} are left?")
+        rows.append(_row(" ".join(question), "\n".join([*working, f"#### {total}"])))
+    return rows

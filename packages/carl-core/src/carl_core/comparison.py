@@ -1,0 +1,120 @@
+"""Two sets of scores on the same rows, turned into a gain, a 95% interval and a verdict."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist, fmean, variance
+from typing import Literal
+
+from carl_core.errors import InputError
+
+CONFIDENCE = 0.95
+MIN_ROWS = 10
+"""With fewer rows, the verdict is always `inconclusive`."""
+
+Verdict = Literal["better", "worse", "inconclusive"]
+
+_Z = NormalDist().inv_cdf((1 + CONFIDENCE) / 2)
+_Z_POWER = NormalDist().inv_cdf(0.8)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`gain`, `low` and `high` are signed so that positive is good, whatever the scorer."""
+
+    n: int
+    baseline: float
+    candidate: float
+    gain: float
+    low: float
+    high: float
+    verdict: Verdict
+    rows_needed: int | None
+    """If inconclusive: about how many rows would show a gain of this size four times in five."""
+
+    def no_worse(self, margin: float) -> bool:
+        return self.n >= MIN_ROWS and self.low > -margin
+
+
+def compare(
+    baseline: Sequence[float],
+    candidate: Sequence[float],
+    *,
+    higher_is_better: bool = True,
+    min_gain: float = 0.0,
+) -> Comparison:
+    """Compare scores row by row."""
+    _check_paired(baseline, candidate)
+    sign = 1 if higher_is_better else -1
+    gains = [sign * (after - before) for before, after in zip(baseline, candidate, strict=True)]
+    n, gain = len(gains), fmean(gains)
+    pass_fail = {*baseline, *candidate} <= {0, 1}
+    low, high = _pass_fail_interval(gains) if pass_fail else _continuous_interval(gains)
+
+    verdict: Verdict = "inconclusive"
+    if n >= MIN_ROWS and low > min_gain:
+        verdict = "better"
+    elif n >= MIN_ROWS and high < 0:
+        verdict = "worse"
+    needed = _rows_needed(n, gain - min_gain, high - low) if verdict == "inconclusive" else None
+    return Comparison(n, fmean(baseline), fmean(candidate), gain, low, high, verdict, needed)
+
+
+def _check_paired(baseline: Sequence[float], candidate: Sequence[float]) -> None:
+    if len(baseline) != len(candidate) or not baseline:
+        raise InputError(
+            "carl.eval.unpaired",
+            f"Can't pair {len(baseline)} baseline scores with {len(candidate)} candidate scores.",
+            "Score both models on the same rows, and on at least one.",
+        )
+    if not all(map(math.isfinite, [*baseline, *candidate])):
+        raise InputError(
+            "carl.eval.not_finite", "A score is NaN or infinite.", "Give every row a finite score."
+        )
+
+
+def _pass_fail_interval(gains: Sequence[float]) -> tuple[float, float]:
+    """Bonett and Price's adjusted Wald interval: add one fixed row and one broken row."""
+    n = len(gains) + 2
+    fixed, broken = (gains.count(1) + 1) / n, (gains.count(-1) + 1) / n
+    centre = fixed - broken
+    reach = _Z * math.sqrt((fixed + broken - centre**2) / n)
+    return max(-1.0, centre - reach), min(1.0, centre + reach)
+
+
+def _continuous_interval(gains: Sequence[float]) -> tuple[float, float]:
+    """Student's interval, widened for the tail that a small sample has probably missed.
+
+    Two imagined rows join the variance, one on each side, as far out as the most extreme real one.
+    """
+    n, mean = len(gains), fmean(gains)
+    if n < 2:
+        return -math.inf, math.inf
+    extreme = max(abs(gain - mean) for gain in gains)
+    spread = variance(gains) + 2 * extreme**2 / (n - 1)
+    reach = _t_quantile(n - 1) * math.sqrt(spread / n)
+    return mean - reach, mean + reach
+
+
+def _t_quantile(freedom: int) -> float:
+    """Student's two-sided 95% point: closed forms for 1 and 2 degrees, else Fisher's expansion."""
+    if freedom == 1:
+        return math.tan(math.pi * CONFIDENCE / 2)
+    if freedom == 2:
+        return CONFIDENCE * math.sqrt(2 / (1 - CONFIDENCE**2))
+    z = _Z
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / float(freedom) ** power for power, term in enumerate(terms))
+
+
+def _rows_needed(n: int, excess: float, width: float) -> int | None:
+    if excess <= 0 or not math.isfinite(width):
+        return MIN_ROWS if n < MIN_ROWS else None
+    error = width / 2 / _Z
+    return max(MIN_ROWS, n + 1, math.ceil(n * (error * (_Z + _Z_POWER) / excess) ** 2))

@@ -1,0 +1,3 @@
+from carl.cli.entry import main
+
+main()

@@ -1,0 +1,86 @@
+"""Operations as Typer commands. Only the one that was asked for is imported."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, get_origin
+
+import typer
+
+from carl.runtime import index
+from carl.runtime.operation import Parameter
+from carl_core.errors import InputError
+
+HELP = "Post-train a language model, and find out whether it really got better."
+EPILOG = (
+    "New here? `carl demo` trains a small model in a couple of minutes. Every command takes --json."
+)
+
+# The router takes these out before Typer sees them. They are declared so that help lists them.
+GLOBAL_FLAGS = {"json": "Print one JSON value on stdout.", "debug": "Show tracebacks."}
+
+
+def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
+    """The operation and its arguments, or None if the words asked for help, which is now shown."""
+    parsed: list[tuple[str, dict[str, Any]]] = []
+    try:
+        typer.main.get_command(_app(words, parsed.append)).main(
+            list(words), prog_name="carl", standalone_mode=False
+        )
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "carl")
+        raise InputError(
+            "carl.usage.invalid", error.format_message(), f"Try `{command} --help`."
+        ) from error
+    return parsed[0] if parsed else None
+
+
+def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None]) -> typer.Typer:
+    options: dict[str, Any] = {
+        "add_completion": False,
+        "rich_markup_mode": None,
+        "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    }
+    root = typer.Typer(help=HELP, epilog=EPILOG, **options)
+    groups = {"": root}
+    for group, summary in index.GROUPS.items():
+        groups[group] = typer.Typer(help=summary, **options)
+        root.add_typer(groups[group], name=group)
+    for name, entry in index.OPERATIONS.items():
+        path = name.split(".")
+        parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
+        group, _, verb = name.rpartition(".")
+        groups[group].command(verb, help=entry.summary)(_command(name, parameters, keep))
+    return root
+
+
+def _command(
+    name: str, parameters: list[Parameter], keep: Callable[[tuple[str, dict[str, Any]]], None]
+) -> Callable[..., None]:
+    def command(**values: Any) -> None:
+        given = {each.name: values[each.name] for each in parameters}
+        keep((name, {key: value for key, value in given.items() if value is not None}))
+
+    declared = [_declare(parameter) for parameter in parameters]
+    declared += [
+        (flag, bool, typer.Option(False, f"--{flag}", help=text))
+        for flag, text in GLOBAL_FLAGS.items()
+    ]
+    command.__annotations__ = {key: kind for key, kind, _ in declared}
+    command.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [
+            inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=info, annotation=kind)
+            for key, kind, info in declared
+        ]
+    )
+    return command
+
+
+def _declare(parameter: Parameter) -> tuple[str, Any, Any]:
+    about, kind = parameter.about, parameter.type
+    default = ... if parameter.required else parameter.default
+    if get_origin(kind) is Sequence:
+        kind, default = list[str] | None, None
+    if about.positional:
+        return parameter.name, kind, typer.Argument(default, help=about.help, metavar=about.metavar)
+    flag = about.flag or f"--{parameter.name.replace('_', '-')}"
+    return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=about.metavar)

@@ -1,0 +1,70 @@
+"""The process's streams and signals."""
+
+import errno
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+from carl.runtime.operation import Context
+
+# Control characters but tab and newline, marks that reorder text, and lone surrogates.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def safe(text: str) -> str:
+    """Text that a terminal will show rather than obey."""
+    return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def write(stream: TextIO, text: str) -> bool:
+    """Whether anyone is still reading. A closed pipe or terminal is no reason to stop the work."""
+    try:
+        stream.write(text + "\n")
+        stream.flush()
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EIO):
+            raise
+        discard(stream.fileno())
+        return False
+    return True
+
+
+def discard(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, descriptor)
+    os.close(null)
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """The real stdout. Meanwhile whatever a library or a user's reward prints goes to stderr."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real:
+        os.dup2(2, 1)
+        try:
+            yield real
+        finally:
+            sys.stdout.flush()
+            os.dup2(real.fileno(), 1)
+
+
+def stop_safely_on_signals(context: Context) -> None:
+    """Ctrl-C asks the operation to stop, and a second one insists. It outlives the terminal."""
+
+    def request_stop(number: int, _: object) -> None:
+        if context.stop_requested and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        context.stop_requested = True
+
+    def carry_on_unseen(*_: object) -> None:
+        for descriptor in terminals:
+            discard(descriptor)
+
+    terminals = [descriptor for descriptor in (1, 2) if os.isatty(descriptor)]
+    signal.signal(signal.SIGINT, request_stop)
+    signal.signal(signal.SIGTERM, request_stop)
+    signal.signal(signal.SIGHUP, carry_on_unseen)

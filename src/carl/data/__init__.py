@@ -1,0 +1,1 @@
+"""Reading datasets into canonical rows, and holding some of them out."""

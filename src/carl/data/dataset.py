@@ -1,0 +1,87 @@
+"""A file's rows, with an account of every one that was dropped."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
+from pathlib import Path
+
+from carl.data.readers import Record, read_records, unreadable
+from carl.data.rows import BadRow, Drop, Row
+from carl.data.shapes import match_columns, to_row
+from carl_core.hashing import hash_file, hash_value
+
+MOST_UNREADABLE = 0.2
+"""Past this share of unreadable rows, the file has probably been misunderstood."""
+RECORDS_FOR_DETECTION = 1000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    path: Path
+    sha256: str
+    rows: list[Row]
+    dropped: list[Drop] = field(default_factory=list)
+
+    def keeping(self, check: Callable[[Row], object]) -> "Dataset":
+        """Without the rows for which `check` raises `BadRow`."""
+        rows, dropped = [], list(self.dropped)
+        for row in self.rows:
+            try:
+                check(row)
+            except BadRow as fault:
+                dropped.append(Drop(row.line, str(fault)))
+            else:
+                rows.append(row)
+        return replace(self, rows=rows, dropped=dropped)
+
+    def without_duplicates(self) -> "Dataset":
+        seen: set[str] = set()
+
+        def check(row: Row) -> None:
+            # Without a gold answer, the other columns are what a reward function tells rows by.
+            key = row.id if row.gold is not None else hash_value([row.id, row.columns])
+            if key in seen:
+                raise BadRow("a duplicate of an earlier row")
+            seen.add(key)
+
+        return self.keeping(check)
+
+    def describe_drops(self) -> str:
+        lines = defaultdict(list)
+        for drop in self.dropped:
+            lines[drop.reason].append(str(drop.line))
+        return "; ".join(
+            f"{len(at)} for {reason} (line{'s' * (len(at) > 1)} "
+            f"{', '.join(at[:3])}{', ...' * (len(at) > 3)})"
+            for reason, at in lines.items()
+        )
+
+
+def load_dataset(path: Path, columns: Mapping[str, str], poll: Callable[[], None]) -> Dataset:
+    records = read_records(path)
+    opening = list(islice(records, RECORDS_FOR_DETECTION))
+    names = dict.fromkeys(key for r in opening if isinstance(r, Record) for key in r.value)
+    matched = match_columns(names, columns, path.name) if names else None
+    dataset = Dataset(path, hash_file(path), [])
+    for record in chain(opening, records):
+        poll()
+        if isinstance(record, Drop):
+            dataset.dropped.append(record)
+            continue
+        try:
+            if matched is None:
+                raise BadRow("no columns")
+            dataset.rows.append(to_row(record, matched))
+        except BadRow as fault:
+            dataset.dropped.append(Drop(record.line, str(fault)))
+    total = len(dataset.rows) + len(dataset.dropped)
+    if not total:
+        raise unreadable(f"{path} has no rows.", "A table needs a header and at least one row.")
+    if len(dataset.dropped) > MOST_UNREADABLE * total:
+        raise unreadable(
+            f"{len(dataset.dropped)} of the {total} rows of {path} can't be used: "
+            f"{dataset.describe_drops()}.",
+            "Mend or remove those rows, or name the columns with --columns.",
+        )
+    return dataset

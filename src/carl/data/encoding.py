@@ -1,0 +1,50 @@
+"""Rows as one model's tokens. They are made when needed, so memory holds only the text."""
+
+from typing import TYPE_CHECKING
+
+from carl.data.rows import BadRow, Row
+from carl.engine.types import Example, Tokens, Unrenderable
+
+if TYPE_CHECKING:
+    from carl.engine.chat import Chat
+
+
+class Encoder:
+    def __init__(self, chat: "Chat", system_prompt: str | None) -> None:
+        self.chat = chat
+        self._system_prompt = system_prompt
+
+    def shown(self, row: Row) -> Row:
+        """The row as the model sees it."""
+        return row.with_system_prompt(self._system_prompt)
+
+    def prompt(self, row: Row) -> Tokens:
+        if row.text is not None:
+            raise BadRow("a plain document, which has no prompt")
+        try:
+            return self.chat.prompt(self.shown(row).prompt, row.tools)
+        except Unrenderable as fault:
+            raise BadRow(str(fault)) from fault
+
+    def examples(self, row: Row, max_length: int | None = None) -> list[Example]:
+        """What supervised training sees of a row, cut to `max_length`."""
+        if row.text is None and row.reply is None:
+            raise BadRow("no reply to train on")
+        try:
+            examples = (
+                [self.chat.document(row.text)]
+                if row.text is not None
+                else self.chat.examples(self.shown(row).messages, row.tools)
+            )
+        except Unrenderable as fault:
+            raise BadRow(str(fault)) from fault
+        if max_length is not None:
+            examples = [
+                Example(each.tokens[:max_length], [at for at in each.targets if at < max_length])
+                for each in examples
+            ]
+        if not (examples := [each for each in examples if each.targets]):
+            raise BadRow(
+                "no trained token" + (f" within {max_length} tokens" if max_length else "")
+            )
+        return examples

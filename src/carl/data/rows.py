@@ -1,0 +1,70 @@
+"""The canonical row that every shape of data becomes."""
+
+import unicodedata
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from carl_core.hashing import hash_value
+
+Message = dict[str, Any]
+
+
+class BadRow(Exception):
+    """This row can't be used. The message is the reason, worded alike for rows of a kind."""
+
+
+@dataclass(frozen=True, slots=True)
+class Drop:
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int
+    messages: list[Message] = field(default_factory=list)
+    """The prompt, then the assistant's reply if the row has one."""
+    answer: str | None = None
+    """What a scorer checks, which for a worked solution is only its end."""
+    tools: Any = None
+    text: str | None = None
+    """A plain document, in place of messages."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The file's other columns, for the user's reward functions."""
+    conversational: bool = False
+    """The file gave messages rather than strings, so reward functions get messages too."""
+
+    @property
+    def reply(self) -> str | None:
+        last = self.messages[-1] if self.messages else None
+        return last["content"] if last and last["role"] == "assistant" else None
+
+    @property
+    def prompt(self) -> list[Message]:
+        return self.messages if self.reply is None else self.messages[:-1]
+
+    @property
+    def gold(self) -> str | None:
+        return self.reply if self.answer is None else self.answer
+
+    @property
+    def id(self) -> str:
+        return hash_value([self.messages, self.answer, self.tools, self.text])[:16]
+
+    @property
+    def prompt_key(self) -> str:
+        """The same for prompts that differ only in case or spacing."""
+        turns = [turn["content"] for turn in self.prompt if turn["role"] != "system"]
+        return hash_value([normalise(text) for text in turns or [self.text or ""]])
+
+    def with_system_prompt(self, system_prompt: str | None) -> "Row":
+        """A row's own system message is kept."""
+        if not system_prompt or not self.messages or self.messages[0]["role"] == "system":
+            return self
+        return replace(
+            self, messages=[{"role": "system", "content": system_prompt}, *self.messages]
+        )
+
+
+def normalise(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).casefold().split())

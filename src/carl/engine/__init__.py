@@ -1,0 +1,1 @@
+"""All tensor code. What goes in and comes out is the plain data of `types`."""

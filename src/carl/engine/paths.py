@@ -1,0 +1,162 @@
+"""Two ways through a model that give the same numbers: as trees, or one sequence at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from carl.engine.attention import Layout, TreeLayout, using
+from carl.engine.decode import DecodeLayout, assign_slots
+from carl.engine.head import Head
+from carl.engine.sampler import Sampler
+from carl.engine.tree import Tree, build_trees
+from carl.engine.types import Example, Poll
+
+MAX_BRANCHES = 256
+CACHED_PER_TRAINED_TOKEN = 12
+"""A token's keys and values take about this many times less room than its activations."""
+
+
+@dataclass
+class Piece:
+    """One forward pass. A batch's targets are numbered in order, example after example."""
+
+    hidden: Tensor  # [rows, width]: each place that predicts a target, once
+    targets: list[tuple[int, int, int]]
+    """(row of `hidden`, token, the target's number), sorted."""
+
+
+class Path:
+    def __init__(self, model: Any, head: Head, token_budget: int) -> None:
+        self.model = model
+        self.head = head
+        self.token_budget = token_budget
+        self.tokens_computed = 0
+
+    def _tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self.model.device)
+
+    def _piece(self, hidden: Tensor, targets: list[tuple[int, int, int]]) -> Piece:
+        """`targets` name places in `hidden`; the piece keeps only those places."""
+        places = sorted({place for place, _, _ in targets})
+        rows = {place: row for row, place in enumerate(places)}
+        renumbered = sorted((rows[place], token, number) for place, token, number in targets)
+        return Piece(hidden[self._tensor(places)], renumbered)
+
+    def _batch_limit(self, tokens_each: int) -> int:
+        fitting = self.token_budget * CACHED_PER_TRAINED_TOKEN // max(1, tokens_each)
+        return max(1, min(MAX_BRANCHES, fitting))
+
+
+def _first_numbers(examples: Sequence[Example]) -> list[int]:
+    return list(accumulate((len(example.targets) for example in examples), initial=0))
+
+
+class TreePath(Path):
+    def forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
+        first = _first_numbers(examples)
+        # Nothing reads what a model makes of the last target, so that token is not fed.
+        inputs = [example.tokens[: example.targets[-1]] for example in examples]
+        for tree in build_trees(inputs, self.token_budget):
+            layout = TreeLayout(tree, self.model.device)
+            targets = [
+                (path[at - 1], examples[index].tokens[at], number)
+                for index, path in tree.paths.items()
+                for number, at in enumerate(examples[index].targets, first[index])
+            ]
+            yield self._piece(self._run(tree.tokens, layout.positions, layout), targets)
+
+    def sample(self, sampler: Sampler, poll: Poll) -> None:
+        limit = self._batch_limit(max(sampler.limits))
+        for tree in build_trees(sampler.prompts, self.token_budget, limit):
+            self._sample_tree(tree, sampler, poll)
+
+    def _sample_tree(self, tree: Tree, sampler: Sampler, poll: Poll) -> None:
+        prompts = TreeLayout(tree, self.model.device, keep_keys=True)
+        leaves = sorted({path[-1] for path in tree.paths.values()})
+        hidden = self._run(tree.tokens, prompts.positions, prompts)[self._tensor(leaves)]
+        steps = max(sampler.limits[index] for index in tree.paths)
+        layout = DecodeLayout(prompts, leaves, len(tree.paths), steps)
+        slots = {index: leaves.index(path[-1]) for index, path in tree.paths.items()}
+        while True:
+            sampler.extend(self.head.logits(hidden), slots)
+            poll()
+            # Finished completions drop out here, and those that still agree stay one branch.
+            live = {
+                index: (slot, sampler.completions[index].tokens[-1])
+                for index, slot in slots.items()
+                if sampler.is_live(index)
+            }
+            if not live:
+                return
+            branches = assign_slots(sorted(set(live.values())))
+            slot_of = {branch: slot for slot, branch in enumerate(branches)}
+            slots = {index: slot_of[branch] for index, branch in live.items()}
+            positions = layout.advance([parent for parent, _ in branches])
+            hidden = self._run([token for _, token in branches], positions, layout)
+
+    def _run(self, tokens: list[int], positions: Tensor, layout: Layout) -> Tensor:
+        self.tokens_computed += len(tokens)
+        ids = self._tensor([tokens])
+        with using(layout):
+            # Without a mask, transformers would read the positions as packed sequences.
+            return self.head.hidden(
+                input_ids=ids, position_ids=positions[None], attention_mask=torch.ones_like(ids)
+            )
+
+
+class PlainPath(Path):
+    """The model's own attention and cache, with no padding and nothing shared."""
+
+    def forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
+        for example, first in zip(examples, _first_numbers(examples), strict=False):
+            ids = self._tensor([example.tokens[: example.targets[-1]]])
+            self.tokens_computed += ids.numel()
+            hidden = self.head.hidden(input_ids=ids, attention_mask=torch.ones_like(ids))
+            numbered = enumerate(example.targets, first)
+            yield self._piece(hidden, [(at - 1, example.tokens[at], n) for n, at in numbered])
+
+    def sample(self, sampler: Sampler, poll: Poll) -> None:
+        by_length = defaultdict(list)
+        for index, prompt in enumerate(sampler.prompts):
+            by_length[len(prompt)].append(index)
+        for length, indices in by_length.items():
+            size = self._batch_limit(length * 4 + sampler.limits[indices[0]])
+            for start in range(0, len(indices), size):
+                self._generate(indices[start : start + size], sampler, poll)
+
+    def _generate(self, indices: list[int], sampler: Sampler, poll: Poll) -> None:
+        """`generate` knows every kind of cache. It runs the loop, and we pick the tokens."""
+
+        def force_our_draw(_: Tensor, logits: Tensor) -> Tensor:
+            live = {index: row for row, index in enumerate(indices) if sampler.is_live(index)}
+            if live:
+                sampler.extend(logits, live)
+            poll()
+            self.tokens_computed += len(indices)
+            drawn = self._tensor([[sampler.completions[index].tokens[-1]] for index in indices])
+            return torch.full_like(logits, -torch.inf).scatter_(1, drawn, 0)
+
+        ids = self._tensor([sampler.prompts[index] for index in indices])
+        self.tokens_computed += ids.numel() - len(indices)
+        saved = self.model.generation_config
+        # Settings saved with the model, such as a repetition penalty, must not reach the logits.
+        self.model.generation_config = GenerationConfig(
+            max_new_tokens=sampler.limits[indices[0]],
+            eos_token_id=sorted(sampler.stop_ids) or None,
+            pad_token_id=min(sampler.stop_ids, default=0),
+            do_sample=False,
+        )
+        try:
+            self.model.generate(
+                input_ids=ids,
+                attention_mask=torch.ones_like(ids),
+                logits_processor=[force_our_draw],
+            )
+        finally:
+            self.model.generation_config = saved

@@ -1,0 +1,180 @@
+"""A loaded model: it samples, scores, and backpropagates a loss over tokens."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from carl.engine import hardware
+from carl.engine.head import Head
+from carl.engine.linear import speed_up
+from carl.engine.loading import load_model
+from carl.engine.paths import Piece, PlainPath, TreePath
+from carl.engine.probe import choose_path
+from carl.engine.sampler import Sampler
+from carl.engine.types import Completion, Example, ModelSpec, Poll, Sampling, Tokens
+from carl_core.errors import CarlError
+
+CPU_CHUNK_LOGITS = 7 << 20
+ACCELERATOR_CHUNK_LOGITS = 1 << 26
+
+TokenLoss = Callable[[Tensor, Tensor], Tensor]
+"""From some targets' log-probabilities and their numbers in the batch, their part of the loss."""
+
+
+class Policy:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stop_ids: Collection[int],
+        context: int,
+        *,
+        token_budget: int | None = None,
+        plain: bool = False,
+    ) -> None:
+        self.device = hardware.pick_device(spec.device)
+        self.dtype = hardware.pick_dtype(spec.dtype, self.device)
+        self.poll: Poll = lambda: None
+        self._stop_ids, self._context = frozenset(stop_ids), context
+        # Trained weights are always float32: in bfloat16, most small updates round to nothing.
+        stored = self.dtype if spec.lora else torch.float32
+        self._autocast = stored != self.dtype
+        hardware.keep_freed_memory()
+        with self._computing():
+            self.model, self._saver = load_model(spec, self.device, stored)
+            self.head = Head(self.model)
+            budget = token_budget or hardware.pick_token_budget(self.model, self.dtype)
+            self.path: TreePath | PlainPath = PlainPath(self.model, self.head, budget)
+            self.plain_reason: str | None = "training.engine is set to plain"
+            if not plain:
+                exact = self.dtype == torch.float32
+                self.path, self.plain_reason = choose_path(
+                    self.model, self.head, budget, exact=exact
+                )
+                speed_up(self.model)
+        self.trainable: dict[str, torch.nn.Parameter] = {
+            name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
+        }
+
+    @property
+    def vocabulary(self) -> int:
+        return self.head.vocabulary
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **hardware.describe(self.device),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "path": "plain" if self.plain_reason else "tree",
+            "plain_reason": self.plain_reason,
+            "token_budget": self.path.token_budget,
+            "architecture": type(self.model).__name__,
+            "model_commit": getattr(self.model.config, "_commit_hash", None),
+            "parameters": sum(weight.numel() for weight in self.model.parameters()),
+            "trainable_parameters": sum(weight.numel() for weight in self.trainable.values()),
+        }
+
+    def peak_device_bytes(self) -> int | None:
+        return hardware.peak_device_bytes(self.device)
+
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
+        """One completion for each prompt. Repeat a prompt to get a group; it is computed once."""
+        sampler = Sampler(prompts, sampling, self._stop_ids, self._context)
+        if prompts:
+            with torch.no_grad(), self._computing():
+                self.path.sample(sampler, self.poll)
+        return sampler.completions
+
+    def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[list[float]]:
+        """Each example's targets' log-probabilities."""
+        flat = torch.zeros(sum(len(example.targets) for example in examples), device=self.device)
+        with torch.no_grad(), self._computing():
+            for piece in self.path.forward(examples):
+                for rows, targets in self._chunks(piece):
+                    flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
+                self.poll()
+        values = iter(flat.tolist())
+        return [list(islice(values, len(example.targets))) for example in examples]
+
+    def backward(
+        self, examples: Sequence[Example], loss: TokenLoss, temperature: float = 1.0
+    ) -> float:
+        """Add the loss's gradient to the weights', and return its value.
+
+        Each chunk of logits is taken back as far as the hidden states and freed before the next
+        is made. Then one pass goes back through the layers.
+        """
+        total = torch.zeros((), device=self.device)
+        with self._computing():
+            for piece in self.path.forward(examples):
+                gradient = torch.empty_like(piece.hidden)
+                for rows, targets in self._chunks(piece):
+                    hidden = piece.hidden[rows].detach().requires_grad_()
+                    part = loss(self._logprobs(hidden, targets, temperature), targets[2])
+                    self._backward(part)
+                    assert hidden.grad is not None
+                    gradient[rows] = hidden.grad
+                    total += part.detach()
+                if piece.hidden.requires_grad:
+                    self._backward(piece.hidden, gradient)
+                self.poll()
+        return total.item()
+
+    def save(self, folder: Path) -> None:
+        """The adapter, or the whole model if all of its weights are trained."""
+        if self._saver is self.model:
+            # Without this, it could run on past the token that it was taught to end with.
+            self.model.generation_config.eos_token_id = sorted(self._stop_ids)
+            self._saver.save_pretrained(folder)
+        else:
+            self._saver.save_pretrained(folder, save_embedding_layers=False)
+
+    def _backward(self, output: Tensor, gradient: Tensor | None = None) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            output.backward(gradient)
+
+    def _chunks(self, piece: Piece) -> Iterator[tuple[slice, Tensor]]:
+        """Rows of the piece, and their targets as [3, targets]: row in the chunk, token, number."""
+        room = CPU_CHUNK_LOGITS if self.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
+        size = max(1, room // self.vocabulary)
+        table = torch.tensor(piece.targets, device=self.device)
+        for start in range(0, len(piece.hidden), size):
+            first, end = (bisect_left(piece.targets, (row,)) for row in (start, start + size))
+            targets = table[first:end].T.clone()
+            targets[0] -= start
+            yield slice(start, start + size), targets
+
+    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        logits = self.head.logits(hidden)
+        if temperature != 1:
+            logits = logits / temperature
+        return logits.log_softmax(-1)[targets[0], targets[1]]
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        # Cached casts would be shared by graphs that are freed at different times.
+        with (
+            out_of_memory_explained(self.device),
+            torch.autocast(self.device.type, torch.bfloat16, self._autocast, cache_enabled=False),
+        ):
+            yield
+
+
+@contextmanager
+def out_of_memory_explained(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        # Only CUDA has an exception of its own for this.
+        signs = ("out of memory", "can't allocate memory")
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in signs):
+            raise
+        raise CarlError(
+            "carl.train.out_of_memory",
+            f"Out of memory on {device}.",
+            "Lower training.token_budget or preprocessing.max_length, or use a smaller model.",
+        ) from error

@@ -1,0 +1,70 @@
+"""Drawing tokens. The same logits give each token's probability and entropy."""
+
+import random
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from carl.engine.types import Completion, Sampling, Tokens
+from carl_core.errors import CarlError
+from carl_core.hashing import derive_seed
+
+
+class Sampler:
+    """Holds a batch's completions while they grow.
+
+    Each has a random stream of its own, so what it draws doesn't depend on how the batch was cut.
+    """
+
+    def __init__(
+        self, prompts: Sequence[Tokens], sampling: Sampling, stop_ids: Collection[int], context: int
+    ) -> None:
+        self.prompts = prompts
+        self.stop_ids = stop_ids
+        self.completions = [Completion() for _ in prompts]
+        self.limits = [min(sampling.max_new_tokens, context - len(prompt)) for prompt in prompts]
+        self._temperature = sampling.temperature
+        self._streams = [random.Random(derive_seed(sampling.seed, i)) for i in range(len(prompts))]
+
+    def is_live(self, index: int) -> bool:
+        completion = self.completions[index]
+        return not completion.stopped and len(completion.tokens) < self.limits[index]
+
+    def extend(self, logits: Tensor, rows: dict[int, int]) -> None:
+        """Add a token to each completion in `rows`, which maps it to its row of `logits`."""
+        at = torch.tensor(list(rows.values()), device=logits.device)
+        logprobs = logits.log_softmax(-1)
+        probabilities = logprobs.exp()
+        entropies = entropy(logprobs, probabilities)
+        if not entropies.isfinite().all():
+            raise CarlError(
+                "carl.train.diverged",
+                "The model's output is NaN.",
+                "Lower training.learning_rate, or set model.dtype to float32.",
+            )
+        drawn_from = logprobs
+        if self._temperature not in (0, 1):
+            drawn_from = (logits / self._temperature).log_softmax(-1)
+            probabilities = drawn_from.exp()
+        tokens = self._draw(probabilities, at, rows) if self._temperature else logits.argmax(-1)[at]
+
+        facts = torch.stack([logprobs[at, tokens], entropies[at], drawn_from[at, tokens]], 1)
+        for index, token, fact in zip(rows, tokens.tolist(), facts.tolist(), strict=True):
+            completion = self.completions[index]
+            completion.tokens.append(token)
+            completion.logprobs.append(fact[0])
+            completion.entropies.append(fact[1])
+            completion.sampler_logprobs.append(fact[2])
+            completion.stopped = token in self.stop_ids
+
+    def _draw(self, probabilities: Tensor, at: Tensor, indices: Collection[int]) -> Tensor:
+        cumulative = probabilities.cumsum(-1)[at]
+        # In (0, 1], so that a token of probability 0 is never drawn at either end.
+        uniform = cumulative.new_tensor([[1 - self._streams[index].random()] for index in indices])
+        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0]
+
+
+def entropy(logprobs: Tensor, probabilities: Tensor) -> Tensor:
+    # A token that is ruled out has a log-probability of -inf, and 0 times that is NaN.
+    return -logprobs.clamp(min=-1e4).mul_(probabilities).sum(-1)

@@ -1,0 +1,137 @@
+"""Scorers serve as rewards in training and as the measure in evaluation."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, Protocol
+
+from carl.data.rows import Row, normalise
+from carl.evals.numbers import final_number
+
+LOSS = "loss"
+"""Measured on the gold reply's tokens rather than on generated text, so it is not a `Scorer`."""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    row: Row
+    text: str
+    tokens: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Score:
+    """Wrong, unparsed and a scorer's error are three things. The first two score 0."""
+
+    value: float | None
+    status: Literal["scored", "unparsed", "missing", "error"] = "scored"
+    error: Exception | None = None
+
+
+class Scorer(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def best(self) -> float | None:
+        """The highest possible score, where that is known."""
+
+    def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]: ...
+
+
+class UnusableGold(ValueError):
+    """The row's own answer is not something that this scorer can check against."""
+
+
+def _plain(text: str) -> str:
+    return normalise(text).removesuffix(".")
+
+
+def _required(gold: str | None) -> str:
+    if gold is None:
+        raise UnusableGold("no answer to check against")
+    return gold
+
+
+def _exact(text: str, gold: str | None) -> bool:
+    return _plain(text) == _plain(_required(gold))
+
+
+def _contains(text: str, gold: str | None) -> bool:
+    whole = rf"(?<!\w)(?<!\d[.,]){re.escape(_plain(_required(gold)))}(?!\w|[.,]\d)"
+    return re.search(whole, normalise(text)) is not None
+
+
+def _numeric(text: str, gold: str | None) -> bool | None:
+    if (expected := final_number(_required(gold))) is None:
+        raise UnusableGold("an answer with no number in it")
+    return None if (given := final_number(text)) is None else given == expected
+
+
+def _regex(text: str, gold: str | None, pattern: str | None = None) -> bool | None:
+    """What `pattern` captures must be the answer. With none, the answer is the pattern."""
+    if pattern is None:
+        try:
+            return re.search(_required(gold), text) is not None
+        except re.error as error:
+            raise UnusableGold("an answer that is not a regular expression") from error
+    if not (found := re.search(pattern, text)):
+        return None
+    return gold is None or _exact(found[1 if found.lastindex else 0] or "", gold)
+
+
+def _json(text: str, gold: str | None) -> bool | None:
+    try:
+        expected = None if gold is None else _canonical_json(gold)
+    except ValueError as error:
+        raise UnusableGold("an answer that is not JSON") from error
+    fenced = re.search(r"```(?:json)?\s*(.*?)```", text, re.DOTALL)
+    try:
+        given = _canonical_json(fenced[1] if fenced else text)
+    except (ValueError, RecursionError):
+        return None
+    return expected in (None, given)
+
+
+def _canonical_json(text: str) -> str:
+    """Compared as text, because in Python `true` would equal 1."""
+
+    def number(spelling: str) -> Any:
+        return int(value) if (value := float(spelling)).is_integer() else value
+
+    return json.dumps(json.loads(text, parse_float=number), sort_keys=True)
+
+
+Check = Callable[[str, str | None], bool | None]
+"""From a completion and the gold answer: right, wrong, or None if no answer can be found in it."""
+
+CHECKS: dict[str, Check] = {
+    "exact": _exact,
+    "contains": _contains,
+    "numeric": _numeric,
+    "regex": _regex,
+    "json": _json,
+}
+
+
+@dataclass(frozen=True)
+class BuiltIn:
+    name: str
+    check: Check
+    best: float = 1.0
+
+    @classmethod
+    def named(cls, name: str, pattern: str | None = None) -> "BuiltIn":
+        return cls(name, partial(_regex, pattern=pattern) if name == "regex" else CHECKS[name])
+
+    def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]:
+        return [self._score(attempt) for attempt in attempts]
+
+    def _score(self, attempt: Attempt) -> Score:
+        try:
+            right = self.check(attempt.text, attempt.row.gold)
+        except UnusableGold as error:
+            return Score(None, "error", error)
+        return Score(0.0, "unparsed") if right is None else Score(float(right))

@@ -1,0 +1,137 @@
+"""`file.py:function` as a scorer, in TRL's reward signature or one row at a time."""
+
+import asyncio
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer
+from carl_core.errors import InputError, nearest
+from carl_core.hashing import hash_value
+
+
+def split_reference(name: str) -> tuple[Path, str] | None:
+    """The file and the function, if `name` is of the form file.py:function."""
+    file, _, function = name.rpartition(":")
+    return (Path(file), function) if file.endswith(".py") and function else None
+
+
+def load_scorer(name: str, pattern: str | None = None) -> Scorer:
+    reference = split_reference(name)
+    return UserScorer(*reference) if reference else BuiltIn.named(name, pattern)
+
+
+def describe_failure(error: Exception, scorer: str) -> str:
+    """The exception, and the last line of the user's file that it passed through."""
+    file = scorer.rpartition(":")[0]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.endswith(file)]
+    place = f" ({Path(file).name}, line {frames[-1].lineno})" if file and frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+class UserScorer:
+    best = None
+
+    def __init__(self, file: Path, function: str) -> None:
+        self.name = f"{file.name}:{function}"
+        module = _run_file(file, self.name)
+        if not callable(found := getattr(module, function, None)):
+            close = nearest(function, (k for k, v in vars(module).items() if callable(v)))
+            raise InputError(
+                "carl.scorer.invalid",
+                f"{file} has no function '{function}'.",
+                f"Did you mean '{close}'?" if close else "Write it as file.py:function.",
+            )
+        self._function: Callable[..., Any] = found
+        self._parameters = inspect.signature(found).parameters
+        self.logged: dict[str, float] = {}
+        """What the function passed to `log_metric` in its last call."""
+
+    def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]:
+        if "completion" in self._parameters and "completions" not in self._parameters:
+            return [score for a in attempts for score in self._guarded(self._call_one, [a], step)]
+        return self._guarded(self._call_batch, attempts, step)
+
+    def _guarded(
+        self,
+        call: Callable[[Sequence[Attempt], int], Any],
+        attempts: Sequence[Attempt],
+        step: int,
+    ) -> list[Score]:
+        try:
+            returned = call(attempts, step)
+            if isinstance(returned, str | dict) or not hasattr(returned, "__iter__"):
+                raise TypeError(f"it returned a {type(returned).__name__}, not a list of numbers")
+            values = [math.nan if value is None else float(value) for value in returned]
+            if len(values) != len(attempts):
+                raise ValueError(
+                    f"it returned {len(values)} scores for {len(attempts)} completions"
+                )
+        except Exception as error:  # noqa: BLE001 - the user's code; every caller reports the error
+            return [Score(None, "error", error)] * len(attempts)
+        return [Score(v) if math.isfinite(v) else Score(None, "missing") for v in values]
+
+    def _call_one(self, attempts: Sequence[Attempt], step: int) -> list[Any]:
+        (attempt,) = attempts
+        row = attempt.row
+        given = {"answer": row.gold, "prompt": row.prompt[-1]["content"]}
+        return [self._call({**row.columns, **given, "completion": attempt.text})]
+
+    def _call_batch(self, attempts: Sequence[Attempt], step: int) -> Any:
+        rows = [attempt.row for attempt in attempts]
+        names = dict.fromkeys(name for row in rows for name in row.columns)
+        self.logged = {}
+        return self._call(
+            {
+                "answer": [row.gold for row in rows],
+                **{name: [row.columns.get(name) for row in rows] for name in names},
+                "prompts": [
+                    deepcopy(row.prompt) if row.conversational else row.prompt[-1]["content"]
+                    for row in rows
+                ],
+                "completions": [
+                    [{"role": "assistant", "content": a.text}] if a.row.conversational else a.text
+                    for a in attempts
+                ],
+                "completion_ids": [list(attempt.tokens) for attempt in attempts],
+                "trainer_state": SimpleNamespace(global_step=step),
+                "log_metric": lambda name, value: self.logged.update({str(name): float(value)}),
+                "log_extra": lambda column, values: None,
+            }
+        )
+
+    def _call(self, offered: dict[str, Any]) -> Any:
+        if not any(each.kind is each.VAR_KEYWORD for each in self._parameters.values()):
+            offered = {name: value for name, value in offered.items() if name in self._parameters}
+        returned = self._function(**offered)
+        return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+
+
+def _run_file(file: Path, scorer: str) -> ModuleType:
+    """Once for each version of the file, so that its functions share their module's state."""
+    try:
+        source = file.read_bytes()
+        name = f"carl_user_{hash_value([str(file), source.hex()])[:12]}"
+        if name not in sys.modules:
+            module = sys.modules[name] = ModuleType(name)
+            module.__file__ = str(file)
+            # As for a script, the files beside it can be imported.
+            sys.path.append(str(file.parent))
+            try:
+                exec(compile(source, file, "exec"), vars(module))
+            except BaseException:
+                del sys.modules[name]
+                raise
+    except Exception as error:
+        raise InputError(
+            "carl.scorer.invalid",
+            f"Can't load {file}: {describe_failure(error, scorer)}",
+            "Mend the file. In a config file, its path is relative to that file.",
+        ) from error
+    return sys.modules[name]

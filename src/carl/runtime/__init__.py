@@ -1,0 +1,1 @@
+"""What every feature stands on: operations, the gate, settings and the run registry."""

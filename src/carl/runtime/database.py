@@ -1,0 +1,68 @@
+"""The one SQLite database, which several processes use at once."""
+
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from carl.runtime.project import user_state
+from carl_core.errors import CarlError
+
+BUSY_SECONDS = 30
+
+# Append only. A database's user_version is the number of these that it has had.
+MIGRATIONS = (
+    (
+        "CREATE TABLE runs (run_id TEXT PRIMARY KEY, run_dir TEXT NOT NULL)",
+        """CREATE TABLE test_set_uses (
+            test_set TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (test_set, run_id)
+        )""",
+    ),
+)
+
+
+@contextmanager
+def transaction() -> Iterator[sqlite3.Connection]:
+    """Holds the write lock, so what is read inside stays true until the end."""
+    path = user_state() / "carl.db"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
+            _use_wal(db)
+            db.execute("BEGIN IMMEDIATE")
+            _migrate(db)
+            yield db
+            db.execute("COMMIT")
+    except sqlite3.Error as error:
+        raise CarlError(
+            "carl.database.unusable",
+            f"Can't use {path}: {error}.",
+            "If it is damaged, move it aside: runs are indexed again from their folders.",
+        ) from error
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    # Switching a new database to WAL ignores the busy timeout, so racing processes must retry.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
+def _migrate(db: sqlite3.Connection) -> None:
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise CarlError(
+            "carl.format.too_new",
+            f"The database has format {version}, and this CARL knows up to {len(MIGRATIONS)}.",
+            "Upgrade CARL, or point CARL_HOME at another folder.",
+        )
+    for number, statements in enumerate(MIGRATIONS[version:], version + 1):
+        for statement in statements:
+            db.execute(statement)
+        db.execute(f"PRAGMA user_version = {number}")

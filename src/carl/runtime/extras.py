@@ -1,0 +1,32 @@
+"""Heavy dependencies are extras. A missing one is an error that says how to install it."""
+
+import json
+import shlex
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from carl_core.errors import CarlError
+
+DISTRIBUTION = "carl-workbench"
+EXTRAS = {"train": ("torch", "transformers", "peft", "accelerate", "safetensors")}
+
+
+def require_extra(extra: str) -> None:
+    if missing := [module for module in EXTRAS[extra] if find_spec(module) is None]:
+        raise CarlError(
+            "carl.extra.missing",
+            f"This needs the '{extra}' extra, and {', '.join(missing)} can't be found.",
+            shlex.join([sys.executable, "-m", "pip", "install", *_requirement(extra)]),
+        )
+
+
+def _requirement(extra: str) -> list[str]:
+    """Install from where CARL itself came, which need not be an index."""
+    origin = json.loads(metadata.distribution(DISTRIBUTION).read_text("direct_url.json") or "{}")
+    if origin.get("dir_info", {}).get("editable"):
+        return ["-e", f"{url2pathname(urlparse(origin['url']).path)}[{extra}]"]
+    # For a distribution that is already installed, pip adds only the extra's dependencies.
+    return [f"{DISTRIBUTION}[{extra}]"]

@@ -1,0 +1,128 @@
+"""A run is a folder. `run.json` in it says where the run stands."""
+
+import json
+import os
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from carl.runtime.operation import Event
+from carl_core.errors import CarlError
+from carl_core.files import append_line, read_lines, write_json
+
+FORMAT = 1
+"""The version of the run folder, and of every file in it."""
+
+RECORD = "run.json"
+EVENTS = "events.jsonl"
+STOP_REQUEST = "stop-requested"
+
+Status = Literal["running", "completed", "gate_failed", "interrupted", "killed", "failed"]
+RESUMABLE = ("interrupted", "killed", "failed")
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+
+    @property
+    def id(self) -> str:
+        return self.path.name
+
+    def read(self) -> dict[str, Any]:
+        """The record, with the status that is true now and the paths of where the folder is now."""
+        record = self._stored()
+        if record["status"] == "running" and not is_alive(record["process"]):
+            # It may have finished between the read and the look at its process.
+            record = self._stored()
+            if record["status"] == "running" and not is_alive(record["process"]):
+                record["status"] = "killed"
+        folders = {name: self.path / name for name in ("adapter", "model")}
+        return {
+            "run_id": self.id,
+            **record,
+            "run_dir": str(self.path),
+            **{f"{name}_dir": str(at) if at.is_dir() else None for name, at in folders.items()},
+        }
+
+    def _stored(self) -> dict[str, Any]:
+        try:
+            record: dict[str, Any] = json.loads((self.path / RECORD).read_text(encoding="utf-8"))
+            version = int(record["format"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise CarlError(
+                "carl.run.unreadable",
+                f"Can't read {self.path / RECORD}: {error!r}.",
+                "Restore the file from a backup, or move the run's folder away.",
+            ) from error
+        if version > FORMAT:
+            raise CarlError(
+                "carl.format.too_new",
+                f"Run {self.id} has format {version}, and this CARL knows up to {FORMAT}.",
+                "Upgrade CARL.",
+            )
+        return record
+
+    def begin(self, **fields: Any) -> None:
+        record = {
+            "format": FORMAT,
+            "created_at": now(),
+            "finished_at": None,
+            "status": "running",
+            "process": describe_process(os.getpid()),
+            "step": 0,
+            "gate": None,
+            "warnings": [],
+            "failure": None,
+        }
+        write_json(self.path / RECORD, record | fields)
+
+    def update(self, **fields: Any) -> None:
+        """Only the process that owns the run calls this."""
+        write_json(self.path / RECORD, self._stored() | fields)
+
+    def log(self, event: Event) -> None:
+        append_line(self.path / EVENTS, asdict(event))
+
+    def events(self, offset: int = 0) -> tuple[list[Event], int]:
+        lines, end = read_lines(self.path / EVENTS, offset)
+        return [Event(**line) for line in lines], end
+
+    def request_stop(self) -> None:
+        (self.path / STOP_REQUEST).touch()
+
+    def stop_requested(self) -> bool:
+        return (self.path / STOP_REQUEST).exists()
+
+    def clear_stop_request(self) -> None:
+        (self.path / STOP_REQUEST).unlink(missing_ok=True)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def describe_process(pid: int) -> dict[str, Any]:
+    """Ids are reused, so a process is known by its id and by how long after boot it started."""
+    import psutil
+
+    return {"pid": pid, "started": psutil.Process(pid).create_time() - _clock_origin()}
+
+
+def is_alive(process: dict[str, Any]) -> bool:
+    import psutil
+
+    try:
+        if psutil.Process(process["pid"]).status() == psutil.STATUS_ZOMBIE:
+            return False
+        return bool(abs(describe_process(process["pid"])["started"] - process["started"]) < 1.5)
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _clock_origin() -> float:
+    import psutil
+
+    # Linux reports start times from the boot time, which moves whenever the clock is set.
+    return psutil.boot_time() if psutil.LINUX else 0.0

@@ -1,0 +1,1 @@
+"""From carl.yaml to a trained, evaluated run."""

@@ -1,0 +1,198 @@
+"""Reading carl.yaml and the flags that override it, with errors that name the line."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from carl.evals.user_scorer import split_reference
+from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
+from carl.train.schema import Config
+from carl_core.errors import InputError, nearest
+
+FILE_KEYS = (("data", "train"), ("data", "eval"), ("data", "dev"), ("eval", "retain"))
+FOLDER_OR_HUB_KEYS = (("model", "base"), ("model", "start_adapter"))
+HOW_TO_GIVE = {
+    "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs a ready-made example.",
+    "data.train": "Pass --data, or set it in carl.yaml.",
+}
+
+Override = tuple[str, Any, str]
+"""A dotted key, its value, and the flag that gave it."""
+
+
+def invalid(message: str, hint: str | None) -> InputError:
+    return InputError("carl.config.invalid", message, hint)
+
+
+def parse_set(assignment: str) -> Override:
+    key, equals, text = assignment.partition("=")
+    if not equals or not all(key.strip().split(".")):
+        raise invalid(f"--set {assignment} is not KEY=VALUE.", "Try --set training.steps=20.")
+    flag = f"--set {key}"
+    # Only brackets and quotes are read as YAML, so that a sentence with a colon stays a sentence.
+    structured = text in NULLS or text[0] + text[-1] in ("[]", "{}", '""', "''")
+    return key.strip(), parse_yaml(text, flag).value if structured else text, flag
+
+
+def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> Config:
+    document = read_yaml(file) if file else Document()
+    if document.value is None:
+        document.value = {}
+    if not isinstance(document.value, dict):
+        raise invalid(f"{file} is not a set of keys.", "Start it with `model:` and `data:`.")
+    if file:
+        _anchor_paths(document.value, file.resolve().parent)
+    for override in overrides:
+        _apply(document, *override)
+    _anchor_paths(document.value, cwd)
+    try:
+        config = Config.model_validate(document.value)
+    except ValidationError as error:
+        # A misspelt key explains a missing one, so it is reported first.
+        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        raise _explain(first, document) from error
+    _refuse_unsupported(config, document)
+    return config
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _apply(document: Document, key: str, value: Any, flag: str) -> None:
+    *parents, last = key.split(".")
+    holder: Any = document.value
+    path: KeyPath = ()
+    for part in parents:
+        slot = _slot(holder, part, flag)
+        path = (*path, slot)
+        inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
+        if not isinstance(inner, dict | list):
+            inner = holder[slot] = {"kind": inner} if part == "coherence" and inner else {}
+            document.origins[path] = flag
+        holder = inner
+    slot = _slot(holder, last, flag)
+    holder[slot] = value
+    if isinstance(holder, dict) and last in ("steps", "epochs") and value is not None:
+        holder.pop("epochs" if last == "steps" else "steps", None)
+    path = (*path, slot)
+    kept = {at: origin for at, origin in document.origins.items() if at[: len(path)] != path}
+    document.origins = kept | {path: flag}
+
+
+def _slot(holder: Any, part: str, flag: str) -> Any:
+    if not isinstance(holder, list):
+        return part
+    if not part.isdecimal() or int(part) >= len(holder):
+        raise invalid(
+            f"{flag}: '{part}' is not a place in a list of {len(holder)}.",
+            "Items are numbered from 0, as in training.stages.0.steps.",
+        )
+    return int(part)
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute. Whatever has the wrong type is left for validation to report."""
+
+    def absolute(path: str | Path) -> Path:
+        return (folder / Path(path).expanduser()).resolve()
+
+    def scorer(name: Any) -> Any:
+        if isinstance(name, list):
+            return [scorer(each) for each in name]
+        reference = split_reference(name) if isinstance(name, str) else None
+        return f"{absolute(reference[0])}:{reference[1]}" if reference else name
+
+    blocks = {name: block for name, block in values.items() if isinstance(block, dict)}
+    for name, key in FILE_KEYS + FOLDER_OR_HUB_KEYS:
+        path = blocks.get(name, {}).get(key)
+        if not (isinstance(path, str) and path):
+            continue
+        if (name, key) in FILE_KEYS or path[0] in "./~" or absolute(path).is_dir():
+            blocks[name][key] = str(absolute(path))
+    stages = blocks.get("training", {}).get("stages")
+    for block in [*blocks.values(), *(stages if isinstance(stages, list) else [])]:
+        for key in ("rewards", "scorer"):
+            if isinstance(block, dict) and key in block:
+                block[key] = scorer(block[key])
+
+
+def _where(document: Document, path: KeyPath) -> str:
+    origin = document.origin(path)
+    return f"{origin}: " if origin else ""
+
+
+def _explain(error: Any, document: Document) -> InputError:
+    path: KeyPath = tuple(error["loc"])
+    key, where = ".".join(map(str, path)), _where(document, path)
+    if error["type"] == "extra_forbidden":
+        return invalid(f"{where}unknown key '{key}'. {_suggest(path)}", _valid_keys(path))
+    if error["type"] == "missing":
+        return invalid(f"{where}{key} is required.", HOW_TO_GIVE.get(key, "Add it."))
+    hint = "docs/configuration.md describes every key."
+    if error["type"] == "value_error":
+        return invalid(f"{where}{key} {error['ctx']['error']}.", hint)
+    if error["type"] == "model_type":
+        return invalid(f"{where}{key} should be a set of keys.", _valid_keys((*path, "")))
+    wanted = error["msg"].removeprefix("Input ").partition(", unable")[0]
+    given = "null" if error["input"] is None else repr(error["input"])[:80]
+    return invalid(f"{where}{key} {wanted}, not {given}.", hint)
+
+
+def _keys(block: type[BaseModel] = Config) -> Iterator[tuple[str, ...]]:
+    for name, field in block.model_fields.items():
+        yield (name,)
+        if inner := _block_in(field.annotation):
+            yield from ((name, *rest) for rest in _keys(inner))
+
+
+def _block_in(annotation: Any) -> type[BaseModel] | None:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_block_in, get_args(annotation))), None)
+
+
+def _siblings(path: KeyPath) -> list[str]:
+    parent = tuple(part for part in path[:-1] if isinstance(part, str))
+    return [key[-1] for key in _keys() if key[:-1] == parent]
+
+
+def _valid_keys(path: KeyPath) -> str:
+    return f"The keys here are: {', '.join(_siblings(path))}."
+
+
+def _suggest(path: KeyPath) -> str:
+    word = {"lr": "learning_rate", "r": "rank", "beta": "kl"}.get(str(path[-1]), str(path[-1]))
+    elsewhere = sorted((key for key in _keys() if key[-1] == word), key=len)
+    if elsewhere and word not in _siblings(path):
+        return f"Did you mean '{'.'.join(elsewhere[0])}'?"
+    return f"Did you mean '{nearest(word, _siblings(path), cutoff=0)}'?"
+
+
+def _refuse_unsupported(config: Config, document: Document) -> None:
+    """Reserved names. Accepting one and doing something else would be worse than refusing."""
+    training = config.training
+    refusals: list[tuple[KeyPath, bool, str]] = [
+        (("model", "quantize"), config.model.quantize is not None, "Remove it."),
+        (("eval", "retain"), config.eval.retain is not None, "Remove it."),
+        (("training", "backend"), training.backend != "native", "Use native."),
+    ]
+    blocks: list[tuple[KeyPath, Any]] = [(("training",), training)]
+    blocks += [
+        (("training", "stages", at), stage) for at, stage in enumerate(training.stages or [])
+    ]
+    for path, block in blocks:
+        refusals += [
+            ((*path, "method"), block.method == "dpo", "Use sft, grpo or cascade."),
+            ((*path, "coherence"), block.coherence.kind == "eml", "Use static or phase_adaptive."),
+        ]
+    for path, refused, hint in refusals:
+        if refused:
+            raise InputError(
+                "carl.config.unsupported",
+                f"{_where(document, path)}this version can't do that {'.'.join(map(str, path))}.",
+                hint,
+            )

@@ -1,0 +1,159 @@
+"""Starting, resuming and ending a run, in this process or in one that outlives it."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from carl.runtime import registry
+from carl.runtime.operation import Context, Event
+from carl.runtime.runs import Run, now
+from carl.train import provenance
+from carl.train.config import dump_config
+from carl.train.journal import Journal
+from carl.train.plan import Plan, make_plan
+from carl.train.schema import Config
+from carl_core.errors import CarlError, Interrupted, as_carl_error
+from carl_core.files import write_json, write_text
+
+CONFIG = "config.yaml"
+OUTPUT = "output.log"
+RESULT_KEYS = ("run_id", "status", "run_dir", "adapter_dir", "gate", "warnings")
+NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
+
+
+def plan_for(config: Config, context: Context) -> Plan:
+    def poll() -> None:
+        if context.stop_requested:
+            raise Interrupted
+
+    context.emit(Event("activity", "Reading the data"))
+    return make_plan(config, poll)
+
+
+def dry_run(plan: Plan) -> dict[str, Any]:
+    return dict.fromkeys(RESULT_KEYS) | {
+        "status": "dry_run",
+        "warnings": plan.warnings,
+        "summary": summary(plan),
+        "config": plan.config.model_dump(mode="json"),
+        "data": plan.describe_data(),
+        "total_steps": plan.total_steps,
+    }
+
+
+def summary(plan: Plan) -> list[str]:
+    """The choices that matter most, many of which the user may have left to us."""
+    config = plan.config
+    weights = f"LoRA rank {config.model.lora.rank}" if config.model.lora else "all weights"
+    lines = [
+        f"Model: {config.model.base}, {weights}",
+        "Rows: " + ", ".join(f"{len(rows.rows)} {name}" for name, rows in plan.sets.items()),
+    ]
+    lines[-1] += f"; up to {config.preprocessing.max_length} tokens"
+    for stage in plan.stages:
+        line = f"{stage.method.upper()}: {plan.steps(stage)} steps, batch size {stage.batch_size}"
+        line += f", learning rate {stage.learning_rate:g}"
+        if stage.method == "grpo":
+            rewards = " + ".join(plan.scorers[name].name for name in stage.rewards or [])
+            line += f", groups of {stage.group_size}, reward {rewards}"
+            line += f", up to {stage.max_new_tokens} new tokens"
+        lines.append(line)
+    if "test" in plan.sets:
+        scorer = str(config.eval.scorer)
+        name = plan.scorers[scorer].name if scorer in plan.scorers else scorer
+        lines.append(f"Eval: scorer {name}, gate {config.eval.gate or 'not set'}")
+    return lines
+
+
+def create(plan: Plan, context: Context) -> Journal:
+    surface = provenance.describe(plan, context.cwd)
+
+    def fill(run: Run) -> None:
+        write_text(run.path / CONFIG, dump_config(plan.config))
+        write_json(run.path / provenance.SURFACE, surface)
+
+    config = plan.config
+    run = registry.create(
+        context.cwd,
+        fill,
+        name=config.name,
+        model=config.model.base,
+        method=config.training.method,
+        total_steps=plan.total_steps,
+    )
+    journal = Journal(run, context)
+    for line in [f"Run {run.id} ({config.name})", *summary(plan)]:
+        journal.say("info", line)
+    for warning in plan.warnings:
+        journal.warn(**warning)
+    return journal
+
+
+def reopen(run: Run, plan: Plan, context: Context) -> Journal:
+    changed = provenance.check_unchanged(
+        provenance.read(run), provenance.describe(plan, context.cwd)
+    )
+    registry.claim(run)
+    write_text(run.path / CONFIG, dump_config(plan.config))
+    journal = Journal(run, context)
+    if changed:
+        journal.warn("carl.run.drift", f"Changed since the run began: {', '.join(changed)}.")
+    return journal
+
+
+def in_foreground(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
+    def work() -> None:
+        from carl.train import pipeline
+
+        ending = pipeline.carry_out(plan, journal, device)
+        verdict = f", verdict {ending['gate']['verdict']}" if ending["gate"] else ""
+        journal.run.log(Event("info", f"Finished: {ending['status']}{verdict}."))
+        journal.run.update(**ending, finished_at=now())
+        pipeline.tidy(journal)
+
+    return _recording_failure(journal.run, work)
+
+
+def in_background(journal: Journal, device: str, context: Context) -> dict[str, Any]:
+    run = journal.run
+    # -P keeps the user's own files, such as a random.py, from shadowing modules.
+    command = [sys.executable, "-P", "-m", "carl", "train", "--resume", run.id, "--device", device]
+
+    def spawn() -> int:
+        with (run.path / OUTPUT).open("ab") as output:
+            return subprocess.Popen(
+                command,
+                cwd=context.cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            ).pid
+
+    return _recording_failure(run, lambda: registry.hand_over(run, spawn))
+
+
+def _recording_failure(run: Run, work: Callable[[], None]) -> dict[str, Any]:
+    try:
+        work()
+    except BaseException as cause:
+        error = _with_next_step(as_carl_error(cause), run)
+        status = "interrupted" if isinstance(error, Interrupted) else "failed"
+        run.log(Event("error", error.message, error.to_dict()))
+        run.update(status=status, failure=error.to_dict(), finished_at=now())
+        record = run.read()
+        error.context = {key: record[key] for key in RESULT_KEYS}
+        if error is cause:
+            raise
+        raise error from cause
+    return run.read()
+
+
+def _with_next_step(error: CarlError, run: Run) -> CarlError:
+    resume = f"`carl train --resume {run.id}`"
+    if isinstance(error, Interrupted):
+        error.message, error.hint = f"Run {run.id} was interrupted.", f"Continue it with {resume}."
+    elif error.exit_code == 1 and error.code not in NO_USE_RESUMING:
+        error.hint = f"{error.hint or ''} To continue the run: {resume}.".lstrip()
+    return error

@@ -1,0 +1,214 @@
+"""One step of each method.
+
+GRPO here departs from the paper. The advantage is not divided by the group's deviation, which
+would inflate noise in nearly tied groups. The loss is divided by the step's tokens rather than
+by each completion's, which would favour long wrong answers. There is no KL term or clipping
+unless asked for: samples are used once, by the policy that drew them.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, Protocol
+
+from carl.data.rows import Row
+from carl.engine import losses
+from carl.engine.learner import Learner
+from carl.engine.policy import Policy
+from carl.engine.types import Completion, GrpoOptions, Rollout, Sampling
+from carl.evals.evaluate import trace_of
+from carl.evals.scorers import Attempt
+from carl.train.coherence_reward import CoherenceReward
+from carl.train.health import Health
+from carl.train.plan import Plan
+from carl.train.progress import StageProgress
+from carl.train.rewards import Rewards, advantages, is_tied
+from carl.train.schema import Stage
+from carl_core.coherence import Trace, diversity
+
+GOLD_ROWS = 4
+REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Step:
+    number: int
+    rows: Sequence[Row]
+    seed: int
+    update: Callable[[], None]
+    """Applies the gradient. Until it is called, the step can be abandoned and leaves no trace."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    metrics: dict[str, Any]
+    plain_tokens: int
+    """How many tokens would go through the model if nothing were shared or skipped."""
+    sample: dict[str, Any] | None = None
+    warning: tuple[str, str] | None = None
+    trapped: bool = False
+
+
+class Method(Protocol):
+    def begin(self) -> None: ...
+
+    def step(self, step: Step, progress: StageProgress) -> Outcome: ...
+
+
+class Sft:
+    def __init__(self, plan: Plan, stage: Stage, policy: Policy, learner: Learner) -> None:
+        self._plan, self._policy, self._learner = plan, policy, learner
+
+    def begin(self) -> None:
+        pass
+
+    def step(self, step: Step, progress: StageProgress) -> Outcome:
+        limit = self._plan.config.preprocessing.max_length
+        examples = [each for row in step.rows for each in self._plan.encoder.examples(row, limit)]
+        with self._learner.dropout(step.seed):
+            metrics = losses.sft(self._policy, examples)
+        step.update()
+        trained = sum(len(example.targets) for example in examples)
+        plain_tokens = sum(example.targets[-1] for example in examples)
+        return Outcome(metrics | {"trained_tokens": trained}, plain_tokens)
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt's completions."""
+
+    attempts: Sequence[Attempt]
+    completions: Sequence[Completion]
+    traces: Sequence[Trace]
+    diversities: Sequence[float]
+    rewards: Sequence[float | None]
+
+
+class Grpo:
+    def __init__(self, plan: Plan, stage: Stage, policy: Policy, learner: Learner) -> None:
+        self._stage, self._policy, self._learner = stage, policy, learner
+        self._encoder = plan.encoder
+        scorers = [plan.scorers[name] for name in stage.rewards or []]
+        self._rewards = Rewards(scorers, stage.reward_weights)
+        self._best = self._rewards.best if stage.best_reward is None else stage.best_reward
+        # Before any training, so that a broken reward fails at once, even in a later stage.
+        self._gold_rewards = self._reward_gold(plan.sets["train"].rows)
+
+    def begin(self) -> None:
+        if self._stage.kl:
+            self._learner.snapshot(REFERENCE)
+
+    def step(self, step: Step, progress: StageProgress) -> Outcome:
+        stage, health = self._stage, progress.health
+        assert stage.max_new_tokens
+        coherence = CoherenceReward(stage.coherence, progress.ramp)
+        prompts = [p for row in step.rows for p in [self._encoder.prompt(row)] * stage.group_size]
+        sampling = Sampling(stage.max_new_tokens, stage.temperature, step.seed)
+        completions = self._policy.sample(prompts, sampling)
+        groups, reward_parts = self._score(step, completions)
+        metrics = _measure(groups)
+        metrics.update(rewards=reward_parts, ramp=coherence.ramp)
+        missing = metrics["missing_rewards"] / len(completions)
+        health.check_missing(missing)
+
+        gains = [gain for group in groups for gain in self._advantages(group, coherence, health)]
+        rollouts = [Rollout(*each) for each in zip(prompts, completions, gains, strict=True)]
+        metrics = self._learn(rollouts, step.update) | metrics
+
+        coherence.observe(metrics["reward"], metrics["crystallizations"], metrics["kuramoto_r"])
+        known = [reward for group in groups for reward in group.rewards if reward is not None]
+        health.note_rewards(known + self._gold_rewards)
+        signs = {key: metrics[key] or 0.0 for key in ("phi", "tied", "diversity", "reward")}
+        warning = health.observe(signs | {"missing": missing}, self._best)
+        shown = groups[0].attempts[0]
+        return Outcome(
+            metrics | {"phase": progress.ramp.phase},
+            sum(rollout.example.targets[-1] for rollout in rollouts)
+            * (1 + stage.iterations + bool(stage.kl)),
+            sample={
+                "prompt": shown.row.prompt[-1]["content"][:200],
+                "completion": shown.text[:400],
+                "reward": groups[0].rewards[0],
+            },
+            warning=warning,
+            trapped=health.trapped_steps >= (stage.trap_patience or float("inf")),
+        )
+
+    def _reward_gold(self, rows: Sequence[Row]) -> list[float]:
+        """What right answers earn, which is the clue to a user's reward's highest value."""
+        # In whole groups, as the reward is always given them.
+        attempts = [
+            Attempt(self._encoder.shown(row), row.reply, self._encoder.chat.reply(row.reply))
+            for row in rows[:GOLD_ROWS]
+            for _ in range(self._stage.group_size)
+            if row.reply and self._best is None
+        ]
+        totals = self._rewards(attempts, 0)[0] if attempts else []
+        return [total for total in totals if total is not None]
+
+    def _score(
+        self, step: Step, completions: list[Completion]
+    ) -> tuple[list[Group], dict[str, float]]:
+        size = self._stage.group_size
+        rows = [self._encoder.shown(row) for row in step.rows for _ in range(size)]
+        attempts = [
+            Attempt(row, self._encoder.chat.text(completion.tokens), completion.tokens)
+            for row, completion in zip(rows, completions, strict=True)
+        ]
+        rewards, parts = self._rewards(attempts, step.number - 1)
+        spans = [slice(start, start + size) for start in range(0, len(attempts), size)]
+        return [
+            Group(
+                attempts[span],
+                completions[span],
+                [trace_of(completion, self._policy.vocabulary) for completion in completions[span]],
+                diversity([completion.tokens for completion in completions[span]]),
+                rewards[span],
+            )
+            for span in spans
+        ], parts
+
+    def _advantages(self, group: Group, coherence: CoherenceReward, health: Health) -> list[float]:
+        task = advantages(group.rewards, scale=self._stage.scale_rewards)
+        best = health.highest if self._best is None else self._best
+        # Added after scaling: divided by its own tiny deviation, it would rival the task.
+        bonus = advantages(coherence.bonuses(group.traces, group.diversities, group.rewards, best))
+        return [a + b for a, b in zip(task, bonus, strict=True)]
+
+    def _learn(self, rollouts: list[Rollout], update: Callable[[], None]) -> dict[str, Any]:
+        stage, reference = self._stage, None
+        if stage.kl:
+            with self._learner.using(REFERENCE):
+                examples = [rollout.example for rollout in rollouts]
+                reference = self._policy.logprobs(examples, stage.temperature)
+        options = GrpoOptions(stage.temperature, stage.kl, stage.clip)
+        passes = []
+        for _ in range(stage.iterations):
+            passes.append(losses.grpo(self._policy, rollouts, options, reference))
+            update()
+        # Only the first pass is on-policy, and only later ones can be clipped.
+        clipped = {"clipped": passes[-1]["clipped"]} if "clipped" in passes[-1] else {}
+        return passes[0] | clipped
+
+
+def _measure(groups: Sequence[Group]) -> dict[str, Any]:
+    traces = [trace for group in groups for trace in group.traces]
+    completions = [completion for group in groups for completion in group.completions]
+    known = [reward for group in groups for reward in group.rewards if reward is not None]
+    parts = ("phi", "multiscale", "cloud", "discontinuity", "kuramoto_r")
+    return {
+        "reward": fmean(known) if known else None,
+        **{part: fmean(getattr(trace, part) for trace in traces) for part in parts},
+        "coherence": fmean(trace.composite() for trace in traces),
+        "crystallizations": sum(trace.crystallizations for trace in traces),
+        "meltings": sum(trace.meltings for trace in traces),
+        "entropy": fmean(value for each in completions for value in each.entropies),
+        "diversity": fmean(value for group in groups for value in group.diversities),
+        "tied": fmean(is_tied(group.rewards) for group in groups),
+        "missing_rewards": len(completions) - len(known),
+        "completion_tokens": fmean(len(each.tokens) for each in completions),
+        "stop_rate": fmean(each.stopped for each in completions),
+    }
+
+
+METHODS: dict[str, Callable[[Plan, Stage, Policy, Learner], Method]] = {"sft": Sft, "grpo": Grpo}

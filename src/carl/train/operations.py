@@ -1,0 +1,156 @@
+"""`carl train` and `carl demo`."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from carl.evals.user_scorer import split_reference
+from carl.runtime import registry
+from carl.runtime.operation import About, Context, Effect, operation
+from carl.runtime.project import CONFIG_NAME, find_project
+from carl.runtime.runs import Run
+from carl.runtime.settings import setting
+from carl.train import launch
+from carl.train.config import Override, load_config, parse_set
+from carl.train.schema import Config
+from carl_core.errors import InputError
+
+DEMO = Path(__file__).with_name("demo")
+SAFE_ON_RESUME = ("training.token_budget",)
+
+Settings = Annotated[
+    Sequence[str],
+    About("Override any config key; may be repeated.", flag="--set", metavar="KEY=VALUE"),
+]
+Device = Annotated[str | None, About("auto, cpu, mps, cuda or cuda:N.", metavar="DEVICE")]
+
+
+def _exit_code(result: dict[str, Any]) -> int:
+    return 3 if result.get("status") == "gate_failed" else 0
+
+
+def _effects_of(config: Config, *, dry_run: bool = False) -> set[Effect]:
+    effects: set[Effect] = {"read"} if dry_run else {"read", "write", "train"}
+    if any(map(split_reference, config.scorer_names())):
+        effects.add("exec")
+    sources = filter(None, (config.model.base, config.model.start_adapter))
+    if not all(Path(source).is_absolute() for source in sources):
+        effects.add("network")
+    return effects
+
+
+def _train_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+    return _effects_of(_configure(context, arguments)[0], dry_run=arguments["dry_run"])
+
+
+@operation(_train_effects, exit_code=_exit_code, stops_safely=True)
+def train(
+    context: Context,
+    config: Annotated[
+        str | None, About("A config file. By default, the project's carl.yaml.", metavar="FILE")
+    ] = None,
+    model: Annotated[str | None, About("A Hub id or a folder.", metavar="MODEL")] = None,
+    data: Annotated[str | None, About("The training rows.", metavar="FILE")] = None,
+    method: Annotated[str | None, About("sft, grpo or cascade.", metavar="METHOD")] = None,
+    columns: Annotated[
+        str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
+    ] = None,
+    settings: Settings = (),
+    resume: Annotated[str | None, About("Continue a stopped run.", metavar="RUN")] = None,
+    dry_run: Annotated[bool, About("Check the config and data, and show the plan.")] = False,
+    detach: Annotated[bool, About("Train in the background, and return at once.")] = False,
+    device: Device = None,
+) -> dict[str, Any]:
+    flags = {"config": config, "model": model, "data": data, "method": method, "columns": columns}
+    given, run = _configure(context, flags | {"settings": settings, "resume": resume})
+    device = setting("device", context.cwd, device)
+    plan = launch.plan_for(given, context)
+    if dry_run:
+        return launch.dry_run(plan)
+    journal = launch.reopen(run, plan, context) if run else launch.create(plan, context)
+    if detach:
+        return launch.in_background(journal, device, context)
+    return launch.in_foreground(plan, journal, device)
+
+
+def _demo_config(context: Context, settings: Sequence[str]) -> Config:
+    return load_config(DEMO / CONFIG_NAME, [*map(parse_set, settings)], context.cwd)
+
+
+def _demo_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+    if arguments["copy_to"]:
+        return {"write"}
+    return _effects_of(_demo_config(context, arguments["settings"]))
+
+
+@operation(_demo_effects, exit_code=_exit_code, stops_safely=True)
+def demo(
+    context: Context,
+    settings: Settings = (),
+    copy_to: Annotated[
+        str | None, About("Don't train; copy the task to a folder, to adapt it.", metavar="FOLDER")
+    ] = None,
+    device: Device = None,
+) -> dict[str, Any]:
+    if copy_to:
+        return _copy_demo(context.cwd / copy_to)
+    device = setting("device", context.cwd, device)
+    plan = launch.plan_for(_demo_config(context, settings), context)
+    return launch.in_foreground(plan, launch.create(plan, context), device)
+
+
+def _copy_demo(folder: Path) -> dict[str, Any]:
+    names = sorted(file.name for file in DEMO.iterdir())
+    if taken := [name for name in names if (folder / name).exists()]:
+        raise InputError(
+            "carl.usage.invalid", f"{folder / taken[0]} already exists.", "Choose another folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        shutil.copyfile(DEMO / name, folder / name)
+    return {"status": "copied", "folder": str(folder.resolve()), "files": names}
+
+
+def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, Run | None]:
+    """The config that the arguments ask for, and the run that they resume, if any."""
+    overrides = _overrides(arguments)
+    if arguments["resume"] is None:
+        return load_config(_config_file(context, arguments["config"]), overrides, context.cwd), None
+    refused = [flag for key, _, flag in overrides if key not in SAFE_ON_RESUME]
+    if refused := refused + ["--config"] * bool(arguments["config"]):
+        raise InputError(
+            "carl.usage.invalid",
+            f"{refused[0]} can't be used with --resume: a run keeps the config that it began with.",
+            f"Only {', '.join(SAFE_ON_RESUME)} may be set. For anything else, start a new run.",
+        )
+    run = registry.find(context.cwd, arguments["resume"], context.warn_of)
+    registry.check_resumable(run)
+    return load_config(run.path / launch.CONFIG, overrides, context.cwd), run
+
+
+def _config_file(context: Context, given: str | None) -> Path | None:
+    if given is not None:
+        return context.cwd / Path(given).expanduser()
+    project = find_project(context.cwd)
+    return project / CONFIG_NAME if project and (project / CONFIG_NAME).is_file() else None
+
+
+def _overrides(arguments: Mapping[str, Any]) -> list[Override]:
+    keys = {"model": "model.base", "data": "data.train", "method": "training.method"}
+    overrides: list[Override] = [
+        (key, str(arguments[flag]), f"--{flag}")
+        for flag, key in keys.items()
+        if arguments[flag] is not None
+    ]
+    if arguments["columns"] is not None:
+        pairs = [pair.partition("=") for pair in arguments["columns"].split(",")]
+        if not all(equals for _, equals, _ in pairs):
+            raise InputError(
+                "carl.usage.invalid",
+                f"--columns {arguments['columns']} is not a list of PART=COLUMN.",
+                "Try --columns prompt=message,answer=queue.",
+            )
+        columns = {part.strip(): column for part, _, column in pairs}
+        overrides.append(("data.columns", columns, "--columns"))
+    return overrides + [parse_set(assignment) for assignment in arguments["settings"]]

@@ -1,0 +1,94 @@
+"""training_surface_record.json: what it takes to do a run again, and to tell what has changed."""
+
+import json
+import platform
+import shutil
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from carl.evals.user_scorer import split_reference
+from carl.runtime.runs import FORMAT, Run
+from carl.train.plan import Plan
+from carl_core import __version__
+from carl_core.errors import InputError
+from carl_core.hashing import hash_file
+
+SURFACE = "training_surface_record.json"
+PACKAGES = ("torch", "transformers", "peft", "tokenizers", "safetensors")
+
+
+def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
+    references = filter(None, map(split_reference, plan.scorers))
+    return {
+        "format": FORMAT,
+        "seeds": {
+            "adapter": plan.config.training.seed,
+            "stages": [stage.seed for stage in plan.stages],
+        },
+        "data": plan.describe_data(),
+        "code": {str(file): hash_file(file) for file, _ in references},
+        "model_files": _model_files(plan),
+        "git": _git(cwd),
+        "packages": {"carl-workbench": __version__} | {p: metadata.version(p) for p in PACKAGES},
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "engine": None,
+    }
+
+
+def read(run: Run) -> dict[str, Any]:
+    surface: dict[str, Any] = json.loads((run.path / SURFACE).read_text(encoding="utf-8"))
+    return surface
+
+
+def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Refuse other data or another model. Returns what else differs, which may be a repair."""
+    for name in then["data"] | now["data"]:
+        before, after = then["data"].get(name, {}), now["data"].get(name, {})
+        if any(before.get(key) != after.get(key) for key in ("sha256", "rows_hash")):
+            raise _changed("carl.data.changed", (after or before)["path"])
+    for file, stamp in then["model_files"].items():
+        if now["model_files"].get(file) != stamp:
+            raise _changed("carl.model.changed", file)
+    return [
+        name
+        for part in ("code", "packages")
+        for name, value in then[part].items()
+        if now[part].get(name) != value
+    ]
+
+
+def _changed(code: str, file: str) -> InputError:
+    return InputError(
+        code,
+        f"{file} has changed since the run began.",
+        "Put it back as it was to resume, or start a new run.",
+    )
+
+
+def _model_files(plan: Plan) -> dict[str, str]:
+    """Weights in local folders. A Hub model is pinned by its commit instead."""
+    model = plan.config.model
+    folders = [Path(name) for name in (model.base, model.start_adapter) if name]
+    return {
+        str(file): hash_file(file)
+        for folder in folders
+        if folder.is_absolute()
+        for file in sorted(folder.glob("*.safetensors"))
+    }
+
+
+def _git(cwd: Path) -> dict[str, Any] | None:
+    """The commit of the user's project, if it is in a repository that has one."""
+    if not (git := shutil.which("git")):
+        return None
+
+    def ask(*arguments: str) -> subprocess.CompletedProcess[bytes]:
+        return subprocess.run([git, *arguments], cwd=cwd, capture_output=True, check=False)
+
+    if (head := ask("rev-parse", "--verify", "HEAD")).returncode:
+        return None
+    changes = ask("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
+    return {"commit": head.stdout.decode().strip(), "dirty": bool(changes.stdout)}

@@ -1,0 +1,217 @@
+"""What carl.yaml may hold. A key left as None gets its value from the data, in `plan`."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from carl.evals.scorers import CHECKS, LOSS
+from carl.evals.user_scorer import split_reference
+
+DEFAULT_PATIENCE = 3
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _scorer_among(*names: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in names and not split_reference(name):
+            raise ValueError(f"should be {', '.join(names)} or file.py:function, not '{name}'")
+        return name
+
+    return AfterValidator(check)
+
+
+def _compiles(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"is not a regular expression: {error}") from error
+    return pattern
+
+
+def _patience(value: Any) -> Any:
+    words = {"true": DEFAULT_PATIENCE, "false": None}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
+def _targets(value: Any) -> Any:
+    return None if value == "all-linear" else _listed(value)
+
+
+Text = Annotated[str, Field(min_length=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
+ProperShare = Annotated[float, Field(gt=0, lt=1)]
+Reward = Annotated[str, _scorer_among(*CHECKS)]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Lora(Block):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    targets: Annotated[list[Text] | None, BeforeValidator(_targets)] = None
+
+
+class Model(Block):
+    base: Text
+    revision: Text | None = None
+    start_adapter: Text | None = None
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    quantize: Text | None = None
+    lora: Lora | None = Field(default_factory=Lora)
+
+
+class Columns(Block):
+    prompt: Text | None = None
+    input: Text | None = None
+    completion: Text | None = None
+    answer: Text | None = None
+    messages: Text | None = None
+    system: Text | None = None
+    tools: Text | None = None
+    text: Text | None = None
+
+
+class Data(Block):
+    train: Text
+    eval: Text | None = None
+    dev: Text | None = None
+    columns: Columns = Field(default_factory=Columns)
+    eval_fraction: ProperShare = 0.2
+    dev_fraction: ProperShare = 0.1
+
+
+class Preprocessing(Block):
+    system_prompt: str | None = None
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    overlong: Literal["drop", "truncate"] = "drop"
+    dedup: Literal["exact", "none"] = "exact"
+
+
+class Coherence(Block):
+    kind: Literal["none", "static", "phase_adaptive", "eml"] = "none"
+    weight: NonNegativeFloat = 0.1
+    diversity: NonNegativeFloat = 0.05
+    starts: Literal["on_reward", "on_crystallization"] = "on_reward"
+    ramp_steps: PositiveInt = 10
+    liquid_from: Share = 0.3
+    crystalline_from: Share = 0.7
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        # Someone who writes a block of settings wants the reward on.
+        if isinstance(value, dict) and value:
+            return {"kind": "static", **value}
+        return {"kind": value or "none"} if isinstance(value, str | None) else value
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.liquid_from > self.crystalline_from:
+            raise ValueError("has liquid_from above crystalline_from")
+        return self
+
+
+class Controls(Block):
+    """The keys of `training` that a stage may override."""
+
+    steps: PositiveInt | None = None
+    epochs: PositiveFloat | None = None
+    batch_size: PositiveInt | None = None
+    learning_rate: NonNegativeFloat | None = None
+    warmup: NonNegativeFloat = 0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    max_grad_norm: NonNegativeFloat | None = 1.0
+    weight_decay: NonNegativeFloat = 0
+    eval_every: PositiveInt | None = None
+    save_every: PositiveInt | None = None
+    keep_best: bool = False
+    early_stopping: Annotated[PositiveInt | None, BeforeValidator(_patience)] = None
+    seed: NonNegativeInt = 0
+
+    group_size: Annotated[int, Field(ge=2)] = 8
+    max_new_tokens: PositiveInt | None = None
+    temperature: PositiveFloat = 1.0
+    rewards: Annotated[list[Reward] | None, BeforeValidator(_listed), Field(min_length=1)] = None
+    reward_weights: list[float] | None = None
+    best_reward: float | None = None
+    kl: NonNegativeFloat = 0
+    scale_rewards: bool = False
+    clip: ProperShare | None = None
+    iterations: PositiveInt = 1
+    coherence: Coherence = Field(default_factory=Coherence)
+    trap_patience: PositiveInt | None = 10
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("has both steps and epochs; keep one")
+        return self
+
+
+class Stage(Controls):
+    method: Literal["sft", "dpo", "grpo"]
+
+
+class Training(Controls):
+    method: Literal["sft", "dpo", "grpo", "cascade"] | None = None
+    stages: Annotated[list[Stage] | None, Field(min_length=1)] = None
+    backend: Text = "native"
+    engine: Literal["auto", "plain"] = "auto"
+    token_budget: Annotated[int, Field(ge=16)] | None = None
+
+
+class Eval(Block):
+    scorer: Annotated[str, _scorer_among(*CHECKS, LOSS)] | None = None
+    gate: Literal["none", "metric", "crystallization"] | None = None
+    min_gain: NonNegativeFloat = 0
+    margin: NonNegativeFloat | None = None
+    retain: Text | None = None
+    pattern: Annotated[str, AfterValidator(_compiles)] | None = None
+    max_new_tokens: PositiveInt | None = None
+    discontinuity: tuple[Share, Share] = (0.3, 0.7)
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.discontinuity[0] > self.discontinuity[1]:
+            raise ValueError("has a discontinuity band whose low end is above its high end")
+        return self
+
+
+class Config(Block):
+    name: Text | None = None
+    model: Model
+    data: Data
+    preprocessing: Preprocessing = Field(default_factory=Preprocessing)
+    training: Training = Field(default_factory=Training)
+    eval: Eval = Field(default_factory=Eval)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_blocks(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        blocks = cls.model_fields.keys() - {"name"}
+        return value | {name: {} for name in blocks if value.get(name) is None}
+
+    def scorer_names(self) -> list[str]:
+        blocks = [self.training, *(self.training.stages or [])]
+        names = [*(name for block in blocks for name in block.rewards or []), self.eval.scorer]
+        return list(dict.fromkeys(filter(None, names)))
