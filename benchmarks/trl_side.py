@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.reward import never_ties
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MODEL, Workload
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, Workload
 
 ON_GPU = torch.cuda.is_available()
 
@@ -32,7 +32,9 @@ class StepClock(TrainerCallback):
         self.seconds.append(time.perf_counter() - self._began)
 
 
-def build_trainer(workload: Workload, micro_batch: int, steps: int, folder: Path) -> Any:
+def build_trainer(
+    workload: Workload, model: str, micro_batch: int, steps: int, folder: Path
+) -> Any:
     settings = {
         "output_dir": str(folder / "trl"),
         "max_steps": steps,
@@ -49,7 +51,7 @@ def build_trainer(workload: Workload, micro_batch: int, steps: int, folder: Path
     }
     parts = {
         "model": AutoModelForCausalLM.from_pretrained(
-            MODEL, dtype=torch.bfloat16 if ON_GPU else torch.float32
+            model, dtype=torch.bfloat16 if ON_GPU else torch.float32
         ),
         "peft_config": LoraConfig(
             r=LORA_RANK, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -73,7 +75,7 @@ def main(job_file: Path) -> None:
     job = json.loads(job_file.read_text())
     clock = StepClock()
     trainer = build_trainer(
-        Workload(**job["workload"]), job["micro_batch"], job["steps"], job_file.parent
+        Workload(**job["workload"]), job["model"], job["micro_batch"], job["steps"], job_file.parent
     )
     trainer.add_callback(clock)
     trainer.train()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import typer
+from typer.core import TyperCommand
 
 from carl.runtime import index
 from carl.runtime.operation import Parameter
@@ -17,6 +18,22 @@ EPILOG = (
 
 # The router takes these out before Typer sees them. They are declared so that help lists them.
 GLOBAL_FLAGS = {"json": "Print one JSON value on stdout.", "debug": "Show tracebacks."}
+
+
+class _AsTyped:
+    def coerce(self, value: Any, **_: Any) -> Any:
+        return value
+
+
+class _LightCommand(TyperCommand):
+    """Typer converts values with pydantic, which doubles start-up. Text and flags need none."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        declared = getattr(self.callback, "__annotations__", {})
+        for parameter in self.params:
+            if declared.get(parameter.name) in (bool, str, str | None):
+                parameter.get_runtime_param = _AsTyped  # type: ignore[attr-defined]
+        return super().parse_args(ctx, args)
 
 
 def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
@@ -49,7 +66,8 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
         path = name.split(".")
         parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
         group, _, verb = name.rpartition(".")
-        groups[group].command(verb, help=entry.summary)(_command(name, parameters, keep))
+        register = groups[group].command(verb, cls=_LightCommand, help=entry.summary)
+        register(_command(name, parameters, keep))
     return root
 
 

@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from carl.runtime.operation import Context
@@ -46,7 +46,8 @@ def reserved_stdout() -> Iterator[TextIO]:
     with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as real:
         os.dup2(2, 1)
         try:
-            yield real
+            with redirect_stdout(sys.stderr):
+                yield real
         finally:
             sys.stdout.flush()
             os.dup2(real.fileno(), 1)

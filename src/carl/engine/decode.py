@@ -57,7 +57,7 @@ class DecodeLayout:
         to_shared, to_own = layer.weights(scores).split([on_shared.shape[-1], self._length], -1)
 
         mixed: Tensor = to_own.permute(2, 0, 1, 3) @ values  # [branches, kv heads, group, width]
-        from_shared = (to_shared.flatten(1, 2) @ shared_values).unflatten(1, (-1, branches))
+        from_shared: Tensor = (to_shared.flatten(1, 2) @ shared_values).unflatten(1, (-1, branches))
         return (mixed + from_shared.permute(2, 0, 1, 3)).flatten(1, 2)[None].contiguous()
 
     def _bias(self, rule: MaskRule, dtype: torch.dtype) -> Tensor:

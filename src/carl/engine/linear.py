@@ -1,23 +1,33 @@
 """Faster forwards for linear and LoRA layers. The weights, and what is saved, are untouched."""
 
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import linear, pad
 
-THIN_ROWS = range(4, 97)
+THIN_ROWS = range(5, 49)
 """For this many rows, MKL computes W·xᵀ up to three times as fast as x·Wᵀ."""
+THIN_MULTIPLE = 16
+"""And it is fastest when the rows fill whole vector registers."""
 
 
 def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and _uses_mkl(module.weight):
-            module.forward = partial(_linear, module)  # type: ignore[method-assign]
+            module.forward = _Forward(module.weight, module.bias, True, None)  # type: ignore[method-assign]
         elif type(module) is LoraLinear and _is_ordinary(module):
-            module.forward = partial(_lora, module)
+            (name,) = module.scaling
+            base, dropout = module.base_layer, module.lora_dropout[name]
+            adapter = _Adapter(
+                module.lora_A[name].weight,
+                module.lora_B[name].weight,
+                module.scaling[name],
+                dropout if isinstance(dropout, nn.Dropout) else None,
+            )
+            module.forward = _Forward(base.weight, base.bias, _uses_mkl(base.weight), adapter)
 
 
 def _uses_mkl(weight: Tensor) -> bool:
@@ -25,26 +35,49 @@ def _uses_mkl(weight: Tensor) -> bool:
 
 
 def _is_ordinary(layer: Any) -> bool:
-    """One adapter, with no variant such as DoRA and no bias of its own."""
-    return len(layer.lora_A) == 1 and not layer.lora_variant and not any(layer.lora_bias.values())
+    """One adapter on a plain layer, with no variant such as DoRA and no bias of its own."""
+    plain = type(layer.base_layer) is nn.Linear and len(layer.lora_A) == 1
+    return plain and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
-def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.numel() // x.shape[-1]
-    if rows not in THIN_ROWS or torch.is_grad_enabled():
-        return linear(x, layer.weight, layer.bias)
-    out = torch.mm(layer.weight, x.reshape(rows, -1).T).T.contiguous()
-    if layer.bias is not None:
-        out += layer.bias
-    return out.view(*x.shape[:-1], -1)
+@dataclass(frozen=True, slots=True)
+class _Adapter:
+    down: Tensor  # [rank, in]
+    up: Tensor  # [out, rank]
+    scale: float
+    dropout: nn.Dropout | None
 
 
-def _lora(layer: Any, x: Tensor) -> Tensor:
-    """PEFT's sum, with the product, the scaling and the addition as one operation, in place."""
-    (name,) = layer.scaling
-    flat = x.reshape(-1, x.shape[-1])
-    out: Tensor = layer.base_layer(flat)
-    down, up = (part[name].weight.to(out.dtype) for part in (layer.lora_A, layer.lora_B))
-    narrow = linear(layer.lora_dropout[name](flat), down)
-    out.addmm_(narrow, up.T, alpha=layer.scaling[name])
-    return out.view(*x.shape[:-1], out.shape[-1])
+@dataclass(frozen=True, slots=True)
+class _Forward:
+    """PEFT's sum, with the adapter's product, scaling and addition as one operation, in place."""
+
+    weight: Tensor
+    bias: Tensor | None
+    uses_mkl: bool
+    adapter: _Adapter | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        flat = x.reshape(-1, x.shape[-1])
+        thin = self.uses_mkl and flat.shape[0] in THIN_ROWS and not torch.is_grad_enabled()
+        out = self._thin(flat) if thin else self._wide(flat)
+        return out.view(*x.shape[:-1], out.shape[-1])
+
+    def _wide(self, x: Tensor) -> Tensor:
+        out = linear(x, self.weight, self.bias)
+        if adapter := self.adapter:
+            dropped = adapter.dropout(x) if adapter.dropout else x
+            narrow = linear(dropped, adapter.down.to(out.dtype))
+            out.addmm_(narrow, adapter.up.to(out.dtype).T, alpha=adapter.scale)
+        return out
+
+    def _thin(self, x: Tensor) -> Tensor:
+        rows = x.shape[0]
+        spare = -rows % THIN_MULTIPLE
+        columns = (pad(x, (0, 0, 0, spare)) if spare else x).T
+        out = torch.mm(self.weight, columns)
+        if adapter := self.adapter:
+            out.addmm_(adapter.up, torch.mm(adapter.down, columns), alpha=adapter.scale)
+        # With a third dimension, torch doesn't take its single-threaded path for transposes.
+        out = out.T[None, :rows].contiguous()
+        return out if self.bias is None else out.add_(self.bias)

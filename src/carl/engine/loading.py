@@ -78,12 +78,25 @@ def _add_adapter(model: Any, lora: Lora, revision: str | None) -> Any:
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=list(lora.targets) if lora.targets else "all-linear",
+        exclude_modules=None if lora.targets else _unadaptable(model),
         fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
     )
     try:
         return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
         raise _bad_targets(model, " ".join(str(error).split())[:300]) from error
+
+
+def _unadaptable(model: Any) -> list[str] | None:
+    """Layers that are linear in name only: routers, grouped ones, those inside Mamba's kernel."""
+    names = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+        if name.endswith(("mixer.out_proj", "mamba.out_proj"))
+        or any(word in type(module).__name__ for word in ("Router", "Grouped"))
+    ]
+    return names or None
 
 
 def _bad_targets(model: Any, cause: str) -> InputError:
@@ -99,7 +112,7 @@ def _bad_targets(model: Any, cause: str) -> InputError:
 def _load_adapter(model: Any, adapter: str) -> Any:
     with reading(adapter, "adapter"), warnings.catch_warnings():
         # PEFT only warns of this; the comparison below makes it an error.
-        warnings.filterwarnings("ignore", "Found missing adapter keys")
+        warnings.filterwarnings("ignore", ".*Found (missing|unexpected) adapter keys")
         wrapped = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
         stored = peft.load_peft_weights(adapter, device="cpu").keys()
     wanted = peft.get_peft_model_state_dict(wrapped, save_embedding_layers=False).keys()

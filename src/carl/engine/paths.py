@@ -113,15 +113,23 @@ class TreePath(Path):
 class PlainPath(Path):
     """The model's own attention and cache, with no padding and nothing shared."""
 
+    use_cache = True
+
+    def hidden(self, tokens: Sequence[int]) -> Tensor:
+        self.tokens_computed += len(tokens)
+        ids = self._tensor([tokens])
+        return self.head.hidden(input_ids=ids, attention_mask=torch.ones_like(ids))
+
     def forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
         for example, first in zip(examples, _first_numbers(examples), strict=False):
-            ids = self._tensor([example.tokens[: example.targets[-1]]])
-            self.tokens_computed += ids.numel()
-            hidden = self.head.hidden(input_ids=ids, attention_mask=torch.ones_like(ids))
+            hidden = self.hidden(example.tokens[: example.targets[-1]])
             numbered = enumerate(example.targets, first)
             yield self._piece(hidden, [(at - 1, example.tokens[at], n) for n, at in numbered])
 
     def sample(self, sampler: Sampler, poll: Poll) -> None:
+        if not self.use_cache:
+            self._recompute(sampler, poll)
+            return
         by_length = defaultdict(list)
         for index, prompt in enumerate(sampler.prompts):
             by_length[len(prompt)].append(index)
@@ -129,6 +137,13 @@ class PlainPath(Path):
             size = self._batch_limit(length * 4 + sampler.limits[indices[0]])
             for start in range(0, len(indices), size):
                 self._generate(indices[start : start + size], sampler, poll)
+
+    def _recompute(self, sampler: Sampler, poll: Poll) -> None:
+        for index, prompt in enumerate(sampler.prompts):
+            while sampler.is_live(index):
+                hidden = self.hidden([*prompt, *sampler.completions[index].tokens])
+                sampler.extend(self.head.logits(hidden[-1:]), {index: 0})
+                poll()
 
     def _generate(self, indices: list[int], sampler: Sampler, poll: Poll) -> None:
         """`generate` knows every kind of cache. It runs the loop, and we pick the tokens."""

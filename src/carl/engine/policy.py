@@ -14,8 +14,8 @@ from carl.engine import hardware
 from carl.engine.head import Head
 from carl.engine.linear import speed_up
 from carl.engine.loading import load_model
-from carl.engine.paths import Piece, PlainPath, TreePath
-from carl.engine.probe import choose_path
+from carl.engine.paths import Piece
+from carl.engine.probe import Probe
 from carl.engine.sampler import Sampler
 from carl.engine.types import Completion, Example, ModelSpec, Poll, Sampling, Tokens
 from carl_core.errors import CarlError
@@ -49,13 +49,9 @@ class Policy:
             self.model, self._saver = load_model(spec, self.device, stored)
             self.head = Head(self.model)
             budget = token_budget or hardware.pick_token_budget(self.model, self.dtype)
-            self.path: TreePath | PlainPath = PlainPath(self.model, self.head, budget)
-            self.plain_reason: str | None = "training.engine is set to plain"
+            probe = Probe(self.model, self.head, exact=self.dtype == torch.float32)
+            self.path, self.plain_reason = probe.choose_path(budget, plain=plain)
             if not plain:
-                exact = self.dtype == torch.float32
-                self.path, self.plain_reason = choose_path(
-                    self.model, self.head, budget, exact=exact
-                )
                 speed_up(self.model)
         self.trainable: dict[str, torch.nn.Parameter] = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad

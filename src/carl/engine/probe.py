@@ -1,5 +1,6 @@
 """Whether a model can take the tree path. It is tried, not looked up in a list."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from carl.engine.head import Head
 from carl.engine.paths import PlainPath, TreePath
 from carl.engine.sampler import Sampler
 from carl.engine.types import Example, Sampling
+from carl_core.errors import CarlError, InputError
 
 # Two branches from one stem, and in the tree the first lies between the stem and the second.
 _STEM, _FIRST, _SECOND = (5, 6, 7), (8, 9, 10, 11, 12, 13), (14, 15, 16)
@@ -17,38 +19,77 @@ _EXAMPLES = [Example.of(_STEM, _FIRST), Example.of(_STEM, _SECOND)]
 _BUDGET = 64
 
 
-def choose_path(
-    model: Any, head: Head, token_budget: int, *, exact: bool
-) -> tuple[TreePath | PlainPath, str | None]:
-    """The tree path if it agrees with the plain one; else the plain path, and why."""
-    plain = PlainPath(model, head, token_budget)
-    if not head.separable:
-        return plain, "its logits can't be computed apart from the rest of the model"
-    with torch.no_grad():
-        expected = torch.cat([piece.hidden for piece in plain.forward(_EXAMPLES)])
-    own_attention = model.config._attn_implementation
+class Probe:
+    def __init__(self, model: Any, head: Head, *, exact: bool) -> None:
+        self._model, self._head = model, head
+        self._tolerance = 1e-3 if exact else 0.1
+        plain = PlainPath(model, head, _BUDGET)
+        with torch.no_grad():
+            self._expected = torch.cat([piece.hidden for piece in plain.forward(_EXAMPLES)])
+            openings = [plain.hidden(_STEM + rest[:3])[: len(_STEM)] for rest in (_FIRST, _SECOND)]
+        if not self._agree(*openings):
+            raise InputError(
+                "carl.model.not_causal",
+                f"{type(model).__name__} looks at later tokens, so it is not a causal model.",
+                "Give a decoder-only model that generates text.",
+            )
+
+    def choose_path(self, budget: int, *, plain: bool) -> tuple[TreePath | PlainPath, str | None]:
+        """The tree path if it agrees with the plain one; else the plain path, and why."""
+        obstacle = "training.engine is set to plain" if plain else self._try_tree()
+        if not obstacle:
+            return TreePath(self._model, self._head, budget), None
+        path = PlainPath(self._model, self._head, budget)
+        if fault := _attempt("with its cache", self._cache_fault):
+            path.use_cache = False
+            obstacle += f"; and it samples without a cache, as {fault}"
+        return path, obstacle
+
+    def _try_tree(self) -> str | None:
+        if not self._head.separable:
+            return "its logits can't be computed apart from the rest of the model"
+        own_attention = self._model.config._attn_implementation
+        if obstacle := _attempt("on a trial tree", self._tree_fault):
+            self._model.set_attn_implementation(own_attention)
+        return obstacle
+
+    def _tree_fault(self) -> str | None:
+        self._model.set_attn_implementation(IMPLEMENTATION)
+        tree = TreePath(self._model, self._head, _BUDGET)
+        hidden, leaks = _trial(tree)
+        if leaks:
+            return "it mixes tokens outside standard attention, as recurrent layers do"
+        if not self._agree(hidden, self._expected) or not self._samples_truly(tree):
+            return "it gives other results for a tree than for separate rows"
+        return None
+
+    def _cache_fault(self) -> str | None:
+        true = self._samples_truly(PlainPath(self._model, self._head, _BUDGET))
+        return None if true else "its cache changes its results"
+
+    @torch.no_grad()
+    def _samples_truly(self, path: TreePath | PlainPath) -> bool:
+        """Whether tokens sampled one at a time have the probabilities that training will see."""
+        sampler = Sampler([_STEM, _SECOND], Sampling(3), (), _BUDGET)
+        path.sample(sampler, lambda: None)
+        said = sampler.completions[-1]
+        (piece,) = path.forward([Example.of(_SECOND, said.tokens)])
+        again = self._head.logits(piece.hidden).log_softmax(-1)[range(3), said.tokens]
+        return bool((again - again.new_tensor(said.logprobs)).abs().max() <= 5 * self._tolerance)
+
+    def _agree(self, found: Tensor, expected: Tensor) -> bool:
+        errors = (found - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
+        # A mixture of experts may route one token differently by rounding alone.
+        return not errors.topk(2).values[-1] > self._tolerance
+
+
+def _attempt(what: str, find_fault: Callable[[], str | None]) -> str | None:
     try:
-        model.set_attn_implementation(IMPLEMENTATION)
-        obstacle = _obstacle(TreePath(model, head, _BUDGET), expected, 1e-3 if exact else 0.1)
+        return find_fault()
+    except CarlError:
+        raise
     except Exception as error:  # noqa: BLE001 - any model's code may object; the run says how
-        obstacle = f"it failed on a trial tree ({type(error).__name__}: {error})"
-    if obstacle:
-        model.set_attn_implementation(own_attention)
-        return plain, obstacle
-    return TreePath(model, head, token_budget), None
-
-
-def _obstacle(tree: TreePath, expected: Tensor, tolerance: float) -> str | None:
-    hidden, leaks = _trial(tree)
-    if leaks:
-        return "it has layers that mix tokens outside attention (recurrent or convolutional ones)"
-    errors = (hidden - expected).float().norm(dim=-1) / expected.float().norm(dim=-1)
-    # In half precision a mixture of experts may route one token differently by rounding alone.
-    if not errors.topk(2).values[-1] <= tolerance:
-        return "it gives other results for a tree than for separate rows"
-    with torch.no_grad():
-        tree.sample(Sampler([_STEM, _FIRST], Sampling(2), (), _BUDGET), lambda: None)
-    return None
+        return f"it failed {what} ({type(error).__name__}: {error})"
 
 
 def _trial(tree: TreePath) -> tuple[Tensor, bool]:

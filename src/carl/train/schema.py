@@ -149,7 +149,7 @@ class Controls(Block):
     group_size: Annotated[int, Field(ge=2)] = 8
     max_new_tokens: PositiveInt | None = None
     temperature: PositiveFloat = 1.0
-    rewards: Annotated[list[Reward] | None, BeforeValidator(_listed), Field(min_length=1)] = None
+    rewards: Annotated[list[Reward] | None, BeforeValidator(_listed)] = None
     reward_weights: list[float] | None = None
     best_reward: float | None = None
     kl: NonNegativeFloat = 0

@@ -1,0 +1,81 @@
+"""Seconds a step and peak memory, for CARL and the installed TRL in turn."""
+
+import argparse
+import os
+import platform
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks.measure import Measurement, measure_carl, measure_trl
+from benchmarks.workloads import Workload, workloads
+
+MEMORY_MICRO_BATCH = 4
+CLEARLY_SLOWER = 1.1
+
+
+def scan_trl(workload: Workload, steps: int) -> dict[int, Measurement]:
+    """From micro-batches of 4, halve and then double until a size is clearly slower."""
+    found: dict[int, Measurement] = {}
+    for sizes in ((MEMORY_MICRO_BATCH, 2, 1), (8, 16, 32)):
+        for size in (size for size in sizes if size <= workload.sequences):
+            found[size] = measure_trl(workload, steps, size)
+            report(f"{workload.name}: TRL, micro-batch {size}", found[size])
+            if found[size].seconds > CLEARLY_SLOWER * min(m.seconds for m in found.values()):
+                break
+    return found
+
+
+def report(label: str, measured: Measurement) -> None:
+    steps = " ".join(f"{seconds:.2f}" for seconds in measured.steps)
+    tokens = measured.completion_tokens
+    length = f", {tokens:.1f} tokens a completion" if tokens else ""
+    print(f"{label}: {steps} s, {gigabytes(measured)}{length}", file=sys.stderr, flush=True)
+
+
+def gigabytes(measured: Measurement) -> str:
+    return f"{measured.peak_bytes / 1e9:.2f} GB"
+
+
+def table_row(workload: Workload, ours: Measurement, theirs: dict[int, Measurement]) -> str:
+    size = min(theirs, key=lambda size: theirs[size].seconds)
+    speed_up, allowed = theirs[size].seconds / ours.seconds, theirs[MEMORY_MICRO_BATCH]
+    cells = [
+        workload.name,
+        f"{theirs[size].seconds:.1f} s ({size})",
+        f"{ours.seconds:.2f} s",
+        f"{speed_up:.1f}x",
+        f"{workload.target:g}x" + " MISSED" * (speed_up < workload.target),
+        gigabytes(allowed),
+        gigabytes(ours) + " OVER" * (ours.peak_bytes > allowed.peak_bytes),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(workloads()), help="some workloads")
+    parser.add_argument("--problems", type=Path, help="word problems in GSM8K's JSON Lines form")
+    parser.add_argument("--carl-steps", type=int, default=5, help="timed steps (default 5)")
+    parser.add_argument("--trl-steps", type=int, default=2, help="timed steps a size (default 2)")
+    options = parser.parse_args()
+    if (load := os.getloadavg()[0]) > 0.5:
+        print(
+            f"The load average is {load:.1f}; these figures need an idle machine.", file=sys.stderr
+        )
+
+    rows = []
+    for workload in workloads(options.problems).values():
+        if workload.name in (options.only or [workload.name]):
+            ours = measure_carl(workload, options.carl_steps)
+            report(f"{workload.name}: CARL", ours)
+            rows.append(table_row(workload, ours, scan_trl(workload, options.trl_steps)))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers", "torch"))
+    print(f"\n{platform.machine()}, {os.cpu_count()} cores; {versions}\n")
+    print(
+        "| workload | TRL (micro-batch) | CARL | speed-up | target | TRL memory (4) | CARL memory |"
+    )
+    print("|---" * 7 + "|", *rows, sep="\n")
+
+
+main()

@@ -1,0 +1,102 @@
+"""One measurement of one trainer, each in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean, median
+from tempfile import TemporaryDirectory
+
+import yaml
+
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, MODEL, Workload
+from carl_core.files import read_lines, write_lines
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps: list[float]
+    """Seconds for each step. The first warms up and is not counted."""
+    peak_bytes: int
+    """Allocated on the GPU if there is one; else the process's resident memory."""
+    completion_tokens: float | None
+
+    @property
+    def seconds(self) -> float:
+        return median(self.steps[1:])
+
+
+def measure_carl(workload: Workload, steps: int, model: str = MODEL) -> Measurement:
+    """Through the real command, so the time includes tokenizing, rewards and coherence."""
+    training = {
+        "method": workload.method,
+        "steps": steps + 1,
+        "batch_size": len(workload.rows),
+        "learning_rate": LEARNING_RATE,
+    }
+    if workload.method == "grpo":
+        training |= {
+            "group_size": GROUP_SIZE,
+            "max_new_tokens": workload.max_new_tokens,
+            "rewards": [f"{ROOT / 'benchmarks' / 'reward.py'}:never_ties"],
+        }
+    config = {
+        "model": {"base": model, "lora": {"rank": LORA_RANK, "alpha": 32}},
+        "data": {"train": "rows.jsonl"},
+        "training": training,
+        "eval": {"gate": "none"},
+    }
+    with _scratch() as folder:
+        write_lines(folder / "rows.jsonl", workload.rows)
+        (folder / "carl.yaml").write_text(yaml.safe_dump(config))
+        resident = _run(["-m", "carl", "train"], folder)
+        (run,) = folder.glob(".carl/runs/*/")
+        history, _ = read_lines(run / "train_history.jsonl")
+        on_gpu = json.loads((run / "telemetry.json").read_text())["peak_device_bytes"]
+    lengths = [line["completion_tokens"] for line in history if "completion_tokens" in line]
+    seconds = [line["step_seconds"] for line in history]
+    return Measurement(seconds, on_gpu or resident, fmean(lengths) if lengths else None)
+
+
+def measure_trl(
+    workload: Workload, steps: int, micro_batch: int, model: str = MODEL
+) -> Measurement:
+    job = {
+        "workload": asdict(workload),
+        "model": model,
+        "micro_batch": micro_batch,
+        "steps": steps + 1,
+    }
+    with _scratch() as folder:
+        (folder / "job.json").write_text(json.dumps(job))
+        resident = _run(["-m", "benchmarks.trl_side", str(folder / "job.json")], folder)
+        result = json.loads((folder / "result.json").read_text())
+    lengths = result["completion_tokens"]
+    peak = result["gpu_bytes"] or resident
+    return Measurement(result["seconds"], peak, fmean(lengths) if lengths else None)
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with TemporaryDirectory(prefix="carl-bench-") as folder:
+        yield Path(folder)
+
+
+def _run(arguments: list[str], folder: Path) -> int:
+    """Returns the process's peak resident memory, in bytes."""
+    environment = os.environ | {"CARL_HOME": str(folder / "home"), "PYTHONPATH": str(ROOT)}
+    with (folder / "output.log").open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder, env=environment, stdout=log, stderr=log
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"{arguments} failed:\n{(folder / 'output.log').read_text()[-4000:]}")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

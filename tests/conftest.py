@@ -1,0 +1,99 @@
+import json
+import signal
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+import yaml
+from hypothesis import settings
+
+from carl.cli.entry import main
+from tests import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+COMMAND = str(Path(sys.executable).with_name("carl"))
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """Each test has a working folder and user state of its own, and runs on the CPU."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("CARL_HOME", str(tmp_path / "state"))
+    monkeypatch.setenv("CARL_DEVICE", "cpu")
+    return tmp_path / "work"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    @cache
+    def make(architecture="llama"):
+        return tiny.save_model(tmp_path_factory.mktemp(architecture), architecture)
+
+    return make
+
+
+@dataclass
+class Finished:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+    @property
+    def error(self):
+        return self.json["error"]
+
+    def lines(self, name):
+        text = (Path(self.json["run_dir"]) / name).read_text()
+        return [json.loads(line) for line in text.splitlines()]
+
+    @property
+    def history(self):
+        return self.lines("train_history.jsonl")
+
+    @property
+    def warning_codes(self):
+        return [warning["code"] for warning in self.json["warnings"]]
+
+
+@pytest.fixture
+def carl(capfd, monkeypatch):
+    """The command's own entry point, in this process, so that torch is imported only once."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["carl", *map(str, words)])
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        return Finished(ended.value.code, *capfd.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def project(scratch, tiny_model):
+    """A project with a tiny model and the sorting task. Call it to write carl.yaml."""
+    rows = tiny.sorting_rows(260)
+    tiny.write_rows(scratch / "train.jsonl", rows[:200])
+    tiny.write_rows(scratch / "test.jsonl", rows[200:])
+
+    def configure(**blocks):
+        config = {"model": {"base": tiny_model()}, "data": {"train": "train.jsonl"}}
+        for name, block in blocks.items():
+            config[name] = config.get(name, {}) | block
+        (scratch / "carl.yaml").write_text(yaml.safe_dump(config))
+        return scratch
+
+    configure()
+    return configure
