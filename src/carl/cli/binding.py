@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, get_origin
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
 from carl.runtime import index
 from carl.runtime.operation import Parameter
@@ -25,15 +25,23 @@ class _AsTyped:
         return value
 
 
-class _LightCommand(TyperCommand):
+def _lighten(parameters: list[Any], callback: object) -> list[Any]:
     """Typer converts values with pydantic, which doubles start-up. Text and flags need none."""
+    declared = {"help": bool, **getattr(callback, "__annotations__", {})}
+    for parameter in parameters:
+        if declared.get(parameter.name) in (bool, str, str | None):
+            parameter.get_runtime_param = _AsTyped
+    return parameters
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        declared = getattr(self.callback, "__annotations__", {})
-        for parameter in self.params:
-            if declared.get(parameter.name) in (bool, str, str | None):
-                parameter.get_runtime_param = _AsTyped  # type: ignore[attr-defined]
-        return super().parse_args(ctx, args)
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _lighten(super().get_params(ctx), self.callback)
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _lighten(super().get_params(ctx), self.callback)
 
 
 def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
@@ -53,6 +61,7 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
 
 def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None]) -> typer.Typer:
     options: dict[str, Any] = {
+        "cls": _Group,
         "add_completion": False,
         "rich_markup_mode": None,
         "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
@@ -66,7 +75,7 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
         path = name.split(".")
         parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
         group, _, verb = name.rpartition(".")
-        register = groups[group].command(verb, cls=_LightCommand, help=entry.summary)
+        register = groups[group].command(verb, cls=_Command, help=entry.summary)
         register(_command(name, parameters, keep))
     return root
 

@@ -14,10 +14,10 @@ THIN_MULTIPLE = 16
 """And it is fastest when the rows fill whole vector registers."""
 
 
-def speed_up(model: nn.Module) -> None:
+def speed_up(model: Any) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and _uses_mkl(module.weight):
-            module.forward = _Forward(module.weight, module.bias, True, None)  # type: ignore[method-assign]
+            module.forward = _Forward(module.weight, module.bias, True, None)  # type: ignore[assignment]
         elif type(module) is LoraLinear and _is_ordinary(module):
             (name,) = module.scaling
             base, dropout = module.base_layer, module.lora_dropout[name]
