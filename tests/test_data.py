@@ -52,6 +52,7 @@ def test_a_worked_solution_is_trained_on_and_its_end_is_scored(load):
     [
         ("a.csv", "prompt,answer\nNone,007\nNA,1.50\n"),
         ("a.csv", "\ufeff\r\nprompt;answer\r\nNone;007\r\n;\r\nNA;1.50\r\n"),
+        ("a.csv", 'prompt, answer\nNone, 007\nNA, "1.50"\n'),
         ("a.tsv", "prompt\tanswer\nNone\t007\nNA\t1.50".encode("utf-16")),
         ("a.json", '{"prompt": "None", "answer": "007"}\n{"prompt": "NA", "answer": 1.50}'),
         ("a.jsonl", '[{"prompt": "None", "answer": "007"},\n{"prompt": "NA", "answer": 1.50}]'),

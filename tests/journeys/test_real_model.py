@@ -32,6 +32,8 @@ def test_the_demo_teaches_a_real_model():
     assert (done.returncode, result["warnings"], result["gate"]["passed"]) == (0, [], True)
     assert result["gate"]["n"] == 100
     assert result["gate"]["low"] > 2 * result["gate"]["commonest_answer_share"]
+    surface = json.loads((Path(result["run_dir"]) / "training_surface_record.json").read_text())
+    assert re.fullmatch("[0-9a-f]{40}", surface["engine"]["model_commit"])
     shown = subprocess.check_output([COMMAND, "run", "show", "last"], text=True)
     assert re.search(r"Held-out accuracy.* [\d.]+% +[\d.]+%", shown)
     assert "95% interval" in shown

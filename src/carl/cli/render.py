@@ -61,7 +61,8 @@ def _trained(result: dict[str, Any], arguments: Arguments) -> Parts:
 
 def _run(run: dict[str, Any], arguments: Arguments) -> Parts:
     progress = f" at step {run['step']} of {run['total_steps']}"
-    took = f" in {run['seconds']:.0f} s" if run.get("seconds") is not None else progress
+    finished = run["status"] in ("completed", "gate_failed")
+    took = f" in {run['seconds']:.0f} s" if finished and "seconds" in run else progress
     yield _field("Run", f"{run['run_id']} ({run['name']}), ", _word(run["status"]), took)
     yield _field("Model", f"{run['model']}, {run['method']}")
     if run["gate"]:

@@ -158,7 +158,11 @@ def _table(file: TextIO, path: Path) -> Iterator[Record | Drop]:
         usual + "\t;,", key=lambda mark: len(next(csv.reader([opening], delimiter=mark)))
     )
     csv.field_size_limit(MAX_ROW_BYTES)
-    reader = csv.reader(_lines(file, path), delimiter=delimiter, strict=True)
+    # A header typed as "a, b" means that the space belongs to the delimiter.
+    spaced = opening.count(f"{delimiter} ") == opening.count(delimiter) > 0
+    reader = csv.reader(
+        _lines(file, path), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
     header: list[str] = []
     line = 1
     try:

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -55,6 +56,16 @@ def load_model(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tup
     elif spec.lora:
         saver = _add_adapter(model, spec.lora, spec.revision)
     return model.to(device).eval(), saver
+
+
+def hub_commit(spec: ModelSpec) -> str | None:
+    """The commit that was loaded, which names its folder in the Hub's cache."""
+    if Path(spec.base).is_dir():
+        return None
+    cached = transformers.utils.cached_file(
+        spec.base, "config.json", revision=spec.revision, local_files_only=True
+    )
+    return Path(cached).parent.name
 
 
 def adapter_settings(adapter: str) -> Lora:

@@ -13,7 +13,7 @@ from torch import Tensor
 from carl.engine import hardware
 from carl.engine.head import Head
 from carl.engine.linear import speed_up
-from carl.engine.loading import load_model
+from carl.engine.loading import hub_commit, load_model
 from carl.engine.paths import Piece
 from carl.engine.probe import Probe
 from carl.engine.sampler import Sampler
@@ -40,6 +40,7 @@ class Policy:
         self.device = hardware.pick_device(spec.device)
         self.dtype = hardware.pick_dtype(spec.dtype, self.device)
         self.poll: Poll = lambda: None
+        self._spec = spec
         self._stop_ids, self._context = frozenset(stop_ids), context
         # Trained weights are always float32: in bfloat16, most small updates round to nothing.
         stored = self.dtype if spec.lora else torch.float32
@@ -69,7 +70,7 @@ class Policy:
             "plain_reason": self.plain_reason,
             "token_budget": self.path.token_budget,
             "architecture": type(self.model).__name__,
-            "model_commit": getattr(self.model.config, "_commit_hash", None),
+            "model_commit": hub_commit(self._spec),
             "parameters": sum(weight.numel() for weight in self.model.parameters()),
             "trainable_parameters": sum(weight.numel() for weight in self.trainable.values()),
         }

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from carl.data.encoding import Encoder
 from carl.data.rows import Row
-from carl.engine.types import Completion, Sampling
+from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.scorers import Attempt, Score, Scorer
 from carl.evals.user_scorer import describe_failure
 from carl_core import coherence
@@ -74,8 +74,11 @@ class Evaluator:
                 if score.error and self.scorer:
                     result.error = describe_failure(score.error, self.scorer.name)
         if not self.scorer:
+            # Documents may open alike, and equal replies to equal prompts are no collapse.
+            distinct = {self._prompt(row): at for at, row in enumerate(rows)}
+            picked = list(distinct.values())[:LOSS_SAMPLE_ROWS]
             limit = min(self.max_new_tokens, LOSS_SAMPLE_TOKENS)
-            self._generate(rows[:LOSS_SAMPLE_ROWS], results[:LOSS_SAMPLE_ROWS], limit)
+            self._generate([rows[at] for at in picked], [results[at] for at in picked], limit)
         return results
 
     def _judge(self, scorer: Scorer, rows: Sequence[Row], results: list[Result]) -> list[Score]:
@@ -86,15 +89,14 @@ class Evaluator:
             scores = [scorer([attempt])[0] for attempt in attempts]
         return scores
 
+    def _prompt(self, row: Row) -> Tokens:
+        if row.text is None:
+            return self.encoder.prompt(row)
+        return self.encoder.examples(row)[0].tokens[:-1][:DOCUMENT_OPENING]
+
     def _generate(self, rows: Sequence[Row], results: list[Result], limit: int) -> list[Attempt]:
-        prompts = [
-            self.encoder.prompt(row)
-            if row.text is None
-            else self.encoder.examples(row)[0].tokens[:-1][:DOCUMENT_OPENING]
-            for row in rows
-        ]
         attempts = []
-        completions = self.policy.sample(prompts, Sampling(limit))
+        completions = self.policy.sample([self._prompt(row) for row in rows], Sampling(limit))
         for row, result, completion in zip(rows, results, completions, strict=True):
             trace = trace_of(completion, self.policy.vocabulary)
             result.completion = self.encoder.chat.text(completion.tokens)

@@ -51,9 +51,11 @@ def carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
             write_lines(journal.run.path / CANDIDATE, map(asdict, candidate))
             gate = _judge(plan, evaluator, journal, baseline, candidate)
     finally:
-        seconds = {"load_seconds": loaded - began, "work_seconds": time.monotonic() - loaded}
-        write_json(journal.run.path / TELEMETRY, _telemetry(trainer.progress, policy) | seconds)
-    return _ending(trainer.progress, gate) | {"seconds": seconds["work_seconds"]}
+        seconds = journal.run.read().get("seconds", 0) + time.monotonic() - loaded
+        journal.run.update(seconds=seconds)
+        times = {"load_seconds": loaded - began, "work_seconds": seconds}
+        write_json(journal.run.path / TELEMETRY, _telemetry(trainer.progress, policy) | times)
+    return _ending(trainer.progress, gate)
 
 
 def tidy(journal: Journal) -> None:

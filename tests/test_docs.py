@@ -1,0 +1,34 @@
+"""The manual against the code."""
+
+import re
+from pathlib import Path
+
+from carl.runtime.index import OPERATIONS
+from carl.train.config import _keys, load_config
+
+ROOT = Path(__file__).parent.parent
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def test_every_config_key_and_command_is_documented():
+    words = set(re.findall(r"\w+", page("configuration.md") + page("coherence.md")))
+    assert {key[-1] for key in _keys()} - words == set()
+    commands = [f"carl {name.replace('.', ' ')}" for name in OPERATIONS]
+    assert [command for command in commands if command not in page("commands.md")] == []
+
+
+def test_the_example_config_is_valid(scratch):
+    example = re.search(r"```yaml\n(.*?)```", page("configuration.md"), re.DOTALL)[1]
+    (scratch / "carl.yaml").write_text(example)
+    assert load_config(scratch / "carl.yaml", [], scratch).name == "ticket-router"
+
+
+def test_links_lead_somewhere():
+    for file in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", file.read_text("utf-8")):
+            text = (file.parent / target if target else file).read_text("utf-8")
+            headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
