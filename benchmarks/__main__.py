@@ -10,15 +10,18 @@ from pathlib import Path
 from benchmarks.measure import Measurement, measure_carl, measure_trl
 from benchmarks.workloads import Workload, workloads
 
+SIZES = [1, 2, 4, 8, 16, 32]
 MEMORY_MICRO_BATCH = 4
 CLEARLY_SLOWER = 1.1
 
 
-def scan_trl(workload: Workload, steps: int) -> dict[int, Measurement]:
+def scan_trl(workload: Workload, steps: int, allowed: list[int]) -> dict[int, Measurement]:
     """From micro-batches of 4, halve and then double until a size is clearly slower."""
     found: dict[int, Measurement] = {}
     for sizes in ((MEMORY_MICRO_BATCH, 2, 1), (8, 16, 32)):
-        for size in (size for size in sizes if size <= workload.sequences):
+        for size in sizes:
+            if size > workload.sequences or size not in [*allowed, MEMORY_MICRO_BATCH]:
+                continue
             found[size] = measure_trl(workload, steps, size)
             report(f"{workload.name}: TRL, micro-batch {size}", found[size])
             if found[size].seconds > CLEARLY_SLOWER * min(m.seconds for m in found.values()):
@@ -58,6 +61,14 @@ def main() -> None:
     parser.add_argument("--problems", type=Path, help="word problems in GSM8K's JSON Lines form")
     parser.add_argument("--carl-steps", type=int, default=5, help="timed steps (default 5)")
     parser.add_argument("--trl-steps", type=int, default=2, help="timed steps a size (default 2)")
+    parser.add_argument(
+        "--micro-batches",
+        type=int,
+        nargs="+",
+        choices=SIZES,
+        default=SIZES,
+        help="to try besides 4",
+    )
     options = parser.parse_args()
     if (load := os.getloadavg()[0]) > 0.5:
         print(
@@ -69,7 +80,11 @@ def main() -> None:
         if workload.name in (options.only or [workload.name]):
             ours = measure_carl(workload, options.carl_steps)
             report(f"{workload.name}: CARL", ours)
-            rows.append(table_row(workload, ours, scan_trl(workload, options.trl_steps)))
+            rows.append(
+                table_row(
+                    workload, ours, scan_trl(workload, options.trl_steps, options.micro_batches)
+                )
+            )
     versions = ", ".join(f"{name} {version(name)}" for name in ("trl", "transformers", "torch"))
     print(f"\n{platform.machine()}, {os.cpu_count()} cores; {versions}\n")
     print(

@@ -66,6 +66,19 @@ def test_a_stage_overrides_the_keys_below_it(load):
     assert found == [("sft", None, 1, 2), ("grpo", 9, None, 5), ("sft", None, 1, 2)]
 
 
+def test_a_flag_beats_the_files_stages_but_not_a_flag_for_one_stage(load):
+    config = load(
+        BASE + "training: {method: cascade, stages: [{method: sft, epochs: 2, seed: 1}, "
+        "{method: grpo, seed: 2, coherence: static}]}",
+        "training.stages.1.seed=9",
+        "training.seed=5",
+        "training.steps=3",
+        "training.coherence.weight=0.3",
+    )
+    found = [(s.steps, s.epochs, s.seed, s.coherence.weight) for s in defaults.stages_of(config)]
+    assert found == [(3, None, 5, 0.3), (3, None, 9, 0.3)]
+
+
 BOMB = "a0: &a0 [x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )

@@ -9,7 +9,7 @@ import pytest
 
 import carl_core
 from carl_core import coherence, files
-from carl_core.comparison import _t_quantile, compare
+from carl_core.comparison import _t_quantile, compare, luck
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -88,6 +88,10 @@ def test_scores_that_cannot_be_compared_are_refused(a, b):
 def test_student_quantiles_match_the_tables():
     found = [_t_quantile(freedom) for freedom in (1, 2, 4, 9, 29, 299)]
     assert found == pytest.approx([12.706, 4.303, 2.776, 2.262, 2.045, 1.968], abs=2e-3)
+
+
+def test_luck_is_the_binomial_tail():
+    assert [luck(2, 3, 0.5), luck(0, 5000, 0.1)] == pytest.approx([0.5, 1])
 
 
 def pass_fail(fixed, broken):

@@ -4,7 +4,7 @@ import random
 import pytest
 
 from carl.data.dataset import load_dataset
-from carl.data.splits import split_off
+from carl.data.splits import split_off, without_overlap
 from carl.engine.chat import Chat
 from carl.train.defaults import scorer_for
 from carl_core.errors import InputError
@@ -61,6 +61,36 @@ def test_a_worked_solution_is_trained_on_and_its_end_is_scored(load):
 def test_values_stay_as_written(load, name, content):
     found = [(row.prompt[0]["content"], row.gold) for row in load(content, name).rows]
     assert found == [("None", "007"), ("NA", "1.50")]
+
+
+@pytest.mark.parametrize(
+    ("content", "prompts"),
+    [
+        ('"Great" movie\ta\nfine\tb\n', ['"Great" movie', "fine"]),
+        ('"open\ta\nfine\tb\nshut"\tc\n', ['"open', "fine", 'shut"']),
+        ('"two\nlines ""q"""\ta\n', ['two\nlines "q"']),
+    ],
+)
+def test_quotes_in_tab_separated_files(load, content, prompts):
+    rows = load("prompt\tanswer\n" + content, "a.tsv").rows
+    assert [row.prompt[0]["content"] for row in rows] == prompts
+
+
+def test_naming_some_columns_keeps_the_others_and_null_turns_one_off(load):
+    record = {"task": "Translate", "input": "cat", "out": "chat", "tools": "a hammer"}
+    dataset = load([record], prompt="task", answer="out", tools=None)
+    assert dataset.columns == {"prompt": "task", "answer": "out", "input": "input"}
+    assert dataset.rows[0].prompt == [{"role": "user", "content": "Translate\n\ncat"}]
+
+
+def test_a_held_out_turn_inside_a_longer_training_conversation_is_overlap(load):
+    longer = load([{"messages": CONVERSATION}]).rows
+    assert without_overlap(load([{"messages": CONVERSATION[:2]}]), longer, "it").rows == []
+
+
+def test_examples_inside_a_prompt_are_not_trained_on(load, tiny_model):
+    (row,) = load([{"prompt": CONVERSATION[:3], "completion": "colour"}]).rows
+    assert trained(Chat(tiny_model()).examples(row.messages)) == ["colour <end>"]
 
 
 def test_drops_are_counted_with_their_lines(load):

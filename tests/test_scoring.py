@@ -27,6 +27,14 @@ PROMPT = [{"role": "user", "content": "Q"}]
         ("6 * 3 = 18\n#### 18\nQuestion 2", 18),
         ("The answer is 3 + 4 = 7. That took 2 steps.", 7),
         ("She has 3 boxes, so 72 clips in all.", 72),
+        ("**Answer:**\n1. First add 2 and 3\n2. Get 5", 5),
+        ("Answer:\n18 eggs in 2 days", 18),
+        ("#### 1. Setup\nSo it is 9", 9),
+        ("So the answer is 3 x 4, which is 12", 12),
+        ("\\boxed{\\text{18}} after 3 steps", 18),
+        ("\\boxed{2\\sqrt{3}}", None),
+        ("\\boxed{2^{10}}", None),
+        ("2 1/2 cups", Fraction(5, 2)),
         ("no digits", None),
         ("1/0", None),
         ("9" * 5000, None),
@@ -119,6 +127,8 @@ def results(said, gold=GOLD, **changes):
         (RAMBLING, results(["a"] * 40), "metric", False, True, "collapsed"),
         (RAMBLING, results(["a"] * 40), None, False, True, "collapsed"),
         (["x"] * 40, results(["x"] * 40), None, False, False, "as uniform before"),
+        (RAMBLING, results(GOLD[:12] + GOLD[11:39]), "metric", False, True, "commonest answer"),
+        (RAMBLING, results(GOLD[:16] + GOLD[15:39]), "metric", True, False, ""),
         (RAMBLING, results(GOLD, phi=0.18), "metric", False, True, "phi"),
         (RAMBLING, results(GOLD, discontinuity=0.25), "metric", True, False, ""),
         (
@@ -141,3 +151,9 @@ def test_the_gate(before, after, gate, passed, fails_run, reason):
 def test_one_answer_is_no_collapse_where_it_is_the_right_one():
     gold = ["a"] * 40
     assert judge(results(RAMBLING, gold), results(gold, gold), Rules("metric"))["passed"]
+
+
+def test_a_certain_but_negligible_fall_in_loss_does_not_pass():
+    before, after = (results(RAMBLING, score=loss) for loss in (2.0, 1.99999))
+    found = judge(before, after, Rules("metric", higher_is_better=False))
+    assert (found["verdict"], found["passed"]) == ("better", False)

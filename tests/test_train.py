@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import subprocess
 from pathlib import Path
 from statistics import fmean
@@ -63,7 +64,7 @@ def test_sft_learns_passes_the_gate_and_loads_elsewhere(carl, project, tiny_mode
     assert (run.code, run.json["status"], run.json["warnings"]) == (0, "completed", [])
     assert (gate["passed"], gate["verdict"], gate["n"], gate["reasons"]) == (True, "better", 60, [])
     assert gate["baseline"] < 0.1 < 0.8 < gate["candidate"]
-    assert gate["low"] < gate["gain"] <= gate["high"] or gate["gain"] == 1
+    assert 0.6 < gate["low"] < gate["gain"]
 
     scored = run.lines("eval_candidate.jsonl")
     assert fmean(row["score"] for row in scored) == gate["candidate"]
@@ -112,6 +113,40 @@ def test_a_run_that_learned_nothing_does_not_pass(carl, project, gate, code):
     assert (run.code, run.json["gate"]["passed"], run.json["gate"]["gain"]) == (code, False, 0)
     assert run.json["status"] == ("gate_failed" if code else "completed")
     assert Path(run.json["adapter_dir"]).is_dir()
+
+
+def test_a_run_on_random_labels_does_not_pass(carl, project, scratch):
+    rng = random.Random(0)
+    rows = [row | {"answer": rng.choice(list(tiny.KINDS))} for row in tiny.sorting_rows(400)]
+    tiny.write_rows(scratch / "train.jsonl", rows)
+    project(training=LEARNS, eval={"gate": "metric"})
+    run = carl("train", "--json")
+    assert (run.code, run.json["gate"]["verdict"]) == (3, "better")
+    assert "commonest answer" in run.json["gate"]["reasons"][0]
+
+
+def test_the_starting_model_gets_room_to_answer_and_cut_replies_are_reported(carl, project):
+    project(training={"steps": 20, "max_new_tokens": 4}, eval={"scorer": "contains"})
+    assert carl("train", "--json", "--dry-run").json["config"]["eval"]["max_new_tokens"] == 256
+    run = carl("train", "--json", "--set", "eval.max_new_tokens=1")
+    assert run.warning_codes == ["carl.eval.cut_off", "carl.eval.never_stops"]
+
+
+def test_a_dry_run_shows_defaults_and_cautions_and_leaves_no_run(carl, project, scratch):
+    rows = [row | {"system": "Windows"} for row in tiny.sorting_rows(20)]
+    tiny.write_rows(scratch / "train.jsonl", rows)
+    project(preprocessing={"system_prompt": "sort"}, training={"warmup": 50, "kl": 0.1})
+    run = carl("train", "--json", "--dry-run")
+    assert run.warning_codes == [
+        "carl.eval.few_rows",
+        "carl.config.long_warmup",
+        "carl.config.unused",
+    ]
+    assert run.json["data"]["train"]["columns"] == {"prompt": "prompt", "answer": "answer"}
+    assert "Columns: prompt=prompt, answer=answer" in carl("train", "--dry-run").out
+    project(training={"method": "grpo"} | reward(scratch))
+    assert carl("train", "--json", "--dry-run").json["config"]["training"]["max_new_tokens"] == 256
+    assert carl("run", "list", "--json").json == []
 
 
 def test_going_on_from_an_adapter_and_making_it_worse_fails(carl, project, scratch):
@@ -346,3 +381,22 @@ def test_a_failed_run_resumes_exactly_but_not_on_changed_data(
     for name in ("gradient_history.jsonl", "validation_history.jsonl", "eval_candidate.jsonl"):
         assert resumed.lines(name) == unbroken.lines(name)
     assert carl("train", "--resume", "last", "--json").error["code"] == "carl.run.finished"
+
+
+SPOILED_BY_CTRL_C = """
+import os, signal
+def f(completions, trainer_state):
+    if trainer_state.global_step == 2 and os.environ.get("BREAK"):
+        signal.raise_signal(signal.SIGINT)
+        return [0] * len(completions)
+    return [len(set(c.split())) for c in completions]
+"""
+
+
+def test_rewards_given_during_ctrl_c_are_not_learned_from(carl, project, scratch, monkeypatch):
+    project(training=GRPO | reward(scratch, SPOILED_BY_CTRL_C), eval=UNGATED)
+    unbroken = carl("train", "--json")
+    monkeypatch.setenv("BREAK", "1")
+    assert carl("train", "--json").code == 130
+    monkeypatch.delenv("BREAK")
+    assert same_weights(unbroken, carl("train", "--resume", "last", "--json"))

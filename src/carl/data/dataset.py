@@ -20,6 +20,8 @@ RECORDS_FOR_DETECTION = 1000
 class Dataset:
     path: Path
     sha256: str
+    columns: dict[str, str]
+    """Which column was taken for each part of a row."""
     rows: list[Row]
     dropped: list[Drop] = field(default_factory=list)
 
@@ -58,19 +60,21 @@ class Dataset:
         )
 
 
-def load_dataset(path: Path, columns: Mapping[str, str], poll: Callable[[], None]) -> Dataset:
+def load_dataset(
+    path: Path, columns: Mapping[str, str | None], poll: Callable[[], None]
+) -> Dataset:
     records = read_records(path)
     opening = list(islice(records, RECORDS_FOR_DETECTION))
     names = dict.fromkeys(key for r in opening if isinstance(r, Record) for key in r.value)
-    matched = match_columns(names, columns, path.name) if names else None
-    dataset = Dataset(path, hash_file(path), [])
+    matched = match_columns(names, columns, path.name) if names else {}
+    dataset = Dataset(path, hash_file(path), matched, [])
     for record in chain(opening, records):
         poll()
         if isinstance(record, Drop):
             dataset.dropped.append(record)
             continue
         try:
-            if matched is None:
+            if not matched:
                 raise BadRow("no columns")
             dataset.rows.append(to_row(record, matched))
         except BadRow as fault:

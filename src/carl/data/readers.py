@@ -160,8 +160,13 @@ def _table(file: TextIO, path: Path) -> Iterator[Record | Drop]:
     csv.field_size_limit(MAX_ROW_BYTES)
     # A header typed as "a, b" means that the space belongs to the delimiter.
     spaced = opening.count(f"{delimiter} ") == opening.count(delimiter) > 0
+    literal = delimiter == "\t" and _quotes_are_text(file, path)
     reader = csv.reader(
-        _lines(file, path), delimiter=delimiter, skipinitialspace=spaced, strict=True
+        _lines(file, path),
+        delimiter=delimiter,
+        quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+        skipinitialspace=spaced,
+        strict=True,
     )
     header: list[str] = []
     line = 1
@@ -183,6 +188,20 @@ def _table(file: TextIO, path: Path) -> Iterator[Record | Drop]:
             'Close the quote. Inside a quoted cell, a quote is written twice (""). '
             "A cell holds at most 16 MiB.",
         ) from error
+
+
+def _quotes_are_text(file: TextIO, path: Path) -> bool:
+    """Spreadsheets quote the cells of a TSV and scripts don't. Then a quote would swallow rows."""
+    rows = csv.reader(_lines(file, path), delimiter="\t", strict=True)
+    try:
+        swallows = any("\t" in cell and "\n" in cell for row in rows for cell in row)
+        file.seek(0)
+        # Unquoted rows are one a line, so every line has as many tabs as the header.
+        return swallows and len({x.count("\t") for x in _lines(file, path) if x.strip()}) == 1
+    except csv.Error:
+        return True
+    finally:
+        file.seek(0)
 
 
 def _header(cells: list[str], path: Path, line: int) -> list[str]:

@@ -54,8 +54,13 @@ class Row:
     @property
     def prompt_key(self) -> str:
         """The same for prompts that differ only in case or spacing."""
-        turns = [turn["content"] for turn in self.prompt if turn["role"] != "system"]
-        return hash_value([normalise(text) for text in turns or [self.text or ""]])
+        return _key(self.prompt) if self.text is None else hash_value([normalise(self.text)])
+
+    @property
+    def seen_prompt_keys(self) -> set[str]:
+        """Its own, and that of each earlier turn, whose reply training on this row would show."""
+        replies = [at for at, turn in enumerate(self.prompt) if turn["role"] == "assistant"]
+        return {self.prompt_key, *(_key(self.messages[:at]) for at in replies)}
 
     def with_system_prompt(self, system_prompt: str | None) -> "Row":
         """A row's own system message is kept."""
@@ -64,6 +69,10 @@ class Row:
         return replace(
             self, messages=[{"role": "system", "content": system_prompt}, *self.messages]
         )
+
+
+def _key(prompt: list[Message]) -> str:
+    return hash_value([normalise(turn["content"]) for turn in prompt if turn["role"] != "system"])
 
 
 def normalise(text: str) -> str:

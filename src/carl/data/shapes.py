@@ -27,11 +27,15 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
-def match_columns(names: Collection[str], given: Mapping[str, str], file: str) -> dict[str, str]:
+def match_columns(
+    names: Collection[str], given: Mapping[str, str | None], file: str
+) -> dict[str, str]:
     """Map parts to the file's columns: those that the user named, then those with a usual name."""
     free = {_key(name): name for name in names}
     columns = {}
     for part, name in given.items():
+        if name is None:
+            continue
         if _key(name) not in free:
             close = nearest(name, names)
             raise InputError(
@@ -43,15 +47,15 @@ def match_columns(names: Collection[str], given: Mapping[str, str], file: str) -
     free = {key: name for key, name in free.items() if name not in columns.values()}
     for part, usual in PARTS.items():
         # Naming the answer's column is not a request to train on another that looks like a reply.
-        settled = part in columns or (part in ("completion", "input") and "answer" in given)
+        settled = part in given or (part == "completion" and given.get("answer"))
         if not settled and (found := next((key for key in usual if key in free), None)):
             columns[part] = free.pop(found)
-    if "prompt" in given or "text" in given:
+    if given.get("prompt") or given.get("text"):
         columns.pop("messages", None)
-    if "text" in given:
+    if given.get("text"):
         columns.pop("prompt", None)
     # A `text` column beside labels is more likely a prompt than a document, so that isn't guessed.
-    documents = "text" in given or ("text" in columns and len(names) == 1)
+    documents = given.get("text") or ("text" in columns and len(names) == 1)
     if not (documents or columns.keys() & {"messages", "prompt"}):
         first, second, *_ = [*names, "COLUMN", "COLUMN"]
         raise InputError(
@@ -60,12 +64,15 @@ def match_columns(names: Collection[str], given: Mapping[str, str], file: str) -
             f"The header must be the first line. Name the columns, such as --columns "
             f"prompt={first},answer={second}, or text=COLUMN for plain documents.",
         )
-    return columns
+    if documents:
+        return {"text": columns["text"]}
+    idle = ("text", "prompt", "input") if "messages" in columns else ("text",)
+    return {part: name for part, name in columns.items() if part not in idle}
 
 
 def to_row(record: Record, columns: Mapping[str, str]) -> Row:
     parts = {part: record.value.get(name) for part, name in columns.items()}
-    if not columns.keys() & {"messages", "prompt"}:
+    if "text" in columns:
         if not (text := _text(parts["text"])):
             raise BadRow("no text")
         return Row(record.line, text=text)
@@ -77,6 +84,9 @@ def to_row(record: Record, columns: Mapping[str, str]) -> Row:
     asked = _decoded(parts["messages"]) if "messages" in columns else parts["prompt"]
     conversational = isinstance(asked, list) or "messages" in columns
     messages = _turns(asked) if conversational else _question(asked, parts.get("input"))
+    if "messages" not in columns and messages[-1]["role"] != "assistant":
+        # Replies inside a prompt are examples for the model to read, not to learn.
+        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
     if (system := _text(parts.get("system"))) and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": system})
 
@@ -124,7 +134,7 @@ def _decoded(value: Any) -> Any:
     try:
         return json.loads(value)
     except (ValueError, RecursionError) as error:
-        raise BadRow("messages or tools that aren't valid JSON") from error
+        raise BadRow("a messages or tools column that isn't JSON") from error
 
 
 def _question(prompt: Any, extra: Any) -> list[Message]:

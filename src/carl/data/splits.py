@@ -28,7 +28,7 @@ def split_off(dataset: Dataset, fraction: float, most: int) -> tuple[Dataset, Da
 
 
 def without_overlap(dataset: Dataset, seen: Iterable[Row], where: str) -> Dataset:
-    keys = {row.prompt_key for row in seen}
+    keys = {key for row in seen for key in row.seen_prompt_keys}
 
     def check(row: Row) -> None:
         if row.prompt_key in keys:

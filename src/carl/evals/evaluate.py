@@ -69,6 +69,7 @@ class Evaluator:
             on_progress(start)
             some, theirs = rows[start : start + size], results[start : start + size]
             scores = self._judge(self.scorer, some, theirs) if self.scorer else self._losses(some)
+            self.policy.poll()
             for result, score in zip(theirs, scores, strict=True):
                 result.score, result.status = score.value, score.status
                 if score.error and self.scorer:

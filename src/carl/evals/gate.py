@@ -9,10 +9,12 @@ from typing import Any
 from carl.data.rows import normalise
 from carl.evals.evaluate import Result, mean_score
 from carl_core.coherence import SIGMA
-from carl_core.comparison import Comparison, compare
+from carl_core.comparison import Comparison, compare, luck
 
 COLLAPSE_SHARE = 0.95
 COLLAPSE_LEAST_ROWS = 5
+CHANCE = 0.05
+NEGLIGIBLE_LOSS_SHARE = 0.001
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Rules:
     min_gain: float = 0.0
     margin: float | None = None
     discontinuity: tuple[float, float] = (0.3, 0.7)
+    checks_answers: bool = True
+    """The scorer compares with the gold answer, which a user's own need not do."""
 
 
 def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules) -> dict[str, Any]:
@@ -33,6 +37,7 @@ def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules)
         if before.score is not None and after.score is not None
     ]
     before, after = _profile(baseline), _profile(candidate)
+    guessing = _commonest([result.answer for result in candidate if result.answer])[1]
     reasons = []
     comparison = None
     if pairs:
@@ -41,7 +46,9 @@ def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules)
             higher_is_better=rules.higher_is_better,
             min_gain=rules.min_gain,
         )
-        reasons += _comparison_reasons(comparison, rules.min_gain)
+        reasons += _comparison_reasons(comparison, rules.min_gain) or _hollow_gain_reasons(
+            comparison, guessing, rules
+        )
     if unscored := len(baseline) - len(pairs):
         error = next((r.error for r in (*candidate, *baseline) if r.error), "None or NaN")
         reasons.append(f"{unscored} of {len(baseline)} rows have no score ({error}).")
@@ -58,7 +65,7 @@ def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules)
         "no_worse": comparison is not None and comparison.no_worse(_margin(comparison, rules)),
         "higher_is_better": rules.higher_is_better,
         "pass_fail": bool(pairs) and {score for pair in pairs for score in pair} <= {0, 1},
-        "commonest_answer_share": _commonest([r.answer for r in candidate if r.answer])[1] or None,
+        "commonest_answer_share": guessing or None,
         "before": before,
         "after": after,
     }
@@ -88,6 +95,20 @@ def _comparison_reasons(comparison: Comparison, min_gain: float) -> list[str]:
         else f"The gain is not shown to be above {min_gain:g}."
     )
     return [cause + more * (comparison.rows_needed is not None)]
+
+
+def _hollow_gain_reasons(comparison: Comparison, guessing: float, rules: Rules) -> list[str]:
+    """A gain can be certain and still mean that nothing was learned."""
+    if not rules.higher_is_better:
+        negligible = comparison.gain < NEGLIGIBLE_LOSS_SHARE * comparison.baseline
+        return [f"The loss fell by less than {NEGLIGIBLE_LOSS_SHARE:.1%}."] * negligible
+    right = round(comparison.candidate * comparison.n)
+    if rules.checks_answers and 0 < guessing < 1 and luck(right, comparison.n, guessing) > CHANCE:
+        return [
+            f"{comparison.candidate:.1%} is not shown to beat always giving the commonest answer "
+            f"({guessing:.1%}): the model may have learned only what an answer looks like."
+        ]
+    return []
 
 
 def _coherence_reasons(before: dict[str, Any], after: dict[str, Any], rules: Rules) -> list[str]:

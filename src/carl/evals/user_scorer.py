@@ -80,8 +80,8 @@ class UserScorer:
     def _call_one(self, attempts: Sequence[Attempt], step: int) -> list[Any]:
         (attempt,) = attempts
         row = attempt.row
-        given = {"answer": row.gold, "prompt": row.prompt[-1]["content"]}
-        return [self._call({**row.columns, **given, "completion": attempt.text})]
+        given = {"prompt": row.prompt[-1]["content"], "completion": attempt.text}
+        return [self._call({"answer": row.gold, **row.columns, **given})]
 
     def _call_batch(self, attempts: Sequence[Attempt], step: int) -> Any:
         rows = [attempt.row for attempt in attempts]

@@ -1,6 +1,7 @@
 """Reading carl.yaml and the flags that override it, with errors that name the line."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 
 from carl.evals.user_scorer import split_reference
 from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
-from carl.train.schema import Config
+from carl.train.schema import Config, Controls
 from carl_core.errors import InputError, nearest
 
 FILE_KEYS = (("data", "train"), ("data", "eval"), ("data", "dev"), ("eval", "retain"))
@@ -46,7 +47,8 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
     if file:
         _anchor_paths(document.value, file.resolve().parent)
     for override in overrides:
-        _apply(document, *override)
+        for each in [override, *_for_stages(document, *override)]:
+            _apply(document, *each)
     _anchor_paths(document.value, cwd)
     try:
         config = Config.model_validate(document.value)
@@ -60,6 +62,21 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
 
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def _for_stages(document: Document, key: str, value: Any, flag: str) -> Iterator[Override]:
+    """A flag beats the file, so it also replaces what the file's stages say for the same key."""
+    block, _, rest = key.partition(".")
+    control, training = rest.partition(".")[0], document.value.get("training")
+    stages = training.get("stages") if isinstance(training, dict) else None
+    if block != "training" or control not in Controls.model_fields or not isinstance(stages, list):
+        return
+    names = ("steps", "epochs") if control in ("steps", "epochs") else (control,)
+    for at, stage in enumerate(stages):
+        own = [name for name in names if isinstance(stage, dict) and name in stage]
+        origins = [document.origin(("training", "stages", at, name)) or "" for name in own]
+        if own and not any(origin.startswith("--set training.stages") for origin in origins):
+            yield f"training.stages.{at}.{rest}", deepcopy(value), flag
 
 
 def _apply(document: Document, key: str, value: Any, flag: str) -> None:

@@ -14,6 +14,8 @@ LABEL_WORDS = 5
 BATCH_SIZES = {"sft": 8, "grpo": 4}
 LORA_RATES = {"sft": 2e-4, "grpo": 5e-5}
 FULL_RATES = {"sft": 2e-5, "grpo": 1e-6}
+# An epoch of so few rows is a few dozen steps, and at the usual rate they teach next to nothing.
+FEW_ROWS, FEW_ROWS_RATE = 500, 1e-3
 CLIP_FOR_REUSED_SAMPLES = 0.2
 OPEN_ENDED_TOKENS = 256
 MOST_NEW_TOKENS = 1024
@@ -76,6 +78,8 @@ def fill_controls(stage: Stage, rows: int, *, lora: bool) -> None:
     stage.batch_size = stage.batch_size or BATCH_SIZES[stage.method]
     if stage.learning_rate is None:
         stage.learning_rate = (LORA_RATES if lora else FULL_RATES)[stage.method]
+        if lora and stage.method == "sft" and rows < FEW_ROWS:
+            stage.learning_rate = FEW_ROWS_RATE
     if not stage.steps and not stage.epochs:
         stage.epochs = 1
     if (stage.keep_best or stage.early_stopping) and not stage.eval_every:
@@ -91,10 +95,9 @@ def steps_of(stage: Stage, rows: int) -> int:
     return stage.steps or max(1, math.ceil(batches))
 
 
-def new_tokens_for(reply_lengths: Sequence[int], *, needs_working: bool) -> int:
-    """Room for nearly every gold reply, and more where the model must find its own way there."""
+def new_tokens_for(reply_lengths: Sequence[int]) -> int:
+    """Room for nearly every gold reply."""
     if not reply_lengths:
         return OPEN_ENDED_TOKENS
     nearly_longest = sorted(reply_lengths)[math.ceil(0.99 * len(reply_lengths)) - 1]
-    fitting = min(MOST_NEW_TOKENS, math.ceil(nearly_longest * 1.25) + 4)
-    return max(fitting, OPEN_ENDED_TOKENS) if needs_working else fitting
+    return min(MOST_NEW_TOKENS, math.ceil(nearly_longest * 1.25) + 4)

@@ -9,6 +9,7 @@ from carl.runtime import registry
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import Run, now
 from carl.train import provenance
+from carl.train.cautions import cautions
 from carl.train.config import dump_config
 from carl.train.journal import Journal
 from carl.train.plan import Plan, make_plan
@@ -28,7 +29,9 @@ def plan_for(config: Config, context: Context) -> Plan:
             raise Interrupted
 
     context.emit(Event("activity", "Reading the data"))
-    return make_plan(config, poll)
+    plan = make_plan(config, poll)
+    plan.warnings = [{"code": code, "message": text} for code, text in cautions(config, plan)]
+    return plan
 
 
 def dry_run(plan: Plan) -> dict[str, Any]:
@@ -51,6 +54,8 @@ def summary(plan: Plan) -> list[str]:
         "Rows: " + ", ".join(f"{len(rows.rows)} {name}" for name, rows in plan.sets.items()),
     ]
     lines[-1] += f"; up to {config.preprocessing.max_length} tokens"
+    columns = plan.sets["train"].columns
+    lines.append("Columns: " + ", ".join(f"{part}={name}" for part, name in columns.items()))
     for stage in plan.stages:
         line = f"{stage.method.upper()}: {plan.steps(stage)} steps, batch size {stage.batch_size}"
         line += f", learning rate {stage.learning_rate:g}"

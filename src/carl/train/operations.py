@@ -151,6 +151,6 @@ def _overrides(arguments: Mapping[str, Any]) -> list[Override]:
                 f"--columns {arguments['columns']} is not a list of PART=COLUMN.",
                 "Try --columns prompt=message,answer=queue.",
             )
-        columns = {part.strip(): column for part, _, column in pairs}
+        columns = {part.strip(): column or None for part, _, column in pairs}
         overrides.append(("data.columns", columns, "--columns"))
     return overrides + [parse_set(assignment) for assignment in arguments["settings"]]

@@ -10,6 +10,7 @@ from carl.engine.policy import Policy
 from carl.engine.types import Lora, ModelSpec
 from carl.evals.evaluate import Evaluator, Result, mean_score
 from carl.evals.gate import Rules, judge
+from carl.evals.scorers import BuiltIn
 from carl.runtime import registry
 from carl.runtime.runs import FORMAT
 from carl.train import provenance
@@ -25,6 +26,7 @@ from carl_core.hashing import derive_seed
 BASELINE = "eval_baseline.jsonl"
 CANDIDATE = "eval_candidate.jsonl"
 TELEMETRY = "telemetry.json"
+MANY_CUT, NEARLY_ALL_CUT = 0.2, 0.9
 
 
 def carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
@@ -139,13 +141,34 @@ def _judge(
         settings.min_gain,
         settings.margin,
         settings.discontinuity,
+        checks_answers=isinstance(evaluator.scorer, BuiltIn),
     )
     test_set = plan.describe_data()["test"]["rows_hash"]
-    return judge(baseline, candidate, rules) | {
+    gate = judge(baseline, candidate, rules)
+    if evaluator.scorer:
+        _warn_of_cut_replies(gate, evaluator.scorer.name, evaluator.max_new_tokens, journal)
+    return gate | {
         "scorer": evaluator.scorer.name if evaluator.scorer else settings.scorer,
         "test_set": test_set,
         "test_set_uses": registry.count_test_set_use(test_set, journal.run),
     }
+
+
+def _warn_of_cut_replies(gate: dict[str, Any], scorer: str, limit: int, journal: Journal) -> None:
+    before, after = (1 - gate[when]["stop_rate"] for when in ("before", "after"))
+    if scorer != "exact" and max(before, after) > MANY_CUT:
+        journal.warn(
+            "carl.eval.cut_off",
+            f"{before:.0%} of the replies before training and {after:.0%} after were cut off at "
+            f"{limit} tokens, which can change their scores. Try a higher eval.max_new_tokens.",
+        )
+    if after > NEARLY_ALL_CUT:
+        journal.warn(
+            "carl.eval.never_stops",
+            f"The trained model ends only {1 - after:.0%} of its replies. Train for longer; or, if "
+            "this is a base model with untrained chat tokens, use its instruct version or set "
+            "model.lora to null.",
+        )
 
 
 def _ending(progress: Progress, gate: dict[str, Any] | None) -> dict[str, Any]:

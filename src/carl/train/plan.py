@@ -23,6 +23,7 @@ from carl_core.hashing import hash_value
 MOST_SPLIT_TEST = 500
 MOST_SPLIT_DEV = 200
 ROWS_FOR_LENGTHS = 2000
+LEAST_KEPT = 0.1
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Plan:
             name: {
                 "path": str(dataset.path),
                 "sha256": dataset.sha256,
+                "columns": dataset.columns,
                 "rows": len(dataset.rows),
                 "dropped": len(dataset.dropped),
                 "rows_hash": hash_value(sorted(row.id for row in dataset.rows)),
@@ -58,7 +60,10 @@ class Plan:
 
 def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     config = given.model_copy(deep=True)
-    columns = config.data.columns.model_dump(exclude_none=True)
+    columns = config.data.columns.model_dump()
+    if config.preprocessing.system_prompt:
+        # A column that happens to be called `system` must not displace it.
+        columns.setdefault("system", None)
     train = load_dataset(Path(config.data.train), columns, poll)
     config.name = config.name or re.sub(r"\s+", "-", train.path.stem)
     config.training.method = defaults.method_for(config, train.rows)
@@ -81,7 +86,6 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     _fit_training_rows(plan, poll)
     _fit_held_out_rows(plan, poll)
     _resolve_stages(plan)
-    plan.warnings += _warnings(given, plan)
     return plan
 
 
@@ -125,14 +129,16 @@ def _hold_out(
 ) -> dict[str, Dataset]:
     data, held = config.data, {}
     if data.eval:
-        held["test"] = without_overlap(load(data.eval), train.rows, "the training data")
+        held["test"] = load(data.eval)
     elif _evaluates(config):
         train, held["test"] = split_off(train, data.eval_fraction, MOST_SPLIT_TEST)
     if _validates(stages) and data.dev:
-        others = [*train.rows, *(held["test"].rows if held else [])]
-        held["dev"] = without_overlap(load(data.dev), others, "the training or test data")
+        tested = held["test"].rows if held else []
+        held["dev"] = without_overlap(load(data.dev), tested, "the test data")
     elif _validates(stages):
         train, held["dev"] = split_off(train, data.dev_fraction, MOST_SPLIT_DEV)
+    # After a split too: a held-out turn may lie inside a longer conversation that is trained on.
+    held = {name: without_overlap(held[name], train.rows, "the training data") for name in held}
     if config.preprocessing.dedup == "exact":
         train = train.without_duplicates()
     # A repeated row is not new evidence, and would narrow the interval for nothing.
@@ -204,11 +210,12 @@ def _fit_held_out_rows(plan: Plan, poll: Callable[[], None]) -> None:
 
 
 def _keep(plan: Plan, name: str, check: Callable[[Row], None]) -> None:
+    before = len(plan.sets[name].rows)
     dataset = plan.sets[name] = plan.sets[name].keeping(check)
-    if not dataset.rows:
+    if len(dataset.rows) <= LEAST_KEPT * before:
         raise InputError(
             "carl.data.too_few_rows",
-            f"No {name} rows are left from {dataset.path.name}. "
+            f"{len(dataset.rows) or 'No'} {name} rows are left from {dataset.path.name}. "
             f"Dropped: {dataset.describe_drops()}.",
             "Mend those rows, or check --columns, the scorer and preprocessing.max_length.",
         )
@@ -217,43 +224,21 @@ def _keep(plan: Plan, name: str, check: Callable[[Row], None]) -> None:
 def _resolve_stages(plan: Plan) -> None:
     config, rows = plan.config, plan.sets["train"].rows
     replies = islice(filter(None, (row.reply for row in rows)), ROWS_FOR_LENGTHS)
+    fitting = defaults.new_tokens_for([len(plan.encoder.chat.reply(reply)) for reply in replies])
+    roomy = max(fitting, defaults.OPEN_ENDED_TOKENS)
+    # Only under `exact` is a reply that is longer than the gold one sure to be wrong.
     taught = any(stage.method == "sft" for stage in plan.stages)
-    new_tokens = defaults.new_tokens_for(
-        [len(plan.encoder.chat.reply(reply)) for reply in replies],
-        needs_working=not taught and "numeric" in plan.scorers,
-    )
+    brief = taught or _rewards(plan.stages) == ["exact"]
     for stage in plan.stages:
         defaults.fill_controls(stage, len(rows), lora=config.model.lora is not None)
-        stage.max_new_tokens = stage.max_new_tokens or new_tokens
-    config.eval.max_new_tokens = config.eval.max_new_tokens or plan.stages[-1].max_new_tokens
+        stage.max_new_tokens = stage.max_new_tokens or (fitting if brief else roomy)
+    # The starting model was never taught to be brief. Cutting it short would fake a gain.
+    room = fitting if config.eval.scorer in ("exact", LOSS) else roomy
+    assert plan.stages[-1].max_new_tokens
+    room = max(room, plan.stages[-1].max_new_tokens)
+    config.eval.max_new_tokens = config.eval.max_new_tokens or room
     if config.training.method == "cascade":
         config.training.stages = plan.stages
     else:
         resolved = {name: getattr(plan.stages[0], name) for name in Controls.model_fields}
         config.training = config.training.model_copy(update=resolved | {"stages": None})
-
-
-def _warnings(given: Config, plan: Plan) -> list[dict[str, str]]:
-    found = [
-        ("carl.data.dropped", f"Dropped {name} rows of {rows.path.name}: {rows.describe_drops()}.")
-        for name, rows in plan.sets.items()
-        if rows.dropped
-    ]
-    training, grpo = given.training, bool(_rewards(plan.stages))
-    idle = {
-        "training.stages, since the method is not cascade": training.stages
-        and plan.config.training.method != "cascade",
-        "training.rewards, since there is no GRPO stage": training.rewards and not grpo,
-        "training.coherence, since there is no GRPO stage": training.coherence.kind != "none"
-        and not grpo,
-        "data.dev, since training.eval_every is not set": given.data.dev and "dev" not in plan.sets,
-    }
-    for key in ("steps", "epochs"):
-        own = training.stages and all(stage.steps or stage.epochs for stage in training.stages)
-        unused = own and getattr(training, key) and plan.config.training.method == "cascade"
-        idle[f"training.{key}, since every stage sets its own length"] = unused
-    found += [("carl.config.unused", f"Not used: {what}.") for what, is_so in idle.items() if is_so]
-    if not plan.encoder.chat.has_own_template:
-        message = "The model has no chat template, so a plain 'User: ... Assistant:' one is used."
-        found.append(("carl.model.no_template", message + " It is saved with the result."))
-    return [{"code": code, "message": message} for code, message in found]

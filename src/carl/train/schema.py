@@ -13,6 +13,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_serializer,
     model_validator,
 )
 
@@ -87,6 +88,11 @@ class Columns(Block):
     system: Text | None = None
     tools: Text | None = None
     text: Text | None = None
+
+    @model_serializer
+    def _given(self) -> dict[str, str | None]:
+        """Null says that the file has no such part, which is not the same as not saying."""
+        return {part: name for part, name in self if part in self.model_fields_set}
 
 
 class Data(Block):

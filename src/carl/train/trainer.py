@@ -53,6 +53,7 @@ class Trainer:
         except CarlError as error:
             if not self._mid_update and error.code != "carl.train.diverged":
                 self._save()
+                self._poll()
             raise
 
     def _poll(self) -> None:
@@ -122,6 +123,8 @@ class Trainer:
         norms: dict[str, Any] = {}
 
         def update() -> None:
+            # Ctrl-C also ends a reward's child processes, so this step's rewards may be wrong.
+            self._poll()
             self._mid_update = True
             norms.update(self._learner.step(rate, stage.max_grad_norm, stage.weight_decay))
 

@@ -60,6 +60,20 @@ def compare(
     return Comparison(n, fmean(baseline), fmean(candidate), gain, low, high, verdict, needed)
 
 
+def luck(right: int, n: int, rate: float) -> float:
+    """The chance of `right` or more out of `n` for a guesser whose `rate` is between 0 and 1."""
+    return sum(
+        math.exp(
+            math.lgamma(n + 1)
+            - math.lgamma(k + 1)
+            - math.lgamma(n - k + 1)
+            + k * math.log(rate)
+            + (n - k) * math.log1p(-rate)
+        )
+        for k in range(right, n + 1)
+    )
+
+
 def _check_paired(baseline: Sequence[float], candidate: Sequence[float]) -> None:
     if len(baseline) != len(candidate) or not baseline:
         raise InputError(
