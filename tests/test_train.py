@@ -126,7 +126,7 @@ def test_a_run_on_random_labels_does_not_pass(carl, project, scratch):
 
 
 def test_the_starting_model_gets_room_to_answer_and_cut_replies_are_reported(carl, project):
-    project(training={"steps": 20, "max_new_tokens": 4}, eval={"scorer": "contains"})
+    project(training=LEARNS | {"max_new_tokens": 4}, eval={"scorer": "contains"})
     assert carl("train", "--json", "--dry-run").json["config"]["eval"]["max_new_tokens"] == 256
     run = carl("train", "--json", "--set", "eval.max_new_tokens=1")
     assert run.warning_codes == ["carl.eval.cut_off", "carl.eval.never_stops"]
