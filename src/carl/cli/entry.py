@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any, NoReturn, TextIO
 
 from carl.cli import binding, terminal
@@ -12,6 +13,7 @@ from carl.cli.router import route, split_global_flags
 from carl.cli.wording import log_line
 from carl.runtime import gate, index
 from carl.runtime.operation import Context, Event
+from carl.runtime.spool import Spool
 from carl_core import __version__
 from carl_core.errors import InputError, as_carl_error
 from carl_core.files import to_json
@@ -60,7 +62,9 @@ def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     with terminal.reserved_stdout() as stdout:
         with _showing_events(context, None if as_json else stdout, live=operation.stops_safely):
             result = gate.run(name, arguments, context)
-        if as_json:
+        if isinstance(result, Spool):
+            _write_rows(result, stdout, as_array=as_json)
+        elif as_json:
             terminal.write(stdout, to_json(result))
         else:
             from carl.cli.render import render
@@ -68,6 +72,14 @@ def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
             if text := render(name, result, arguments, stdout):
                 terminal.write(stdout, text)
     return operation.exit_code(result)
+
+
+def _write_rows(rows: Spool, stdout: TextIO, *, as_array: bool) -> None:
+    lines: Iterator[str] = map(terminal.safe_json, rows.lines())
+    if as_array:
+        lines = chain("[", ("," * bool(at) + line for at, line in enumerate(lines)), "]")
+    while (some := list(islice(lines, 256))) and terminal.write(stdout, "\n".join(some)):
+        pass
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from carl.cli.render import text
+from carl.cli.views.parts import text
 from carl.runtime.operation import Context, Event
 
 BARS = "▁▂▃▄▅▆▇█"

@@ -20,10 +20,15 @@ def safe(text: str) -> str:
     return _UNSAFE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def write(stream: TextIO, text: str) -> bool:
+def safe_json(line: str) -> str:
+    """The same JSON value, spelt so that a terminal will show it."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
+
+
+def write(stream: TextIO, text: str, end: str = "\n") -> bool:
     """Whether anyone is still reading. A closed pipe or terminal is no reason to stop the work."""
     try:
-        stream.write(text + "\n")
+        stream.write(text + end)
         stream.flush()
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EIO):

@@ -1,14 +1,15 @@
 """A file's rows, with an account of every one that was dropped."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from carl.data.readers import Record, read_records, unreadable
 from carl.data.rows import BadRow, Drop, Row
 from carl.data.shapes import match_columns, to_row
+from carl.data.sources import short_name
 from carl_core.hashing import hash_file, hash_value
 
 MOST_UNREADABLE = 0.2
@@ -18,12 +19,16 @@ RECORDS_FOR_DETECTION = 1000
 
 @dataclass(frozen=True)
 class Dataset:
-    path: Path
+    source: str
     sha256: str
     columns: dict[str, str]
     """Which column was taken for each part of a row."""
     rows: list[Row]
     dropped: list[Drop] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return short_name(self.source)
 
     def keeping(self, check: Callable[[Row], object]) -> "Dataset":
         """Without the rows for which `check` raises `BadRow`."""
@@ -60,31 +65,48 @@ class Dataset:
         )
 
 
+class RowStream:
+    """A source's rows and drops, in order, one at a time. It can be read more than once."""
+
+    def __init__(self, source: str, columns: Mapping[str, str | None]) -> None:
+        self.source = source
+        opening = islice(read_records(source), RECORDS_FOR_DETECTION)
+        names = dict.fromkeys(key for r in opening if isinstance(r, Record) for key in r.value)
+        self.columns = match_columns(names, columns, short_name(source)) if names else {}
+
+    def sha256(self) -> str:
+        return hash_file(Path(self.source))
+
+    def __iter__(self) -> Iterator[Row | Drop]:
+        for record in read_records(self.source):
+            if isinstance(record, Drop):
+                yield record
+                continue
+            try:
+                if not self.columns:
+                    raise BadRow("no columns")
+                yield to_row(record, self.columns)
+            except BadRow as fault:
+                yield Drop(record.line, str(fault))
+
+
 def load_dataset(
-    path: Path, columns: Mapping[str, str | None], poll: Callable[[], None]
+    source: str, columns: Mapping[str, str | None], poll: Callable[[], None]
 ) -> Dataset:
-    records = read_records(path)
-    opening = list(islice(records, RECORDS_FOR_DETECTION))
-    names = dict.fromkeys(key for r in opening if isinstance(r, Record) for key in r.value)
-    matched = match_columns(names, columns, path.name) if names else {}
-    dataset = Dataset(path, hash_file(path), matched, [])
-    for record in chain(opening, records):
+    stream = RowStream(source, columns)
+    dataset = Dataset(source, stream.sha256(), stream.columns, [])
+    for item in stream:
         poll()
-        if isinstance(record, Drop):
-            dataset.dropped.append(record)
-            continue
-        try:
-            if not matched:
-                raise BadRow("no columns")
-            dataset.rows.append(to_row(record, matched))
-        except BadRow as fault:
-            dataset.dropped.append(Drop(record.line, str(fault)))
+        if isinstance(item, Drop):
+            dataset.dropped.append(item)
+        else:
+            dataset.rows.append(item)
     total = len(dataset.rows) + len(dataset.dropped)
     if not total:
-        raise unreadable(f"{path} has no rows.", "A table needs a header and at least one row.")
+        raise unreadable(f"{source} has no rows.", "A table needs a header and at least one row.")
     if len(dataset.dropped) > MOST_UNREADABLE * total:
         raise unreadable(
-            f"{len(dataset.dropped)} of the {total} rows of {path} can't be used: "
+            f"{len(dataset.dropped)} of the {total} rows of {source} can't be used: "
             f"{dataset.describe_drops()}.",
             "Mend or remove those rows, or name the columns with --columns.",
         )

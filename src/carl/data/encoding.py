@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from carl.data.rows import BadRow, Row
-from carl.engine.types import Example, Tokens, Unrenderable
+from carl.engine.types import Example, Pair, Tokens, Unrenderable
 
 if TYPE_CHECKING:
     from carl.engine.chat import Chat
@@ -26,8 +26,23 @@ class Encoder:
         except Unrenderable as fault:
             raise BadRow(str(fault)) from fault
 
+    def pair(self, row: Row, max_length: int | None = None) -> Pair:
+        """What DPO sees of a row: the same prompt under both sides, each cut to `max_length`."""
+        if not row.chosen:
+            raise BadRow("no chosen and rejected replies")
+        prompt = [turn | {"weight": 0} for turn in row.prompt]
+        chosen, rejected = (
+            self.examples(Row(row.line, [*prompt, *side], tools=row.tools), max_length)
+            for side in (row.chosen, row.rejected)
+        )
+        if [each.tokens for each in chosen] == [each.tokens for each in rejected]:
+            within = f" within {max_length} tokens" if max_length else ""
+            raise BadRow(f"chosen and rejected replies that are the same{within}")
+        return Pair(chosen, rejected)
+
     def examples(self, row: Row, max_length: int | None = None) -> list[Example]:
         """What supervised training sees of a row, cut to `max_length`."""
+        row = row.taught
         if row.text is None and row.reply is None:
             raise BadRow("no reply to train on")
         try:

@@ -47,7 +47,8 @@ def unreadable(message: str, hint: str) -> InputError:
     return InputError("carl.data.unreadable", message, hint)
 
 
-def read_records(path: Path) -> Iterator[Record | Drop]:
+def read_records(source: str) -> Iterator[Record | Drop]:
+    path = Path(source)
     suffix = path.suffix.lower()
     if not path.exists():
         raise unreadable(

@@ -1,6 +1,7 @@
 """The canonical row that every shape of data becomes."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -33,6 +34,9 @@ class Row:
     """The file's other columns, for the user's reward functions."""
     conversational: bool = False
     """The file gave messages rather than strings, so reward functions get messages too."""
+    chosen: Sequence[Message] = ()
+    rejected: Sequence[Message] = ()
+    """For a preference pair: two ways to go on from `prompt`, each opening with a reply."""
 
     @property
     def reply(self) -> str | None:
@@ -44,12 +48,23 @@ class Row:
         return self.messages if self.reply is None else self.messages[:-1]
 
     @property
+    def taught(self) -> "Row":
+        """The row as SFT sees it: a pair with no reply of its own teaches its chosen one."""
+        if not self.chosen or self.reply is not None:
+            return self
+        return replace(self, messages=[*self.messages, *self.chosen], chosen=(), rejected=())
+
+    @property
     def gold(self) -> str | None:
-        return self.reply if self.answer is None else self.answer
+        if self.answer is not None:
+            return self.answer
+        return self.chosen[0]["content"] if self.chosen and self.reply is None else self.reply
 
     @property
     def id(self) -> str:
-        return hash_value([self.messages, self.answer, self.tools, self.text])[:16]
+        """Runs store these, so a row's id must never change."""
+        pair = [self.chosen, self.rejected] if self.chosen else []
+        return hash_value([self.messages, self.answer, self.tools, self.text, *pair])[:16]
 
     @property
     def prompt_key(self) -> str:
@@ -62,6 +77,14 @@ class Row:
         replies = [at for at, turn in enumerate(self.prompt) if turn["role"] == "assistant"]
         return {self.prompt_key, *(_key(self.messages[:at]) for at in replies)}
 
+    def canonical(self) -> dict[str, Any]:
+        """What `carl data convert` writes. Reading it back gives the same row, less `columns`."""
+        if self.text is not None:
+            return {"text": self.text}
+        pair = {"chosen": _side(self.chosen), "rejected": _side(self.rejected)}
+        parts = {"messages": self.messages, "answer": self.answer, **pair, "tools": self.tools}
+        return {name: value for name, value in parts.items() if value is not None}
+
     def with_system_prompt(self, system_prompt: str | None) -> "Row":
         """A row's own system message is kept."""
         if not system_prompt or not self.messages or self.messages[0]["role"] == "system":
@@ -69,6 +92,11 @@ class Row:
         return replace(
             self, messages=[{"role": "system", "content": system_prompt}, *self.messages]
         )
+
+
+def _side(turns: Sequence[Message]) -> str | list[Message] | None:
+    plain = len(turns) == 1 and turns[0].keys() == {"role", "content"}
+    return turns[0]["content"] if plain else list(turns) or None
 
 
 def _key(prompt: list[Message]) -> str:

@@ -27,6 +27,18 @@ def _key(name: str) -> str:
     return name.strip().casefold()
 
 
+def parse_columns(flag: str | None) -> dict[str, str | None]:
+    """`--columns prompt=a,answer=b`. An empty column says that the file has no such part."""
+    pairs = [pair.partition("=") for pair in flag.split(",")] if flag is not None else []
+    if not all(equals for _, equals, _ in pairs):
+        raise InputError(
+            "carl.usage.invalid",
+            f"--columns {flag} is not a list of PART=COLUMN.",
+            "Try --columns prompt=message,answer=queue.",
+        )
+    return {part.strip(): column or None for part, _, column in pairs}
+
+
 def match_columns(
     names: Collection[str], given: Mapping[str, str | None], file: str
 ) -> dict[str, str]:

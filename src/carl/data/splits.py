@@ -16,7 +16,7 @@ def split_off(dataset: Dataset, fraction: float, most: int) -> tuple[Dataset, Da
     if len(distinct) < 2:
         raise InputError(
             "carl.data.too_few_rows",
-            f"{dataset.path.name} has too few different prompts to hold any out.",
+            f"{dataset.name} has too few different prompts to hold any out.",
             "Add rows, name a file in data.eval, or set eval.gate to none.",
         )
     held = set(distinct[: min(most, len(distinct) - 1, math.ceil(fraction * len(distinct)))])

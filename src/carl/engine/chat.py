@@ -27,10 +27,13 @@ PLAIN_TEMPLATE = (
 
 
 class Chat:
-    def __init__(self, base: str, revision: str | None = None) -> None:
+    def __init__(self, base: str, revision: str | None = None, *, saved: str | None = None) -> None:
+        """`saved` is an adapter's folder, whose tokenizer has the format that it was taught."""
         with reading(base):
             config = transformers.AutoConfig.from_pretrained(base, revision=revision)
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(base, revision=revision)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                saved or base, revision=None if saved else revision
+            )
             saved_stops = _saved_stop_ids(base, revision, config)
         if not self._encode("Hello"):
             raise InputError(
@@ -94,6 +97,21 @@ class Chat:
         if end is not None and tokens[-1:] != (end,):
             tokens += (end,)
         return Example.of(tokens[:1], tokens[1:])
+
+    def length(self, text: str) -> int:
+        return len(self._encode(text))
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text, special ones included. A split character goes with its last token."""
+        pieces, start, said = [], 0, 0
+        for end in range(1, len(tokens) + 1):
+            before, now = (self._tokenizer.decode(list(tokens[start:at])) for at in (said, end))
+            unfinished = now.endswith("\N{REPLACEMENT CHARACTER}") and end - said < 4
+            pieces.append("" if unfinished and end < len(tokens) else now[len(before) :])
+            if pieces[-1]:
+                # A token's spacing depends on the one before it.
+                start, said = said, end
+        return pieces
 
     def reply(self, text: str) -> Tokens:
         """The tokens that a model would generate to say `text` and stop."""

@@ -51,10 +51,12 @@ def load_model(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tup
     saver = model
     if spec.start_adapter:
         saver = _load_adapter(model, spec.start_adapter)
-        if spec.lora is None:
+        if spec.lora is None and spec.trainable:
             saver = model = saver.merge_and_unload().requires_grad_()
     elif spec.lora:
         saver = _add_adapter(model, spec.lora, spec.revision)
+    if not spec.trainable:
+        model.requires_grad_(False)
     return model.to(device).eval(), saver
 
 

@@ -43,7 +43,7 @@ class Policy:
         self._spec = spec
         self._stop_ids, self._context = frozenset(stop_ids), context
         # Trained weights are always float32: in bfloat16, most small updates round to nothing.
-        stored = self.dtype if spec.lora else torch.float32
+        stored = self.dtype if spec.lora or not spec.trainable else torch.float32
         self._autocast = stored != self.dtype
         hardware.keep_freed_memory()
         with self._computing():

@@ -24,6 +24,18 @@ class Example:
         return cls((*prompt, *reply), range(len(prompt), len(prompt) + len(reply)))
 
 
+@dataclass(frozen=True, slots=True)
+class Pair:
+    """A side is one example, unless it has several turns and the template rewrites earlier ones."""
+
+    chosen: Sequence[Example]
+    rejected: Sequence[Example]
+
+    @property
+    def examples(self) -> list[Example]:
+        return [*self.chosen, *self.rejected]
+
+
 @dataclass(slots=True)
 class Completion:
     tokens: list[int] = field(default_factory=list)
@@ -80,3 +92,5 @@ class ModelSpec:
     dtype: str = "auto"
     device: str = "auto"
     seed: int = 0
+    quantize: str | None = None
+    trainable: bool = True

@@ -11,7 +11,12 @@ from urllib.request import url2pathname
 from carl_core.errors import CarlError
 
 DISTRIBUTION = "carl-workbench"
-EXTRAS = {"train": ("torch", "transformers", "peft", "accelerate", "safetensors")}
+EXTRAS = {
+    "data": ("huggingface_hub", "openpyxl", "pyarrow"),
+    "gguf": ("gguf",),
+    "quantize": ("bitsandbytes",),
+    "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
+}
 
 
 def require_extra(extra: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from carl.runtime import index
 from carl.runtime.operation import Context, Effect, Event, Operation
+from carl.runtime.spool import Spool
 from carl_core.errors import InputError
 
 
@@ -33,7 +34,8 @@ def run(
 
 def call(name: str, /, *, on_event: Callable[[Event], None] | None = None, **arguments: Any) -> Any:
     """Run an operation from Python, and return what `--json` would print."""
-    return run(name, arguments, Context(emit=on_event) if on_event else Context())
+    result = run(name, arguments, Context(emit=on_event) if on_event else Context())
+    return result.values() if isinstance(result, Spool) else result
 
 
 def _with_defaults(name: str, operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:

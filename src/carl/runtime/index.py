@@ -16,13 +16,26 @@ class Entry(NamedTuple):
 OPERATIONS = {
     "demo": Entry("train", "demo", "Post-train a small model on a bundled task. No key, no GPU."),
     "train": Entry("train", "train", "Train a model, then check on held-out rows that it helped."),
+    "data.check": Entry("data", "check", "Show what CARL makes of a dataset, and what it drops."),
+    "data.convert": Entry("data", "convert", "Write a dataset's rows in the canonical shape."),
+    "data.curate": Entry("data.curation", "curate", "Filter, de-duplicate and redact a dataset."),
+    "eval.run": Entry("evals", "run_eval", "Score a run, an adapter or any model on a dataset."),
+    "eval.score": Entry("evals", "score", "Score a file of completions against their answers."),
+    "eval.compare": Entry("evals", "compare", "Say whether one set of scores beats another."),
+    "infer": Entry("ship", "infer", "Ask a run's model something, and watch it answer."),
+    "export": Entry("ship", "export", "Write a run as an adapter, a merged model or GGUF."),
+    "push": Entry("ship", "push", "Upload a run to the Hugging Face Hub, with a model card."),
     "run.list": Entry("runtime", "list_runs", "List runs, newest first."),
     "run.show": Entry("runtime", "show_run", "Show a run's status, result and warnings."),
     "run.logs": Entry("runtime", "run_logs", "Print a run's log."),
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
 }
 
-GROUPS = {"run": "List, inspect and stop runs."}
+GROUPS = {
+    "data": "Check, convert and curate datasets.",
+    "eval": "Score models and completions, and compare the scores.",
+    "run": "List, inspect and stop runs.",
+}
 
 
 def load(name: str) -> Operation:

@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args, get_type_hints
+from typing import Annotated, Any, Literal, get_args, get_type_hints
 
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, Interrupted
 
 Effect = Literal["read", "write", "train", "exec", "network", "spend"]
 
@@ -31,6 +31,10 @@ class Context:
     stop_requested: bool = False
     """Set by the front door. An operation that `stops_safely` polls it."""
 
+    def poll(self) -> None:
+        if self.stop_requested:
+            raise Interrupted
+
     def warn_of(self, error: CarlError) -> None:
         """Report a fault that the work can go on without."""
         self.emit(Event("warning", f"{error.message} {error.hint or ''}", {"code": error.code}))
@@ -44,6 +48,9 @@ class About:
     flag: str | None = None
     metavar: str | None = None
     positional: bool = False
+
+
+Device = Annotated[str | None, About("auto, cpu, mps, cuda or cuda:N.", metavar="DEVICE")]
 
 
 @dataclass(frozen=True)

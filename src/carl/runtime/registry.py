@@ -8,7 +8,7 @@ from typing import Any
 
 from carl.runtime.database import transaction
 from carl.runtime.project import find_project, runs_folder
-from carl.runtime.runs import EVENTS, RECORD, RESUMABLE, Run, describe_process
+from carl.runtime.runs import EVALUATION, EVENTS, RECORD, RESUMABLE, Run, describe_process
 from carl_core.errors import CarlError, InputError
 from carl_core.files import read_lines, remove_partial_writes
 
@@ -89,10 +89,13 @@ def newest_first(runs: list[Run], on_damage: Callable[[CarlError], None]) -> lis
     return sorted(records, key=lambda record: record["created_at"], reverse=True)
 
 
-def find(cwd: Path, reference: str, on_damage: Callable[[CarlError], None]) -> Run:
-    """The run with this id or unique prefix, or the newest for `last`."""
+def find(
+    cwd: Path, reference: str, on_damage: Callable[[CarlError], None], *, trained: bool = False
+) -> Run:
+    """The run with this id or unique prefix. `last` is the newest, or the newest that `trained`."""
     if reference == "last":
         records = newest_first(known_runs(cwd, everywhere=False), on_damage)
+        records = [each for each in records if not (trained and each["method"] == EVALUATION)]
         if not records:
             raise InputError(
                 "carl.run.not_found", "There are no runs here yet.", "Start one with `carl train`."

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -16,7 +17,14 @@ FORMAT = 1
 
 RECORD = "run.json"
 EVENTS = "events.jsonl"
+CONFIG = "config.yaml"
+SURFACE = "training_surface_record.json"
+BASELINE = "eval_baseline.jsonl"
+CANDIDATE = "eval_candidate.jsonl"
 STOP_REQUEST = "stop-requested"
+
+EVALUATION = "eval"
+"""The `method` of a run that only scores a model."""
 
 Status = Literal["running", "completed", "gate_failed", "interrupted", "killed", "failed"]
 RESUMABLE = ("interrupted", "killed", "failed")
@@ -46,16 +54,29 @@ class Run:
             **{f"{name}_dir": str(at) if at.is_dir() else None for name, at in folders.items()},
         }
 
+    def config(self) -> dict[str, Any]:
+        """The resolved config."""
+        import yaml
+
+        return self._parsed(CONFIG, yaml.safe_load, yaml.YAMLError)
+
+    def surface(self) -> dict[str, Any]:
+        return self._parsed(SURFACE, json.loads, ValueError)
+
+    def _parsed(
+        self, name: str, parse: Callable[[str], dict[str, Any]], fault: type[Exception]
+    ) -> dict[str, Any]:
+        try:
+            return parse((self.path / name).read_text(encoding="utf-8"))
+        except (OSError, UnicodeError, fault) as error:
+            raise _unreadable(self.path / name, error) from error
+
     def _stored(self) -> dict[str, Any]:
         try:
             record: dict[str, Any] = json.loads((self.path / RECORD).read_text(encoding="utf-8"))
             version = int(record["format"])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise CarlError(
-                "carl.run.unreadable",
-                f"Can't read {self.path / RECORD}: {error!r}.",
-                "Restore the file from a backup, or move the run's folder away.",
-            ) from error
+            raise _unreadable(self.path / RECORD, error) from error
         if version > FORMAT:
             raise CarlError(
                 "carl.format.too_new",
@@ -97,6 +118,14 @@ class Run:
 
     def clear_stop_request(self) -> None:
         (self.path / STOP_REQUEST).unlink(missing_ok=True)
+
+
+def _unreadable(file: Path, error: Exception) -> CarlError:
+    return CarlError(
+        "carl.run.unreadable",
+        f"Can't read {file}: {error!r}.",
+        "Restore the file from a backup, or move the run's folder away.",
+    )
 
 
 def now() -> str:

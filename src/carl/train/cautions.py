@@ -13,7 +13,7 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         if rows.dropped:
             yield (
                 "carl.data.dropped",
-                f"Dropped {name} rows of {rows.path.name}: {rows.describe_drops()}.",
+                f"Dropped {name} rows of {rows.name}: {rows.describe_drops()}.",
             )
     if "test" in plan.sets and (count := len(plan.sets["test"].rows)) < MIN_ROWS:
         yield (

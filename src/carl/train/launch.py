@@ -24,12 +24,8 @@ NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
 
 
 def plan_for(config: Config, context: Context) -> Plan:
-    def poll() -> None:
-        if context.stop_requested:
-            raise Interrupted
-
     context.emit(Event("activity", "Reading the data"))
-    plan = make_plan(config, poll)
+    plan = make_plan(config, context.poll)
     plan.warnings = [{"code": code, "message": text} for code, text in cautions(config, plan)]
     return plan
 

@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from carl.data.shapes import parse_columns
 from carl.evals.user_scorer import split_reference
 from carl.runtime import registry
-from carl.runtime.operation import About, Context, Effect, operation
+from carl.runtime.operation import About, Context, Device, Effect, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import Run
 from carl.runtime.settings import setting
@@ -23,7 +24,6 @@ Settings = Annotated[
     Sequence[str],
     About("Override any config key; may be repeated.", flag="--set", metavar="KEY=VALUE"),
 ]
-Device = Annotated[str | None, About("auto, cpu, mps, cuda or cuda:N.", metavar="DEVICE")]
 
 
 def _exit_code(result: dict[str, Any]) -> int:
@@ -144,13 +144,5 @@ def _overrides(arguments: Mapping[str, Any]) -> list[Override]:
         if arguments[flag] is not None
     ]
     if arguments["columns"] is not None:
-        pairs = [pair.partition("=") for pair in arguments["columns"].split(",")]
-        if not all(equals for _, equals, _ in pairs):
-            raise InputError(
-                "carl.usage.invalid",
-                f"--columns {arguments['columns']} is not a list of PART=COLUMN.",
-                "Try --columns prompt=message,answer=queue.",
-            )
-        columns = {part.strip(): column or None for part, _, column in pairs}
-        overrides.append(("data.columns", columns, "--columns"))
+        overrides.append(("data.columns", parse_columns(arguments["columns"]), "--columns"))
     return overrides + [parse_set(assignment) for assignment in arguments["settings"]]

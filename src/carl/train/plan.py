@@ -47,7 +47,7 @@ class Plan:
     def describe_data(self) -> dict[str, Any]:
         return {
             name: {
-                "path": str(dataset.path),
+                "path": dataset.source,
                 "sha256": dataset.sha256,
                 "columns": dataset.columns,
                 "rows": len(dataset.rows),
@@ -64,8 +64,8 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     if config.preprocessing.system_prompt:
         # A column that happens to be called `system` must not displace it.
         columns.setdefault("system", None)
-    train = load_dataset(Path(config.data.train), columns, poll)
-    config.name = config.name or re.sub(r"\s+", "-", train.path.stem)
+    train = load_dataset(config.data.train, columns, poll)
+    config.name = config.name or re.sub(r"\s+", "-", Path(train.source).stem)
     config.training.method = defaults.method_for(config, train.rows)
     stages = defaults.stages_of(config)
     _choose_scorers(config, stages, train)
@@ -74,7 +74,7 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
         for name in _scorers_used(config, stages)
         if name != LOSS
     }
-    sets = _hold_out(config, stages, train, lambda path: load_dataset(Path(path), columns, poll))
+    sets = _hold_out(config, stages, train, lambda path: load_dataset(path, columns, poll))
 
     # Only now, so that a mistake in the config or the data is reported without waiting for torch.
     require_extra("train")
@@ -215,7 +215,7 @@ def _keep(plan: Plan, name: str, check: Callable[[Row], None]) -> None:
     if len(dataset.rows) <= LEAST_KEPT * before:
         raise InputError(
             "carl.data.too_few_rows",
-            f"{len(dataset.rows) or 'No'} {name} rows are left from {dataset.path.name}. "
+            f"{len(dataset.rows) or 'No'} {name} rows are left from {dataset.name}. "
             f"Dropped: {dataset.describe_drops()}.",
             "Mend those rows, or check --columns, the scorer and preprocessing.max_length.",
         )

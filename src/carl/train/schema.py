@@ -84,6 +84,8 @@ class Columns(Block):
     input: Text | None = None
     completion: Text | None = None
     answer: Text | None = None
+    chosen: Text | None = None
+    rejected: Text | None = None
     messages: Text | None = None
     system: Text | None = None
     tools: Text | None = None

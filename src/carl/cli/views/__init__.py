@@ -1,0 +1,1 @@
+"""Results for people, one module for each family of commands."""

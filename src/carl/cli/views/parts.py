@@ -1,0 +1,40 @@
+"""What views are made of. Everything is a `Text`, so nothing in it is ever read as markup."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from carl.cli.terminal import safe
+
+Parts = Iterator[RenderableType]
+Arguments = Mapping[str, Any]
+View = Callable[[Any, Arguments], Parts]
+
+COLOURS = {
+    "better": "green",
+    "completed": "green",
+    "running": "cyan",
+    "worse": "red",
+    "failed": "red",
+    "gate_failed": "red",
+}
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(safe(str(value)), style)
+
+
+def word(state: str) -> Text:
+    return text(state, f"bold {COLOURS.get(state, 'yellow')}")
+
+
+def field(label: str, *values: Text | str) -> Text:
+    parts = [text(value) if isinstance(value, str) else value for value in values]
+    return Text.assemble((f"{label:<10}", "dim"), *parts)
+
+
+def warnings(result: dict[str, Any]) -> Parts:
+    for warning in result["warnings"]:
+        yield field("Warning", text(warning["message"], "yellow"))

@@ -1,0 +1,5 @@
+"""`carl eval`."""
+
+from carl.cli.views.parts import View
+
+VIEWS: dict[str, View] = {}

@@ -1,0 +1,1 @@
+"""Recipes that filter, de-duplicate and redact a dataset."""

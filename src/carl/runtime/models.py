@@ -1,0 +1,102 @@
+"""What a user means by a model: a run, an adapter, a model's folder or a Hub id."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from carl.runtime import registry
+from carl.runtime.runs import RECORD, Run
+from carl_core.errors import CarlError, InputError
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    """As it is shown: a run's id, a folder or a Hub id."""
+    base: str
+    revision: str | None = None
+    adapter: str | None = None
+    dtype: str = "auto"
+    quantize: str | None = None
+    system_prompt: str | None = None
+    run: Run | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return not Path(self.base).is_absolute()
+
+
+def find_model(cwd: Path, reference: str, on_damage: Callable[[CarlError], None]) -> ModelSource:
+    folder = (cwd / Path(reference).expanduser()).resolve()
+    if reference and reference != "last" and folder.is_dir():
+        return _in_folder(folder)
+    if re.fullmatch("last|[0-9a-f]*", reference):
+        return trained_by(registry.find(cwd, reference, on_damage, trained=True))
+    if reference[0] in "./~" or folder.exists():
+        raise InputError(
+            "carl.model.unavailable",
+            f"There is no folder {folder}.",
+            "Give a run, the folder of an adapter or a model, or a Hub id.",
+        )
+    return ModelSource(reference, reference)
+
+
+def trained_by(run: Run) -> ModelSource:
+    record = run.read()
+    if not (record["adapter_dir"] or record["model_dir"]):
+        hints = {
+            "running": f"Wait for it: `carl run logs {run.id} --follow`.",
+            "completed": "Give a run that `carl train` made.",
+        }
+        raise InputError(
+            "carl.run.no_model",
+            f"Run {run.id} holds no trained model. Its status is {record['status']}.",
+            hints.get(record["status"], f"Finish it with `carl train --resume {run.id}`."),
+        )
+    start = started_from(run)
+    if record["adapter_dir"]:
+        return replace(start, name=run.id, adapter=record["adapter_dir"])
+    return replace(start, name=run.id, base=record["model_dir"], revision=None, adapter=None)
+
+
+def started_from(run: Run) -> ModelSource:
+    """The model as it was before the run, which is the run's baseline."""
+    config = run.config()
+    model, engine = config["model"], run.surface()["engine"] or {}
+    return ModelSource(
+        model["start_adapter"] or model["base"],
+        model["base"],
+        engine.get("model_commit") or model["revision"],
+        model["start_adapter"],
+        model["dtype"],
+        model["quantize"],
+        config["preprocessing"]["system_prompt"],
+        run,
+    )
+
+
+def _in_folder(folder: Path) -> ModelSource:
+    if (folder / RECORD).is_file():
+        return trained_by(Run(folder))
+    if folder.name in ("adapter", "model") and (folder.parent / RECORD).is_file():
+        return trained_by(Run(folder.parent))
+    if (folder / ADAPTER_CONFIG).is_file():
+        return adapter_in(folder, str(folder))
+    return ModelSource(str(folder), str(folder))
+
+
+def adapter_in(folder: Path, name: str) -> ModelSource:
+    try:
+        settings = json.loads((folder / ADAPTER_CONFIG).read_text(encoding="utf-8"))
+        base = settings["base_model_name_or_path"].strip()
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(
+            "carl.adapter.unavailable",
+            f"Can't tell which model '{name}' adapts: {error!r}.",
+            f"Set base_model_name_or_path in its {ADAPTER_CONFIG}.",
+        ) from error
+    return ModelSource(name, base, settings.get("revision"), str(folder))

@@ -1,0 +1,1 @@
+"""Using a trained model: asking it something, exporting it and uploading it."""

@@ -1,0 +1,5 @@
+"""`carl infer`, `export` and `push`."""
+
+from carl.ship.answering import infer
+
+__all__ = ["infer"]
