@@ -8,7 +8,7 @@ from pathlib import Path
 
 from carl.data.readers import Record, read_records, unreadable
 from carl.data.rows import BadRow, Drop, Row
-from carl.data.shapes import match_columns, to_row
+from carl.data.shapes import Shape
 from carl.data.sources import short_name
 from carl_core.hashing import hash_file, hash_value
 
@@ -71,8 +71,10 @@ class RowStream:
     def __init__(self, source: str, columns: Mapping[str, str | None]) -> None:
         self.source = source
         opening = islice(read_records(source), RECORDS_FOR_DETECTION)
-        names = dict.fromkeys(key for r in opening if isinstance(r, Record) for key in r.value)
-        self.columns = match_columns(names, columns, short_name(source)) if names else {}
+        self.shape = Shape(
+            [r for r in opening if isinstance(r, Record)], columns, short_name(source)
+        )
+        self.columns = self.shape.columns
 
     def sha256(self) -> str:
         return hash_file(Path(self.source))
@@ -83,9 +85,7 @@ class RowStream:
                 yield record
                 continue
             try:
-                if not self.columns:
-                    raise BadRow("no columns")
-                yield to_row(record, self.columns)
+                yield self.shape.row(record)
             except BadRow as fault:
                 yield Drop(record.line, str(fault))
 

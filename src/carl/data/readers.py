@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from carl.data.rows import Drop
+from carl.data.values import WrittenFloat as WrittenFloat
 from carl_core.errors import InputError
 
 MAX_ROW_BYTES = 16 << 20
@@ -24,20 +25,7 @@ _SPACE = re.compile(r"\s*")
 class Record(NamedTuple):
     line: int
     value: dict[str, Any]
-
-
-class WrittenFloat(float):
-    """A JSON number that remembers its spelling, so that an answer of 1.50 stays 1.50."""
-
-    spelling: str
-
-    def __new__(cls, spelling: str) -> "WrittenFloat":
-        number = super().__new__(cls, spelling)
-        number.spelling = str(spelling)
-        return number
-
-    def __str__(self) -> str:
-        return self.spelling
+    file: str | None = None
 
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat)

@@ -18,6 +18,8 @@ class BadRow(Exception):
 class Drop:
     line: int
     reason: str
+    file: str | None = None
+    """Which file or sheet, where the source has several."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,8 @@ class Row:
     chosen: Sequence[Message] = ()
     rejected: Sequence[Message] = ()
     """For a preference pair: two ways to go on from `prompt`, each opening with a reply."""
+    file: str | None = None
+    """Which file or sheet, where the source has several."""
 
     @property
     def reply(self) -> str | None:
@@ -52,13 +56,17 @@ class Row:
         """The row as SFT sees it: a pair with no reply of its own teaches its chosen one."""
         if not self.chosen or self.reply is not None:
             return self
-        return replace(self, messages=[*self.messages, *self.chosen], chosen=(), rejected=())
+        # Nobody preferred the replies inside the prompt, so they are only context.
+        prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in self.messages]
+        return replace(self, messages=[*prompt, *self.chosen], chosen=(), rejected=())
 
     @property
     def gold(self) -> str | None:
         if self.answer is not None:
             return self.answer
-        return self.chosen[0]["content"] if self.chosen and self.reply is None else self.reply
+        if self.reply is None:
+            return self.chosen[0]["content"] if self.chosen else None
+        return None if self.messages[-1].get("weight") == 0 else self.reply
 
     @property
     def id(self) -> str:
@@ -96,7 +104,10 @@ class Row:
 
 def _side(turns: Sequence[Message]) -> str | list[Message] | None:
     plain = len(turns) == 1 and turns[0].keys() == {"role", "content"}
-    return turns[0]["content"] if plain else list(turns) or None
+    # As a string, such a reply might be read back as a conversation.
+    if plain and not turns[0]["content"].lstrip().startswith(("[", "{", "Human:")):
+        return str(turns[0]["content"])
+    return list(turns) or None
 
 
 def _key(prompt: list[Message]) -> str:

@@ -1,177 +1,226 @@
-"""Which column is what, and how a record becomes a row."""
+"""How a record becomes a row."""
 
-import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from carl.data import marks, pairs
+from carl.data.columns import Given, assign, match_columns
+from carl.data.columns import parse_columns as parse_columns
+from carl.data.messages import is_conversation, is_turn, said, to_tools, to_turns
 from carl.data.readers import Record
 from carl.data.rows import BadRow, Message, Row
-from carl_core.errors import InputError, nearest
+from carl.data.values import as_text, name_key, unpacked
 
-# For each part of a row, the column names that are taken for it, best first.
-PARTS = {
-    "messages": ("messages",),
-    "prompt": ("prompt", "question", "instruction", "problem", "query", "input"),
-    "input": ("input", "context"),
-    "completion": ("completion", "response", "output", "reply", "solution"),
-    "answer": ("answer",),
-    "system": ("system",),
-    "tools": ("tools",),
-    "text": ("text",),
-}
-ROLES = ("system", "user", "assistant", "tool")
 FINAL_ANSWER_MARK = "####"
+_MOST_LAYOUTS = 1000
 
 
-def _key(name: str) -> str:
-    return name.strip().casefold()
+class Shape:
+    """What a file's opening records say about how to read it."""
+
+    def __init__(self, opening: Sequence[Record], given: Given, file: str) -> None:
+        self._example: dict[str, Any] = {}
+        for record in opening:
+            for name, value in record.value.items():
+                self._example[name] = self._example.get(name) or value
+        self._given = given
+        self.columns = match_columns(self._example, given, file) if self._example else {}
+        self._layouts: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
+        reply = self.columns.get("completion") or self.columns.get("answer") or ""
+        self._classes = {
+            name
+            for name in self._example
+            if name_key(name) in marks.LABELS
+            and marks.names_a_class((r.value.get(name), _last_words(r, reply)) for r in opening)
+        }
+
+    @property
+    def name(self) -> str | None:
+        columns = self.columns
+        if "text" in columns:
+            return "documents"
+        if "rejected" in columns:
+            return "preference"
+        if "messages" in columns:
+            turns = unpacked(self._example[columns["messages"]])
+            return "sharegpt" if is_conversation(turns) and "from" in turns[0] else "messages"
+        if "completion" in columns:
+            return "alpaca" if name_key(columns["prompt"]) == "instruction" else "prompt_completion"
+        return "question_answer" if "answer" in columns else "prompts" if columns else None
+
+    @property
+    def unused(self) -> list[str]:
+        used = {*self.columns.values(), *filter(_is_history, self._example)}
+        return [name for name in self._example if name not in used]
+
+    def row(self, record: Record) -> Row:
+        if not self.columns:
+            raise BadRow("no columns")
+        columns, marking = self._layout(record.value)
+        for name in marking:
+            reason = marks.objection(name, record.value[name], is_class=name in self._classes)
+            # A pair says which reply is bad by itself, so its label means something else.
+            if reason and (reason != marks.BAD_EXAMPLE or "rejected" not in columns):
+                raise BadRow(reason)
+        return to_row(record, columns)
+
+    def _layout(self, value: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+        """Records may differ in their keys, as where `input` first shows up far down a file."""
+        names = tuple(value)
+        if names not in self._layouts:
+            if len(self._layouts) == _MOST_LAYOUTS:
+                self._layouts.clear()
+            example = {name: self._example.get(name) or value[name] for name in names}
+            columns = assign(example, self._given, self.columns)
+            spare = [name for name in names if name not in columns.values()]
+            self._layouts[names] = columns, [n for n in spare if name_key(n) in marks.MARKS]
+        return self._layouts[names]
 
 
-def parse_columns(flag: str | None) -> dict[str, str | None]:
-    """`--columns prompt=a,answer=b`. An empty column says that the file has no such part."""
-    pairs = [pair.partition("=") for pair in flag.split(",")] if flag is not None else []
-    if not all(equals for _, equals, _ in pairs):
-        raise InputError(
-            "carl.usage.invalid",
-            f"--columns {flag} is not a list of PART=COLUMN.",
-            "Try --columns prompt=message,answer=queue.",
-        )
-    return {part.strip(): column or None for part, _, column in pairs}
-
-
-def match_columns(
-    names: Collection[str], given: Mapping[str, str | None], file: str
-) -> dict[str, str]:
-    """Map parts to the file's columns: those that the user named, then those with a usual name."""
-    free = {_key(name): name for name in names}
-    columns = {}
-    for part, name in given.items():
-        if name is None:
-            continue
-        if _key(name) not in free:
-            close = nearest(name, names)
-            raise InputError(
-                "carl.data.columns",
-                f"{file} has no column '{name}'. It has: {', '.join(names)}.",
-                f"Did you mean '{close}'?" if close else f"Correct data.columns.{part}.",
-            )
-        columns[part] = free[_key(name)]
-    free = {key: name for key, name in free.items() if name not in columns.values()}
-    for part, usual in PARTS.items():
-        # Naming the answer's column is not a request to train on another that looks like a reply.
-        settled = part in given or (part == "completion" and given.get("answer"))
-        if not settled and (found := next((key for key in usual if key in free), None)):
-            columns[part] = free.pop(found)
-    if given.get("prompt") or given.get("text"):
-        columns.pop("messages", None)
-    if given.get("text"):
-        columns.pop("prompt", None)
-    # A `text` column beside labels is more likely a prompt than a document, so that isn't guessed.
-    documents = given.get("text") or ("text" in columns and len(names) == 1)
-    if not (documents or columns.keys() & {"messages", "prompt"}):
-        first, second, *_ = [*names, "COLUMN", "COLUMN"]
-        raise InputError(
-            "carl.data.columns",
-            f"Can't tell which column of {file} is the prompt. It has: {', '.join(names)}.",
-            f"The header must be the first line. Name the columns, such as --columns "
-            f"prompt={first},answer={second}, or text=COLUMN for plain documents.",
-        )
-    if documents:
-        return {"text": columns["text"]}
-    idle = ("text", "prompt", "input") if "messages" in columns else ("text",)
-    return {part: name for part, name in columns.items() if part not in idle}
+def _last_words(record: Record, reply: str) -> str | None:
+    if reply:
+        return as_text(record.value.get(reply))
+    last = next(filter(is_conversation, map(unpacked, record.value.values())), [{}])[-1]
+    return as_text(last.get("content") or last.get("value")) if is_turn(last) else None
 
 
 def to_row(record: Record, columns: Mapping[str, str]) -> Row:
     parts = {part: record.value.get(name) for part, name in columns.items()}
     if "text" in columns:
-        if not (text := _text(parts["text"])):
+        if not (text := as_text(parts["text"])):
             raise BadRow("no text")
-        return Row(record.line, text=text)
-    if record.value.get("label") is False and "completion" in columns:
-        raise BadRow("marked as a bad example")
-    if record.value.get("images") or record.value.get("image"):
-        raise BadRow("content that isn't text")
+        return Row(record.line, text=text, file=record.file)
+    if isinstance(request := parts.get("prompt"), dict) and "messages" in request:
+        # OpenAI's preference format holds the whole request under `input`.
+        parts |= {"prompt": request["messages"], "tools": request.get("tools")}
 
-    asked = _decoded(parts["messages"]) if "messages" in columns else parts["prompt"]
-    conversational = isinstance(asked, list) or "messages" in columns
-    messages = _turns(asked) if conversational else _question(asked, parts.get("input"))
-    if "messages" not in columns and messages[-1]["role"] != "assistant":
-        # Replies inside a prompt are examples for the model to read, not to learn.
-        messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-    if (system := _text(parts.get("system"))) and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-
-    answer = _text(parts.get("answer"))
-    if messages[-1]["role"] != "assistant":
-        messages += _reply(parts.get("completion")) or _reply(answer)
-    elif "messages" not in columns and parts.get("completion"):
-        raise BadRow("a prompt that already ends with a reply")
-    if not any(turn["role"] == "user" for turn in messages):
+    chosen: list[Message] = []
+    rejected: list[Message] = []
+    answer = as_text(parts.get("answer"))
+    if any(pairs.to_side(parts.get(side)) for side in ("chosen", "rejected") if side in parts):
+        messages, chosen, rejected, conversational = _pair(record, parts)
+    else:
+        messages, conversational = _exchange(record, parts, answer)
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in messages):
         raise BadRow("no prompt")
-    last = messages[-1]
-    if last["role"] == "assistant" and not (last["content"].strip() or last.get("tool_calls")):
-        raise BadRow("an empty reply")
+    if messages[0]["role"] != "system" and (system := _system(parts.get("system"))):
+        messages.insert(0, said("system", system))
 
+    last = messages[-1] if messages[-1]["role"] == "assistant" or not chosen else chosen[-1]
+    solution = last["content"] if last["role"] == "assistant" and last.get("weight") != 0 else ""
     shaping = {columns.get("messages"), columns.get("prompt")}
     return Row(
         record.line,
         messages,
-        answer=_final_answer(answer or (last["content"] if last["role"] == "assistant" else ""))
-        or answer,
-        tools=_decoded(parts.get("tools")) or None,
+        answer=_final_answer(answer or solution) or answer,
+        tools=to_tools(parts.get("tools")),
         columns={name: value for name, value in record.value.items() if name not in shaping},
         conversational=conversational,
+        chosen=chosen or (),
+        rejected=rejected or (),
+        file=record.file,
     )
+
+
+def _asked(record: Record, parts: dict[str, Any]) -> tuple[list[Message], bool]:
+    """What the prompt or messages column holds, and whether it was written as messages."""
+    if "messages" in parts:
+        return to_turns(parts["messages"]), True
+    prompt = parts.get("prompt")
+    if isinstance(prompt, list) or is_conversation(unpacked(prompt)):
+        return to_turns(prompt), True
+    if not (text := as_text(prompt)):
+        return [], False
+    earlier = _history(record)
+    question = "\n\n".join(filter(None, [text, as_text(parts.get("input"))]))
+    return [*earlier, said("user", question)], bool(earlier)
+
+
+def _exchange(
+    record: Record, parts: dict[str, Any], answer: str | None
+) -> tuple[list[Message], bool]:
+    messages, conversational = _asked(record, parts)
+    if not messages:
+        raise BadRow("no prompt")
+    completion = parts.get("completion")
+    if messages[-1]["role"] != "assistant":
+        if "messages" not in parts and conversational and not _history(record):
+            # Replies inside a prompt are examples for the model to read, not to learn.
+            messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
+        messages += _reply(completion, conversational) or _reply(answer, False)
+    elif "messages" not in parts and completion:
+        raise BadRow("a prompt that already ends with a reply")
+    last = messages[-1]
+    if last["role"] == "assistant":
+        if not (last["content"].strip() or last.get("tool_calls")):
+            raise BadRow("an empty reply")
+        if not answer and all(m.get("weight") == 0 for m in messages if m["role"] == "assistant"):
+            raise BadRow(marks.NO_WEIGHT)
+    return messages, conversational
+
+
+def _pair(
+    record: Record, parts: dict[str, Any]
+) -> tuple[list[Message], list[Message], list[Message], bool]:
+    chosen, rejected = (pairs.to_side(parts.get(side)) for side in ("chosen", "rejected"))
+    if "messages" in parts and not parts["messages"]:
+        del parts["messages"]
+    stated, conversational = _asked(record, parts)
+    if (spoken := pairs.transcript(parts.get("prompt"))) and not spoken[-1]["content"]:
+        stated = spoken[:-1]
+        for turn in (*chosen[:1], *rejected[:1]):
+            turn["content"] = turn["content"].strip()
+    own = _reply(parts.get("completion"), conversational)
+    if stated and stated[-1]["role"] == "assistant":
+        if "messages" not in parts:
+            raise BadRow("a prompt that already ends with a reply")
+        own = [stated.pop()]
+    prompt, chosen, rejected = pairs.part(stated, chosen if "chosen" in parts else own, rejected)
+    # A reply beside the pair is what SFT learns, unless it is just one of the two again.
+    sides = [side[-1]["content"].strip() for side in (chosen, rejected)]
+    apart = len(own) == 1 and prompt == stated and own[0]["content"].strip() not in ("", *sides)
+    conversational = conversational or isinstance(parts.get("rejected"), list) or len(prompt) > 1
+    return [*prompt, *(own if apart else [])], chosen, rejected, conversational
+
+
+def _is_history(name: str) -> bool:
+    return name_key(name) == "history"
+
+
+def _history(record: Record) -> list[Message]:
+    """Alpaca's earlier turns: pairs of a question and its reply."""
+    name = next(filter(_is_history, record.value), None)
+    earlier = unpacked(record.value[name]) if name else None
+    if is_conversation(earlier):
+        return to_turns(earlier)
+    if not isinstance(earlier, list) or not any(isinstance(each, list) for each in earlier):
+        return []
+    if not all(isinstance(each, list) and len(each) == 2 for each in earlier):
+        raise BadRow("a history that isn't pairs of a question and a reply")
+    return [
+        said(role, as_text(words) or "")
+        for exchange in earlier
+        for role, words in zip(("user", "assistant"), exchange, strict=True)
+    ]
+
+
+def _system(value: Any) -> str | None:
+    if isinstance(value, dict) and "parts" in value:
+        return str(to_turns([value | {"role": "system"}])[0]["content"])
+    return as_text(value)
+
+
+def _reply(value: Any, conversational: bool) -> list[Message]:
+    inner = unpacked(value) if conversational else value
+    if conversational and is_turn(inner) and inner.keys() & {"content", "value"}:
+        return to_turns([inner])
+    # A list of people, each with a role, is an object to write and not a conversation.
+    if is_conversation(inner) and inner[0].keys() & {"content", "value", "tool_calls"}:
+        return to_turns(inner)
+    return [said("assistant", text)] if (text := as_text(value)) else []
 
 
 def _final_answer(solution: str) -> str | None:
     """GSM8K ends a worked solution with `#### 18`. A Markdown heading is not that."""
     _, mark, end = solution.rstrip().rpartition(FINAL_ANSWER_MARK)
     return end.strip() if mark and len(end.split()) == 1 and any(map(str.isdigit, end)) else None
-
-
-def _text(value: Any) -> str | None:
-    if value is None:
-        return None
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False)
-    return str(value).replace("\r\n", "\n") if str(value).strip() else None
-
-
-def _decoded(value: Any) -> Any:
-    """Tables, and some JSON exports, hold a list as a string of JSON."""
-    if not isinstance(value, str) or not value.strip():
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise BadRow("a messages or tools column that isn't JSON") from error
-
-
-def _question(prompt: Any, extra: Any) -> list[Message]:
-    if not (text := _text(prompt)):
-        raise BadRow("no prompt")
-    return [{"role": "user", "content": "\n\n".join(filter(None, [text, _text(extra)]))}]
-
-
-def _reply(value: Any) -> list[Message]:
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
-        return _turns(value)
-    return [{"role": "assistant", "content": text}] if (text := _text(value)) else []
-
-
-def _turns(value: Any) -> list[Message]:
-    if not isinstance(value, list) or not value:
-        raise BadRow("no messages")
-    if not all(isinstance(turn, dict) and turn.get("role") in ROLES for turn in value):
-        raise BadRow(f"a message whose role is not one of {', '.join(ROLES)}")
-    return [{**turn, "content": _content(turn.get("content"))} for turn in value]
-
-
-def _content(value: Any) -> str:
-    if not isinstance(value, list):
-        return _text(value) or ""
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        raise BadRow("content that isn't text")
-    return "".join(part["text"] for part in value)
