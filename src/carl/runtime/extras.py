@@ -12,6 +12,7 @@ from carl_core.errors import CarlError
 
 DISTRIBUTION = "carl-workbench"
 EXTRAS = {
+    "curate": ("numpy", "py3langid", "regex"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "gguf": ("gguf",),
     "quantize": ("bitsandbytes",),
