@@ -6,7 +6,7 @@ import pytest
 from carl.data.dataset import load_dataset
 from carl.data.splits import split_off, without_overlap
 from carl.engine.chat import Chat
-from carl.train.defaults import scorer_for
+from carl.evals.measures import scorer_for
 from carl_core.errors import InputError
 from tests.test_tokens import CONVERSATION, trained
 

@@ -1,19 +1,17 @@
-"""A file's rows, with an account of every one that was dropped."""
+"""A source's rows, with an account of every one that was dropped."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
 
-from carl.data.readers import Record, read_records, unreadable
+from carl.data.drops import MOST_UNREADABLE as MOST_UNREADABLE
+from carl.data.drops import Tally
+from carl.data.readers import Files, Record
 from carl.data.rows import BadRow, Drop, Row
 from carl.data.shapes import Shape
 from carl.data.sources import short_name
-from carl_core.hashing import hash_file, hash_value
+from carl_core.hashing import hash_value
 
-MOST_UNREADABLE = 0.2
-"""Past this share of unreadable rows, the file has probably been misunderstood."""
 RECORDS_FOR_DETECTION = 1000
 
 
@@ -25,6 +23,8 @@ class Dataset:
     """Which column was taken for each part of a row."""
     rows: list[Row]
     dropped: list[Drop] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was chosen or passed over: a split, a sheet, a title."""
 
     @property
     def name(self) -> str:
@@ -37,7 +37,7 @@ class Dataset:
             try:
                 check(row)
             except BadRow as fault:
-                dropped.append(Drop(row.line, str(fault)))
+                dropped.append(Drop(row.line, str(fault), row.file))
             else:
                 rows.append(row)
         return replace(self, rows=rows, dropped=dropped)
@@ -46,23 +46,19 @@ class Dataset:
         seen: set[str] = set()
 
         def check(row: Row) -> None:
-            # Without a gold answer, the other columns are what a reward function tells rows by.
-            key = row.id if row.gold is not None else hash_value([row.id, row.columns])
-            if key in seen:
+            if (key := duplicate_key(row)) in seen:
                 raise BadRow("a duplicate of an earlier row")
             seen.add(key)
 
         return self.keeping(check)
 
     def describe_drops(self) -> str:
-        lines = defaultdict(list)
-        for drop in self.dropped:
-            lines[drop.reason].append(str(drop.line))
-        return "; ".join(
-            f"{len(at)} for {reason} (line{'s' * (len(at) > 1)} "
-            f"{', '.join(at[:3])}{', ...' * (len(at) > 3)})"
-            for reason, at in lines.items()
-        )
+        return Tally(self.dropped).describe()
+
+
+def duplicate_key(row: Row) -> str:
+    # Without a gold answer, the other columns are what a reward function tells rows by.
+    return row.id if row.gold is not None else hash_value([row.id, row.columns])
 
 
 class RowStream:
@@ -70,24 +66,23 @@ class RowStream:
 
     def __init__(self, source: str, columns: Mapping[str, str | None]) -> None:
         self.source = source
-        opening = islice(read_records(source), RECORDS_FOR_DETECTION)
-        self.shape = Shape(
-            [r for r in opening if isinstance(r, Record)], columns, short_name(source)
-        )
+        self.files = Files(source, [name for name in columns.values() if name])
+        records = (record for record in self.files if isinstance(record, Record))
+        self.shape = Shape(islice(records, RECORDS_FOR_DETECTION), columns, short_name(source))
         self.columns = self.shape.columns
 
     def sha256(self) -> str:
-        return hash_file(Path(self.source))
+        return self.files.sha256()
 
     def __iter__(self) -> Iterator[Row | Drop]:
-        for record in read_records(self.source):
+        for record in self.files:
             if isinstance(record, Drop):
                 yield record
                 continue
             try:
                 yield self.shape.row(record)
             except BadRow as fault:
-                yield Drop(record.line, str(fault))
+                yield Drop(record.line, str(fault), record.file)
 
 
 def load_dataset(
@@ -102,12 +97,6 @@ def load_dataset(
         else:
             dataset.rows.append(item)
     total = len(dataset.rows) + len(dataset.dropped)
-    if not total:
-        raise unreadable(f"{source} has no rows.", "A table needs a header and at least one row.")
-    if len(dataset.dropped) > MOST_UNREADABLE * total:
-        raise unreadable(
-            f"{len(dataset.dropped)} of the {total} rows of {source} can't be used: "
-            f"{dataset.describe_drops()}.",
-            "Mend or remove those rows, or name the columns with --columns.",
-        )
-    return dataset
+    if refusal := Tally(dataset.dropped).refusal(source, total):
+        raise refusal
+    return replace(dataset, notes=stream.files.notes)

@@ -1,6 +1,6 @@
 """How a record becomes a row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from carl.data import marks, pairs
@@ -13,12 +13,14 @@ from carl.data.values import as_text, name_key, unpacked
 
 FINAL_ANSWER_MARK = "####"
 _MOST_LAYOUTS = 1000
+_MOST_CHARACTERS = 32 << 20
 
 
 class Shape:
     """What a file's opening records say about how to read it."""
 
-    def __init__(self, opening: Sequence[Record], given: Given, file: str) -> None:
+    def __init__(self, records: Iterable[Record], given: Given, file: str) -> None:
+        opening = list(_up_to(records, _MOST_CHARACTERS))
         self._example: dict[str, Any] = {}
         for record in opening:
             for name, value in record.value.items():
@@ -33,6 +35,11 @@ class Shape:
             if name_key(name) in marks.LABELS
             and marks.names_a_class((r.value.get(name), _last_words(r, reply)) for r in opening)
         }
+        filled = sum(as_text(record.value.get(reply)) is not None for record in opening)
+        self.expects_replies = (
+            bool(reply) and "prompt" in self.columns and 2 * filled >= len(opening)
+        )
+        """Most rows have something in the column for replies, so a blank there is a gap."""
 
     @property
     def name(self) -> str | None:
@@ -77,10 +84,17 @@ class Shape:
         return self._layouts[names]
 
 
+def _up_to(records: Iterable[Record], characters: int) -> Iterator[Record]:
+    for record in records:
+        yield record
+        if (characters := characters - len(str(record.value))) < 0:
+            return
+
+
 def _last_words(record: Record, reply: str) -> str | None:
     if reply:
         return as_text(record.value.get(reply))
-    last = next(filter(is_conversation, map(unpacked, record.value.values())), [{}])[-1]
+    last: Any = next(filter(is_conversation, map(unpacked, record.value.values())), [{}])[-1]
     return as_text(last.get("content") or last.get("value")) if is_turn(last) else None
 
 
