@@ -1,0 +1,1 @@
+"""Writing a trained model in the forms that other programs load, and reading it back."""

@@ -1,0 +1,60 @@
+"""`carl export`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from carl.runtime.models import find_model
+from carl.runtime.operation import About, Context, Device, operation
+from carl.runtime.settings import setting
+from carl.ship import destination
+from carl.ship.choices import Format, LlamaCpp, Precision, effects_of, settle
+from carl_core.files import atomic_path
+
+
+class _Rejected(Exception):
+    """Leaves the atomic write without finishing it."""
+
+
+def _exit_code(result: dict[str, Any]) -> int:
+    return 3 if result["verification"]["status"] == "failed" else 0
+
+
+@operation(effects_of, exit_code=_exit_code)
+def export(
+    context: Context,
+    run: Annotated[
+        str, About("A run, an adapter or a model.", metavar="RUN", positional=True)
+    ] = "last",
+    format: Format = None,
+    output: Annotated[
+        str | None, About("A new folder. By default, NAME-FORMAT.", metavar="FOLDER")
+    ] = None,
+    precision: Precision = None,
+    overwrite: Annotated[bool, About("Replace an earlier export in that folder.")] = False,
+    no_verify: Annotated[bool, About("Don't reload the export and check it.")] = False,
+    llama_cpp: LlamaCpp = None,
+    device: Device = None,
+) -> dict[str, Any]:
+    source = find_model(context.cwd, run, context.warn_of)
+    choices = settle(context, source, format, precision, llama_cpp)
+    folder = (
+        context.cwd / Path(output or f"{choices.name}-{choices.format}").expanduser()
+    ).resolve()
+    destination.check(folder, context.cwd, overwrite=overwrite)
+    from carl.ship.building import Builder
+
+    builder = Builder(choices, context, setting("device", context.cwd, device))
+    if source.run and source.run.read()["status"] == "gate_failed":
+        builder.warn("carl.export.gate_failed", f"Run {source.run.id} failed its eval gate.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with atomic_path(folder) as scratch:
+            scratch.mkdir()
+            result = builder.build(scratch, verify=not no_verify)
+            if _exit_code(result):
+                raise _Rejected
+            # Something may have been put there in the meantime.
+            destination.check(folder, context.cwd, overwrite=overwrite)
+    except _Rejected:
+        return result | {"output": None, "warnings": builder.warnings}
+    return result | {"output": str(folder), "warnings": builder.warnings}
