@@ -10,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.reward import never_ties
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA_RANK, Workload
@@ -66,9 +66,12 @@ def build_trainer(
         )
         prompts = Dataset.from_list([{"prompt": row["prompt"]} for row in workload.rows])
         return GRPOTrainer(**parts, args=config, train_dataset=prompts, reward_funcs=never_ties)
+    rows = Dataset.from_list(workload.rows)
+    if workload.method == "dpo":
+        return DPOTrainer(**parts, args=DPOConfig(**settings), train_dataset=rows)
     # An epoch is the workload's one batch, so packing changes a step's shape but not its rows.
     config = SFTConfig(**settings, packing=ON_GPU)
-    return SFTTrainer(**parts, args=config, train_dataset=Dataset.from_list(workload.rows))
+    return SFTTrainer(**parts, args=config, train_dataset=rows)
 
 
 def main(job_file: Path) -> None:

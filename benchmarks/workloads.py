@@ -43,6 +43,7 @@ def workloads(problems_file: Path | None = None) -> dict[str, Workload]:
             Workload("grpo-long", "grpo", problems[:2], target=1.8, max_new_tokens=64),
             Workload("sft-shared", "sft", tickets, target=3.5),
             Workload("sft-plain", "sft", problems, target=1.2),
+            Workload("dpo", "dpo", _pairs(problems), target=2.0),
         )
     }
 
@@ -53,6 +54,26 @@ def _row(question: str, reply: str, system: str | None = None) -> Row:
         "prompt": [*opening, {"role": "user", "content": question}],
         "completion": [{"role": "assistant", "content": reply}],
     }
+
+
+def _pairs(problems: list[Row]) -> list[Row]:
+    """Each problem with all but the end of its working, then a right and a wrong last line.
+
+    No two pairs share more than the template's opening.
+    """
+    pairs = []
+    for row in problems:
+        working, _, answer = row["completion"][0]["content"].rpartition("\n#### ")
+        asked = f"{row['prompt'][0]['content']}\n\nMy working:\n{working}\n\nWhat is the answer?"
+        sides = {
+            "chosen": f"Your working holds, so the answer is {answer}.",
+            "rejected": f"I would guess that it comes to about {answer}0 or so.",
+        }
+        pairs.append(
+            {"prompt": [{"role": "user", "content": asked}]}
+            | {side: [{"role": "assistant", "content": reply}] for side, reply in sides.items()}
+        )
+    return pairs
 
 
 def _tickets() -> list[Row]:

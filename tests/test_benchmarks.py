@@ -7,7 +7,7 @@ from benchmarks.workloads import workloads
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["grpo-short", "sft-plain"])
+@pytest.mark.parametrize("name", ["grpo-short", "sft-plain", "dpo"])
 def test_both_trainers_run_a_workload(tiny_model, name):
     workload = workloads()[name]
     for measured in (

@@ -1,7 +1,9 @@
 """The engine against transformers and PEFT used in the most ordinary way, one row at a time."""
 
+import math
 import os
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from carl.engine import policy as policy_module
 from carl.engine.learner import Learner
 from carl.engine.loading import load_model
 from carl.engine.policy import Policy
-from carl.engine.types import Completion, Example, GrpoOptions, Lora, ModelSpec, Rollout, Sampling
+from carl.engine.types import Completion, Example, GrpoOptions, Lora, ModelSpec, Pair, Rollout, Sampling
 from carl_core.errors import InputError
 from tests import tiny
 
@@ -92,6 +94,76 @@ def test_sft_loss_and_gradients_equal_the_ordinary_ones(load, architecture, lora
     expected = -torch.cat([logprobs(reference, example) for example in batch()]).mean()
     expected.backward()
     assert losses.sft(policy, batch())["loss"] == pytest.approx(expected.item(), rel=1e-5)
+    assert_same_gradients(policy, reference)
+
+
+def pairs():
+    """Two on one prompt, one side that opens the other, one with two turns, and a stranger."""
+    rng = random.Random(3)
+    prompt, reply = tokens(rng, 20), tokens(rng, 4)
+    sides = [(prompt, reply, (*reply, 9)), (prompt, tokens(rng, 7), reply), ((8,), (9,), (7, 7))]
+    simple = [Pair([Example.of(p, good)], [Example.of(p, bad)]) for p, good, bad in sides]
+    turns = [Example.of(prompt[:5], reply), Example.of(tokens(rng, 12), tokens(rng, 3))]
+    return [*simple, Pair(turns, [Example.of(prompt[:5], (9, 9))])]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lora", "budget"),
+    [("llama", True, 16), ("llama", False, 4096), ("gemma2", True, 48), ("mamba", True, 48)],
+)
+def test_dpo_loss_and_gradients_equal_the_ordinary_ones(load, architecture, lora, budget):
+    policy, ordinary = load(architecture, lora, token_budget=budget)
+    anchors = losses.dpo_reference(policy, pairs())
+    assert losses.dpo(policy, pairs(), anchors, 0.3)["loss"] == pytest.approx(math.log(2), abs=1e-6)
+    policy.model.zero_grad()
+
+    torch.manual_seed(2)
+    anchors = [anchor + torch.randn_like(anchor) for anchor in anchors]
+    margins = []
+    for pair, anchor in zip(pairs(), anchors, strict=True):
+        good, bad = (
+            torch.cat([logprobs(ordinary, example) for example in side])
+            for side in (pair.chosen, pair.rejected)
+        )
+        ratios = good.sum() - anchor[: len(good)].sum(), bad.sum() - anchor[len(good) :].sum()
+        margins.append(0.3 * (ratios[0] - ratios[1]))
+    expected = -torch.stack(margins).sigmoid().log().mean()
+    expected.backward()
+    found = losses.dpo(policy, pairs(), anchors, 0.3)
+    assert found["loss"] == pytest.approx(expected.item(), rel=1e-4)
+    assert found["margin"] == pytest.approx(torch.stack(margins).mean().item(), abs=1e-4)
+    assert_same_gradients(policy, ordinary)
+
+
+def test_a_pairs_prompt_is_computed_once_even_over_the_budget(load):
+    policy, _ = load(token_budget=16)
+    prompt = tokens(random.Random(0), 50)
+    pair = Pair([Example.of(prompt, (7,) * 20)], [Example.of(prompt, (8,) * 20)])
+    anchors, before = losses.dpo_reference(policy, [pair]), policy.path.tokens_computed
+    losses.dpo(policy, [pair], anchors, 0.1)
+    assert policy.path.tokens_computed - before == 50 + 19 + 19
+
+
+def test_four_bit_lora_has_the_gradients_of_the_unpacked_model(tmp_path):
+    from bitsandbytes.functional import dequantize_4bit
+
+    folder = tiny.save_model(tmp_path / "m", hidden_size=64, intermediate_size=128)
+    spec = ModelSpec(folder, lora=Lora(4, 8), dtype="float32", device=DEVICE)
+    policy = Policy(replace(spec, quantize="4bit"), (tiny.END,), 512)
+    reference, _ = load_model(spec, policy.device, torch.float32)
+    ours, packed = dict(policy.model.named_parameters()), 0
+    for name, weight in reference.named_parameters():
+        if "lora_" in name:
+            ours[name].data.copy_(weight.data.normal_(0, 0.1))
+        elif state := getattr(ours[name], "quant_state", None):
+            assert ours[name].nbytes == weight.nbytes / 8
+            weight.data.copy_(dequantize_4bit(ours[name].data, state))
+            packed += 1
+    assert (packed, policy.plain_reason) == (14, None)
+    # Sampling first, since that is when bitsandbytes may repack its weights for inference only.
+    policy.sample([(7, 8)], Sampling(2))
+    (-torch.cat([logprobs(reference, example) for example in batch()]).mean()).backward()
+    losses.sft(policy, batch())
     assert_same_gradients(policy, reference)
 
 

@@ -57,9 +57,14 @@ def _dispatch(words: Sequence[str], as_json: bool) -> int:
 
 def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     operation, context = index.load(name), Context()
+    for parameter in operation.parameters:
+        if parameter.about.piped and arguments.get(parameter.name) == "-":
+            arguments[parameter.name] = terminal.read_stdin()
     if operation.stops_safely:
         terminal.stop_safely_on_signals(context)
     with terminal.reserved_stdout() as stdout:
+        if name == "infer" and not as_json:
+            return _stream_answer(arguments, context, stdout)
         with _showing_events(context, None if as_json else stdout, live=operation.stops_safely):
             result = gate.run(name, arguments, context)
         if isinstance(result, Spool):
@@ -74,6 +79,27 @@ def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     return operation.exit_code(result)
 
 
+def _stream_answer(arguments: dict[str, Any], context: Context, stdout: TextIO) -> int:
+    from carl.cli.views.answering import TokenWriter
+
+    writer = TokenWriter(stdout, phi=arguments["phi"])
+
+    def show(event: Event) -> None:
+        if event.kind != "token":
+            _note(event)
+        elif not writer.write(event):
+            sys.exit(0)
+
+    context.emit = show
+    writer.finish(gate.run("infer", arguments, context))
+    return 0
+
+
+def _note(event: Event) -> None:
+    prefix = "Warning: " * (event.kind == "warning")
+    terminal.write(sys.stderr, terminal.safe(prefix + event.message))
+
+
 def _write_rows(rows: Spool, stdout: TextIO, *, as_array: bool) -> None:
     lines: Iterator[str] = map(terminal.safe_json, rows.lines())
     if as_array:
@@ -85,9 +111,10 @@ def _write_rows(rows: Spool, stdout: TextIO, *, as_array: bool) -> None:
 @contextmanager
 def _showing_events(context: Context, stdout: TextIO | None, *, live: bool) -> Iterator[None]:
     def show_line(event: Event) -> None:
+        if event.kind == "token":
+            return
         if event.kind != "log":
-            prefix = "Warning: " * (event.kind == "warning")
-            terminal.write(sys.stderr, terminal.safe(prefix + event.message))
+            _note(event)
         elif not terminal.write(stdout or sys.stderr, terminal.safe(log_line(event.data))):
             # A followed log is the command's whole output, so with no reader its work is done.
             sys.exit(0)

@@ -19,7 +19,13 @@ from carl.runtime.operation import Context, Event
 
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "_.-~=+*#"
-COLOURS = {"loss": "yellow", "reward": "green", "phi": "cyan"}
+COLOURS = {
+    "loss": "yellow",
+    "reward": "green",
+    "phi": "cyan",
+    "margin": "green",
+    "accuracy": "cyan",
+}
 LABEL_WIDTH = 8
 
 

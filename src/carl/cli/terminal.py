@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from carl.runtime.operation import Context
+from carl_core.errors import InputError
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,6 +37,14 @@ def write(stream: TextIO, text: str, end: str = "\n") -> bool:
         discard(stream.fileno())
         return False
     return True
+
+
+def read_stdin() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError(
+            "carl.usage.invalid", "`-` reads a pipe, and there is none.", "Pipe text in."
+        )
+    return sys.stdin.read().removesuffix("\n")
 
 
 def discard(descriptor: int) -> None:

@@ -13,7 +13,15 @@ def local_time(stamp: str) -> str:
     return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M}"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:.1f} h"
+
+
 def score(gate: dict[str, Any], key: str) -> str:
+    if gate[key] is None:
+        return "?"
     return f"{gate[key]:.1%}" if gate["pass_fail"] else f"{gate[key]:.3f}"
 
 

@@ -7,19 +7,26 @@ from typing import Any
 import transformers
 from jinja2 import TemplateError
 
-from carl.engine.loading import reading
+from carl.engine.reading import reading
+from carl.engine.tree import shared_length
 from carl.engine.types import Example, Tokens, Unrenderable
+from carl.engine.untrained import is_untrained
 from carl_core.errors import InputError
 
 Message = Mapping[str, Any]
 
 UNLIMITED = 1 << 30
 _MARK = "carl-reply-mark"
+_GREETING = {"role": "user", "content": "Hi"}
 
 # For a model with no template. It uses no new token, and ends a reply with one that is trained.
 PLAIN_TEMPLATE = (
+    "{% if tools %}Tools: {{ tools | tojson }}{{ '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
     "{{ message['role'] | capitalize }}: {{ message['content'] }}"
+    "{% for call in message['tool_calls'] or [] %}"
+    "<tool_call>{{ (call['function'] or call) | tojson }}</tool_call>"
+    "{% endfor %}"
     "{% if message['role'] == 'assistant' %}{{ eos_token }}{% endif %}{{ '\\n\\n' }}"
     "{% endfor %}"
     "{% if add_generation_prompt %}Assistant:{% endif %}"
@@ -29,12 +36,14 @@ PLAIN_TEMPLATE = (
 class Chat:
     def __init__(self, base: str, revision: str | None = None, *, saved: str | None = None) -> None:
         """`saved` is an adapter's folder, whose tokenizer has the format that it was taught."""
+        self.was_saved = saved is not None and Path(saved, "tokenizer_config.json").is_file()
         with reading(base):
             config = transformers.AutoConfig.from_pretrained(base, revision=revision)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                saved or base, revision=None if saved else revision
+                saved if self.was_saved else base, revision=None if self.was_saved else revision
             )
-            saved_stops = _saved_stop_ids(base, revision, config)
+            self._saved_stops = _saved_stop_ids(base, revision, config)
+        self._base, self._revision = base, revision
         if not self._encode("Hello"):
             raise InputError(
                 "carl.model.incomplete",
@@ -44,20 +53,40 @@ class Chat:
         limit = getattr(config.get_text_config(), "max_position_embeddings", None)
         self.context: int = limit if limit and limit > 0 else UNLIMITED
         self.has_own_template = bool(self._tokenizer.chat_template)
-        if not self.has_own_template:
-            adds_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
-            self._tokenizer.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
-        stops = [self._template_stop(), self._tokenizer.eos_token_id, *saved_stops]
-        self.stop_ids: list[int] = list(dict.fromkeys(s for s in stops if s is not None))
+        self.stop_ids: list[int] = []
         """The first is the one that ends a reply in training."""
+        if self.has_own_template:
+            self._find_stops()
+        else:
+            self.use_plain_template()
+
+    def use_plain_template(self) -> None:
+        if self.has_own_template and self._saved_stops:
+            # The tokenizer may be an instruct model's. The weights know the model's own EOS.
+            self._tokenizer.eos_token = self._tokenizer.convert_ids_to_tokens(self._saved_stops[0])
+        adds_bos = self._tokenizer.encode("a")[0] == self._tokenizer.bos_token_id
+        self._tokenizer.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
+        self._find_stops()
+
+    def untrained_stop(self) -> str | None:
+        """The template's end of turn, if this is a base model that was never taught it."""
+        stop = self.stop_ids[0]
+        if not self.has_own_template or not self._saved_stops or stop in self._saved_stops:
+            return None
+        return self.pieces([stop])[0] if is_untrained(self._base, self._revision, stop) else None
+
+    def _find_stops(self) -> None:
+        stops = [self._template_stop(), self._tokenizer.eos_token_id, *self._saved_stops]
+        self.stop_ids = list(dict.fromkeys(stop for stop in stops if stop is not None))
         if not self.stop_ids:
             raise InputError(
                 "carl.model.incomplete",
-                f"'{base}' has no token that ends a reply.",
+                f"'{self._base}' has no token that ends a reply.",
                 "Set eos_token in its tokenizer_config.json.",
             )
 
     def prompt(self, messages: Sequence[Message], tools: Any = None) -> Tokens:
+        self._check_tool_use(messages, tools)
         return self._encode(self._render(messages, tools, ask=True))
 
     def examples(self, messages: Sequence[Message], tools: Any = None) -> list[Example]:
@@ -65,6 +94,7 @@ class Chat:
 
         The turns usually make one sequence. A template that rewrites earlier turns makes several.
         """
+        self._check_tool_use(messages, tools)
         examples: list[Example] = []
         for turn, message in enumerate(messages):
             if message["role"] != "assistant" or message.get("weight") == 0 or turn == 0:
@@ -83,13 +113,20 @@ class Chat:
         prompt, whole = self._encode(asked), self._encode(answered)
         if whole[: len(prompt)] == prompt:
             reply = whole[len(prompt) :]
+        elif answered.startswith(asked):
+            reply = self._encode(answered[len(asked) :])
         else:
-            reply = self._encode(answered[len(asked) :] if answered.startswith(asked) else content)
+            reply = self._reply_alone(messages[-1], tools)
         if any(token in self.stop_ids for token in self._encode(content.rstrip())[:-1]):
             raise Unrenderable("a stop token inside the reply")
         stop = next((at for at, token in enumerate(reply) if token in self.stop_ids), None)
         reply = (*reply, self.stop_ids[0]) if stop is None else reply[: stop + 1]
         return Example.of(prompt, reply)
+
+    def opening(self, text: str) -> Tokens:
+        """The start of a document, for the model to go on from."""
+        tokens = tuple(self._tokenizer.encode(text))
+        return tokens[:-1] if tokens[1:] and tokens[-1] == self._tokenizer.eos_token_id else tokens
 
     def document(self, text: str) -> Example:
         end = self._tokenizer.eos_token_id
@@ -138,9 +175,34 @@ class Chat:
             raise Unrenderable(f"messages that the chat template refuses ({error})") from error
         return rendered
 
+    def _reply_alone(self, message: Message, tools: Any) -> Tokens:
+        """For a template whose finished turn doesn't begin as its request for that turn does."""
+        if not message.get("tool_calls"):
+            return self._encode(message["content"])
+        call, marked = (
+            self._encode(self._render([_GREETING, turn], tools, ask=False))
+            for turn in (message, {"role": "assistant", "content": _MARK})
+        )
+        return call[shared_length(call, marked) :]
+
+    def _check_tool_use(self, messages: Sequence[Message], tools: Any) -> None:
+        """Many templates leave these out in silence, and the model would learn an empty reply."""
+        if tools and self._render([_GREETING], tools, ask=True) == self._render(
+            [_GREETING], None, ask=True
+        ):
+            raise Unrenderable("tools, which the model's chat template leaves out")
+        if any(message.get("tool_calls") for message in messages) and not self._writes_calls():
+            raise Unrenderable("a tool call, which the model's chat template leaves out")
+
+    def _writes_calls(self) -> bool:
+        function = {"name": _MARK, "arguments": {"a": "b"}}
+        call = {"type": "function", "id": "123456789", "function": function}
+        reply = {"role": "assistant", "content": "", "tool_calls": [call]}
+        return _MARK in self._render([_GREETING, reply], None, ask=False)
+
     def _template_stop(self) -> int | None:
         """The special token that the template writes after a reply, which may not be EOS."""
-        exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _MARK}]
+        exchange = [_GREETING, {"role": "assistant", "content": _MARK}]
         try:
             after = self._render(exchange, None, ask=False).rpartition(_MARK)[2]
         except Unrenderable as error:
@@ -153,10 +215,11 @@ class Chat:
         return next((t for t in self._encode(after) if t in added and str(added[t]).strip()), None)
 
 
-def _saved_stop_ids(base: str, revision: str | None, config: Any) -> list[int | None]:
+def _saved_stop_ids(base: str, revision: str | None, config: Any) -> list[int]:
     try:
         saved = transformers.GenerationConfig.from_pretrained(base, revision=revision)
     except OSError:
         # The file is optional, and transformers falls back in the same way.
         saved = transformers.GenerationConfig.from_model_config(config)
-    return saved.eos_token_id if isinstance(saved.eos_token_id, list) else [saved.eos_token_id]
+    stops = saved.eos_token_id if isinstance(saved.eos_token_id, list) else [saved.eos_token_id]
+    return [stop for stop in stops if stop is not None]

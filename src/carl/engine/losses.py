@@ -1,21 +1,48 @@
 """The losses. Each leaves its gradient on the policy's weights and returns what to log.
 
-Every loss is a sum over tokens, divided by the tokens of the whole step. So the gradient doesn't
-depend on how the batch is cut, and a long answer's tokens count as much as a short one's.
+SFT and GRPO sum over tokens and divide by the tokens of the whole step; DPO does so with pairs. So
+the gradient doesn't depend on how the batch is cut.
 """
 
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import logsigmoid
 
 from carl.engine.policy import Policy
-from carl.engine.types import Example, GrpoOptions, Rollout
+from carl.engine.types import Example, GrpoOptions, Pair, Rollout
 
 
 def sft(policy: Policy, examples: Sequence[Example]) -> dict[str, float]:
     tokens = sum(len(example.targets) for example in examples)
     return {"loss": policy.backward(examples, lambda logprobs, _: -logprobs.sum() / tokens)}
+
+
+def dpo_reference(policy: Policy, pairs: Sequence[Pair]) -> list[Tensor]:
+    """Call this while the policy has the reference's weights."""
+    return policy.group_logprobs([pair.examples for pair in pairs])
+
+
+def dpo(
+    policy: Policy, pairs: Sequence[Pair], reference: Sequence[Tensor], beta: float
+) -> dict[str, float]:
+    """Rafailov et al.'s sigmoid loss. A reward is beta times a log-ratio to the reference."""
+    notes: list[Tensor] = []
+
+    def loss(logprobs: Tensor, index: int) -> Tensor:
+        split = sum(len(example.targets) for example in pairs[index].chosen)
+        # Subtracting before summing keeps the digits that two long sums would lose.
+        rewards = beta * (logprobs - reference[index])
+        chosen, rejected = rewards[:split].sum(), rewards[split:].sum()
+        margin = chosen - rejected
+        facts = [chosen, rejected, margin, (margin > 0).float(), -logprobs[:split].mean()]
+        notes.append(torch.stack(facts).detach())
+        return -logsigmoid(margin) / len(pairs)
+
+    value = policy.backward_groups([pair.examples for pair in pairs], loss)
+    names = ("chosen_reward", "rejected_reward", "margin", "accuracy", "chosen_loss")
+    return {"loss": value} | dict(zip(names, torch.stack(notes).mean(0).tolist(), strict=True))
 
 
 def grpo(

@@ -6,8 +6,8 @@ import huggingface_hub
 import transformers
 
 from carl.engine.chat import Chat
-from carl.engine.loading import reading
 from carl.engine.policy import Policy
+from carl.engine.reading import reading
 from carl.engine.types import ModelSpec
 from carl.runtime.models import ADAPTER_CONFIG, ModelSource, adapter_in
 
@@ -28,8 +28,7 @@ def open_chat(source: ModelSource) -> Chat:
     """A run's baseline is also given the format that the run used."""
     record = source.run.read() if source.run else {}
     folder = record.get("adapter_dir") or record.get("model_dir") or source.adapter
-    saved = folder if folder and Path(folder, "tokenizer_config.json").is_file() else None
-    return Chat(source.base, source.revision, saved=saved)
+    return Chat(source.base, source.revision, saved=folder)
 
 
 def open_policy(source: ModelSource, chat: Chat, device: str) -> Policy:

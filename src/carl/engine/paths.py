@@ -1,5 +1,6 @@
 """Two ways through a model that give the same numbers: as trees, or one sequence at a time."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from carl.engine.attention import Layout, TreeLayout, using
 from carl.engine.decode import DecodeLayout, assign_slots
 from carl.engine.head import Head
 from carl.engine.sampler import Sampler
-from carl.engine.tree import Tree, build_trees
-from carl.engine.types import Example, Poll
+from carl.engine.tree import Tree, build_trees, bundle
+from carl.engine.types import Example, Poll, Tokens
 
 MAX_BRANCHES = 256
 CACHED_PER_TRAINED_TOKEN = 12
@@ -57,12 +58,25 @@ def _first_numbers(examples: Sequence[Example]) -> list[int]:
     return list(accumulate((len(example.targets) for example in examples), initial=0))
 
 
+def _inputs(examples: Sequence[Example]) -> list[Tokens]:
+    # Nothing reads what a model makes of the last target, so that token is not fed.
+    return [example.tokens[: example.targets[-1]] for example in examples]
+
+
+Groups = Sequence[Sequence[Example]]
+Lot = tuple[list[int], list[Piece]]
+"""Some whole groups, by index, and their pieces. Targets are numbered within the lot."""
+
+
 class TreePath(Path):
-    def forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
+    def forward_groups(self, groups: Groups) -> Iterator[Lot]:
+        for lot in bundle([_inputs(group) for group in groups], self.token_budget):
+            examples = [example for index in lot for example in groups[index]]
+            yield lot, list(self.forward(examples, budget=sys.maxsize))
+
+    def forward(self, examples: Sequence[Example], budget: int | None = None) -> Iterator[Piece]:
         first = _first_numbers(examples)
-        # Nothing reads what a model makes of the last target, so that token is not fed.
-        inputs = [example.tokens[: example.targets[-1]] for example in examples]
-        for tree in build_trees(inputs, self.token_budget):
+        for tree in build_trees(_inputs(examples), budget or self.token_budget):
             layout = TreeLayout(tree, self.model.device)
             targets = [
                 (path[at - 1], examples[index].tokens[at], number)
@@ -119,6 +133,10 @@ class PlainPath(Path):
         self.tokens_computed += len(tokens)
         ids = self._tensor([tokens])
         return self.head.hidden(input_ids=ids, attention_mask=torch.ones_like(ids))
+
+    def forward_groups(self, groups: Groups) -> Iterator[Lot]:
+        for index, group in enumerate(groups):
+            yield [index], list(self.forward(group))
 
     def forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
         for example, first in zip(examples, _first_numbers(examples), strict=False):

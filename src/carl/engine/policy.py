@@ -1,8 +1,9 @@
 """A loaded model: it samples, scores, and backpropagates a loss over tokens."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from carl.engine import hardware
+from carl.engine.adapters import record_base
 from carl.engine.head import Head
 from carl.engine.linear import speed_up
 from carl.engine.loading import hub_commit, load_model
-from carl.engine.paths import Piece
+from carl.engine.paths import Groups, Piece
 from carl.engine.probe import Probe
 from carl.engine.sampler import Sampler
 from carl.engine.types import Completion, Example, ModelSpec, Poll, Sampling, Tokens
@@ -25,6 +27,8 @@ ACCELERATOR_CHUNK_LOGITS = 1 << 26
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """From some targets' log-probabilities and their numbers in the batch, their part of the loss."""
+GroupLoss = Callable[[Tensor, int], Tensor]
+"""From all of one group's log-probabilities and the group's index, its part of the loss."""
 
 
 class Policy:
@@ -71,54 +75,70 @@ class Policy:
             "token_budget": self.path.token_budget,
             "architecture": type(self.model).__name__,
             "model_commit": hub_commit(self._spec),
-            "parameters": sum(weight.numel() for weight in self.model.parameters()),
+            "parameters": self.model.num_parameters(),
             "trainable_parameters": sum(weight.numel() for weight in self.trainable.values()),
         }
 
     def peak_device_bytes(self) -> int | None:
         return hardware.peak_device_bytes(self.device)
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Completion]:
-        """One completion for each prompt. Repeat a prompt to get a group; it is computed once."""
+    def sample(
+        self,
+        prompts: Sequence[Tokens],
+        sampling: Sampling,
+        watch: Callable[[list[Completion]], None] = lambda completions: None,
+    ) -> list[Completion]:
+        """One completion for each prompt. Repeat a prompt to get a group; it is computed once.
+
+        `watch` sees the completions each time that they grow.
+        """
         sampler = Sampler(prompts, sampling, self._stop_ids, self._context)
+
+        def after_each_token() -> None:
+            watch(sampler.completions)
+            self.poll()
+
         if prompts:
             with torch.no_grad(), self._computing():
-                self.path.sample(sampler, self.poll)
+                self.path.sample(sampler, after_each_token)
         return sampler.completions
 
     def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[list[float]]:
         """Each example's targets' log-probabilities."""
-        flat = torch.zeros(sum(len(example.targets) for example in examples), device=self.device)
         with torch.no_grad(), self._computing():
-            for piece in self.path.forward(examples):
-                for rows, targets in self._chunks(piece):
-                    flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
-                self.poll()
+            flat = self._gather(self.path.forward(examples), examples, temperature)
         values = iter(flat.tolist())
         return [list(islice(values, len(example.targets))) for example in examples]
+
+    def group_logprobs(self, groups: Groups) -> list[Tensor]:
+        """Each group's targets' log-probabilities, rounded just as `backward_groups` has them."""
+        found: dict[int, Tensor] = {}
+        with torch.no_grad(), self._computing():
+            for lot, pieces in self.path.forward_groups(groups):
+                found |= self._by_group(groups, lot, pieces)
+        return [found[index] for index in range(len(groups))]
 
     def backward(
         self, examples: Sequence[Example], loss: TokenLoss, temperature: float = 1.0
     ) -> float:
-        """Add the loss's gradient to the weights', and return its value.
+        """Add the loss's gradient to the weights', and return its value."""
+        with self._computing():
+            return self._backward_pieces(self.path.forward(examples), loss, temperature).item()
 
-        Each chunk of logits is taken back as far as the hidden states and freed before the next
-        is made. Then one pass goes back through the layers.
+    def backward_groups(self, groups: Groups, loss: GroupLoss) -> float:
+        """As `backward`, for a loss that needs all of a group's log-probabilities at once.
+
+        The layers run once. The head runs twice: for the loss's slopes, then to pass them back.
         """
         total = torch.zeros((), device=self.device)
         with self._computing():
-            for piece in self.path.forward(examples):
-                gradient = torch.empty_like(piece.hidden)
-                for rows, targets in self._chunks(piece):
-                    hidden = piece.hidden[rows].detach().requires_grad_()
-                    part = loss(self._logprobs(hidden, targets, temperature), targets[2])
-                    self._backward(part)
-                    assert hidden.grad is not None
-                    gradient[rows] = hidden.grad
-                    total += part.detach()
-                if piece.hidden.requires_grad:
-                    self._backward(piece.hidden, gradient)
-                self.poll()
+            for lot, pieces in self.path.forward_groups(groups):
+                found = self._by_group(groups, lot, pieces)
+                leaves = [logprobs.requires_grad_() for logprobs in found.values()]
+                part = torch.stack(list(map(loss, leaves, lot))).sum()
+                slopes = torch.cat(torch.autograd.grad(part, leaves))
+                self._backward_pieces(pieces, partial(_weighted_sum, slopes), 1.0)
+                total += part.detach()
         return total.item()
 
     def save(self, folder: Path) -> None:
@@ -129,6 +149,45 @@ class Policy:
             self._saver.save_pretrained(folder)
         else:
             self._saver.save_pretrained(folder, save_embedding_layers=False)
+            record_base(self.model, folder)
+
+    @torch.no_grad()
+    def _gather(
+        self, pieces: Iterable[Piece], examples: Sequence[Example], temperature: float
+    ) -> Tensor:
+        flat = torch.zeros(_count_targets(examples), device=self.device)
+        for piece in pieces:
+            for rows, targets in self._chunks(piece):
+                flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
+            self.poll()
+        return flat
+
+    def _by_group(self, groups: Groups, lot: list[int], pieces: list[Piece]) -> dict[int, Tensor]:
+        flat = self._gather(pieces, [each for index in lot for each in groups[index]], 1.0)
+        parts = flat.split([_count_targets(groups[index]) for index in lot])
+        return {index: part.clone() for index, part in zip(lot, parts, strict=True)}
+
+    def _backward_pieces(
+        self, pieces: Iterable[Piece], loss: TokenLoss, temperature: float
+    ) -> Tensor:
+        """Each chunk of logits goes back to the hidden states, and is freed before the next.
+
+        Then one pass goes back through the layers.
+        """
+        total = torch.zeros((), device=self.device)
+        for piece in pieces:
+            gradient = torch.empty_like(piece.hidden)
+            for rows, targets in self._chunks(piece):
+                hidden = piece.hidden[rows].detach().requires_grad_()
+                part = loss(self._logprobs(hidden, targets, temperature), targets[2])
+                self._backward(part)
+                assert hidden.grad is not None
+                gradient[rows] = hidden.grad
+                total += part.detach()
+            if piece.hidden.requires_grad:
+                self._backward(piece.hidden, gradient)
+            self.poll()
+        return total
 
     def _backward(self, output: Tensor, gradient: Tensor | None = None) -> None:
         with torch.autocast(self.device.type, enabled=False):
@@ -159,6 +218,14 @@ class Policy:
             torch.autocast(self.device.type, torch.bfloat16, self._autocast, cache_enabled=False),
         ):
             yield
+
+
+def _count_targets(examples: Sequence[Example]) -> int:
+    return sum(len(example.targets) for example in examples)
+
+
+def _weighted_sum(weights: Tensor, logprobs: Tensor, at: Tensor) -> Tensor:
+    return (logprobs * weights[at]).sum()
 
 
 @contextmanager

@@ -58,7 +58,7 @@ def build_trees(
     # Sorting puts each sequence next to the one that it shares the most with.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
-        shared = _shared_length(previous, sequence)
+        shared = shared_length(previous, sequence)
         too_big = len(tree) + len(sequence) - shared > room
         if tree.paths and (too_big or len(tree.paths) == max_sequences):
             yield tree
@@ -71,6 +71,27 @@ def build_trees(
         yield tree
 
 
-def _shared_length(a: Tokens, b: Tokens) -> int:
+def bundle(groups: Sequence[Sequence[Tokens]], token_budget: int) -> Iterator[list[int]]:
+    """The groups' indices, in lots whose trees fit as `build_trees`' do. No group is split."""
+    lot: list[int] = []
+    size = room = 0
+    previous: Tokens = ()
+    ordered = [sorted(group) for group in groups]
+    for index in sorted(range(len(groups)), key=ordered.__getitem__):
+        group = ordered[index]
+        alone = sum(map(len, group)) - sum(map(shared_length, group, group[1:]))
+        added = alone - shared_length(previous, group[0])
+        if lot and size + added > room:
+            yield lot
+            lot = []
+        if not lot:
+            size, added, room = 0, alone, max(token_budget, alone + token_budget // 2)
+        lot.append(index)
+        size, previous = size + added, group[-1]
+    if lot:
+        yield lot
+
+
+def shared_length(a: Tokens, b: Tokens) -> int:
     differences = (at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
     return next(differences, min(len(a), len(b)))

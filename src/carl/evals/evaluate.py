@@ -1,15 +1,18 @@
 """Scoring one model on held-out rows."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import TYPE_CHECKING
 
 from carl.data.encoding import Encoder
 from carl.data.rows import Row
-from carl.engine.types import Completion, Sampling, Tokens
-from carl.evals.scorers import Attempt, Score, Scorer
+from carl.engine.types import Completion, Example, Sampling, Tokens
+from carl.evals.measures import Measure, name_of
+from carl.evals.scorers import LOSS, PREFERENCE, Attempt, Score, score_each
 from carl.evals.user_scorer import describe_failure
 from carl_core import coherence
 
@@ -20,6 +23,7 @@ if TYPE_CHECKING:
 LOSS_SAMPLE_ROWS = 16
 LOSS_SAMPLE_TOKENS = 48
 DOCUMENT_OPENING = 16
+TRIAL_TOKENS = 5
 
 
 @dataclass
@@ -36,6 +40,7 @@ class Result:
     stopped: bool | None = None
     phi: float | None = None
     discontinuity: float | None = None
+    chosen_loss: float | None = None
 
 
 def trace_of(completion: Completion, vocabulary: int) -> coherence.Trace:
@@ -52,43 +57,74 @@ def mean_score(results: Sequence[Result]) -> float | None:
 class Evaluator:
     policy: "Policy"
     encoder: Encoder
-    scorer: Scorer | None
-    """None measures the loss."""
+    measure: Measure
     max_new_tokens: int
 
     @property
     def higher_is_better(self) -> bool:
-        return self.scorer is not None
+        return self.measure != LOSS
+
+    @property
+    def _batch_size(self) -> int:
+        return 64 if self.policy.device.type == "cpu" else 512
 
     def __call__(
         self, rows: Sequence[Row], on_progress: Callable[[int], None] = lambda done: None
     ) -> list[Result]:
         results = [Result(row.id, row.line, answer=row.gold) for row in rows]
-        size = 64 if self.policy.device.type == "cpu" else 512
-        for start in range(0, len(rows), size):
+        for start in range(0, len(rows), self._batch_size):
             on_progress(start)
-            some, theirs = rows[start : start + size], results[start : start + size]
-            scores = self._judge(self.scorer, some, theirs) if self.scorer else self._losses(some)
+            span = slice(start, start + self._batch_size)
+            scores = self._score(rows[span], results[span])
             self.policy.poll()
-            for result, score in zip(theirs, scores, strict=True):
+            for result, score in zip(results[span], scores, strict=True):
                 result.score, result.status = score.value, score.status
-                if score.error and self.scorer:
-                    result.error = describe_failure(score.error, self.scorer.name)
-        if not self.scorer:
-            # Documents may open alike, and equal replies to equal prompts are no collapse.
-            distinct = {self._prompt(row): at for at, row in enumerate(rows)}
-            picked = list(distinct.values())[:LOSS_SAMPLE_ROWS]
+                if score.error:
+                    result.error = describe_failure(score.error, name_of(self.measure))
+        if isinstance(self.measure, str):
+            picked = self._sampled(rows)
             limit = min(self.max_new_tokens, LOSS_SAMPLE_TOKENS)
             self._generate([rows[at] for at in picked], [results[at] for at in picked], limit)
         return results
 
-    def _judge(self, scorer: Scorer, rows: Sequence[Row], results: list[Result]) -> list[Score]:
-        attempts = self._generate(rows, results, self.max_new_tokens)
-        scores = scorer(attempts)
-        if any(score.error for score in scores):
-            # One bad row fails a whole batch, so find out which rows are really at fault.
-            scores = [scorer([attempt])[0] for attempt in attempts]
-        return scores
+    def most_seconds(self, rows: Sequence[Row]) -> float:
+        """How long these rows would take if every reply ran to the limit, from a short trial."""
+        if not isinstance(self.measure, str):
+            some = rows[: self._batch_size]
+            return self._generation_seconds(some, self.max_new_tokens) * len(rows) / len(some)
+        some, began = rows[:LOSS_SAMPLE_ROWS], time.perf_counter()
+        self._score(some, [Result(row.id, row.line) for row in some])
+        scoring = (time.perf_counter() - began) * len(rows) / len(some)
+        return scoring + self._generation_seconds(
+            some, min(self.max_new_tokens, LOSS_SAMPLE_TOKENS)
+        )
+
+    def _generation_seconds(self, rows: Sequence[Row], limit: int) -> float:
+        prompts, trial = [self._prompt(row) for row in rows], min(limit, TRIAL_TOKENS)
+        stamps = [(time.perf_counter(), 0)]
+
+        def watch(completions: list[Completion]) -> None:
+            stamps.append((time.perf_counter(), sum(bool(each.tokens) for each in completions)))
+
+        self.policy.sample(prompts, Sampling(trial), watch)
+        # A step in which no completion began read no prompt.
+        decoding = sum(b - a for (a, before), (b, begun) in pairwise(stamps) if before == begun)
+        return stamps[-1][0] - stamps[0][0] + decoding / max(1, trial - 1) * (limit - trial)
+
+    def _score(self, rows: Sequence[Row], results: list[Result]) -> list[Score]:
+        if not isinstance(self.measure, str):
+            return score_each(self.measure, self._generate(rows, results, self.max_new_tokens))
+        values = self._margins(rows, results) if self.measure == PREFERENCE else self._losses(rows)
+        return [Score(v) if math.isfinite(v) else Score(None, "missing") for v in values]
+
+    def _sampled(self, rows: Sequence[Row]) -> list[int]:
+        """Documents may open alike, and equal replies to equal prompts are no collapse."""
+        distinct: dict[Tokens, int] = {}
+        for at, row in enumerate(rows):
+            distinct.setdefault(self._prompt(row), at)
+            if len(distinct) == LOSS_SAMPLE_ROWS:
+                break
+        return list(distinct.values())
 
     def _prompt(self, row: Row) -> Tokens:
         if row.text is None:
@@ -106,9 +142,19 @@ class Evaluator:
             attempts.append(Attempt(self.encoder.shown(row), result.completion, completion.tokens))
         return attempts
 
-    def _losses(self, rows: Sequence[Row]) -> list[Score]:
+    def _losses(self, rows: Sequence[Row]) -> list[float]:
         """Each row's mean loss on the tokens that training would cover."""
         by_row = [self.encoder.examples(row, self.encoder.chat.context) for row in rows]
-        logprobs = iter(self.policy.logprobs([each for examples in by_row for each in examples]))
-        losses = [-fmean([v for _ in examples for v in next(logprobs)]) for examples in by_row]
-        return [Score(loss) if math.isfinite(loss) else Score(None, "missing") for loss in losses]
+        return [-fmean(logprobs) for logprobs in self._logprobs(by_row)]
+
+    def _margins(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
+        """Each pair's log-odds of its chosen side against its rejected one."""
+        pairs = [self.encoder.pair(row, self.encoder.chat.context) for row in rows]
+        sides = self._logprobs([side for pair in pairs for side in (pair.chosen, pair.rejected)])
+        for result, chosen in zip(results, sides[::2], strict=True):
+            result.chosen_loss = -fmean(chosen)
+        return [sum(a) - sum(b) for a, b in zip(sides[::2], sides[1::2], strict=True)]
+
+    def _logprobs(self, groups: Sequence[Sequence[Example]]) -> list[list[float]]:
+        found = iter(self.policy.logprobs([each for group in groups for each in group]))
+        return [[value for _ in group for value in next(found)] for group in groups]

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
 from carl.data.rows import normalise
+from carl.evals import paired
 from carl.evals.evaluate import Result, mean_score
+from carl.evals.scorers import LIKELIHOODS
 from carl_core.coherence import SIGMA
-from carl_core.comparison import Comparison, compare, luck
+from carl_core.comparison import luck
 
 COLLAPSE_SHARE = 0.95
 COLLAPSE_LEAST_ROWS = 5
 CHANCE = 0.05
+MANY_CUT = 0.2
 NEGLIGIBLE_LOSS_SHARE = 0.001
+WRECKED_LOSS_RISE = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,83 +35,126 @@ class Rules:
 
 def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules) -> dict[str, Any]:
     """The comparison, plus `passed` (shown to be better), `reasons` and `fails_run`."""
-    pairs = [
-        (before.score, after.score)
-        for before, after in zip(baseline, candidate, strict=True)
-        if before.score is not None and after.score is not None
-    ]
-    before, after = _profile(baseline), _profile(candidate)
+    found = _compare(baseline, candidate, rules)
+    before, after = profile(baseline), profile(candidate)
     guessing = _commonest([result.answer for result in candidate if result.answer])[1]
     reasons = []
-    comparison = None
-    if pairs:
-        comparison = compare(
-            *zip(*pairs, strict=True),
-            higher_is_better=rules.higher_is_better,
-            min_gain=rules.min_gain,
-        )
-        reasons += _comparison_reasons(comparison, rules.min_gain) or _hollow_gain_reasons(
-            comparison, guessing, rules
-        )
-    if unscored := len(baseline) - len(pairs):
-        error = next((r.error for r in (*candidate, *baseline) if r.error), "None or NaN")
-        reasons.append(f"{unscored} of {len(baseline)} rows have no score ({error}).")
+    if found["n"]:
+        reasons += _comparison_reasons(found, rules.min_gain) or [
+            *_hollow_gain_reasons(found, guessing, rules),
+            *_hollow_preference_reasons(found, before, after),
+        ]
+    reasons += _unscored_reasons(baseline, candidate, "rows")
     reasons += _coherence_reasons(before, after, rules)
 
     # A model that gave one answer to everything from the start wasn't collapsed by this run.
     harmed = after["collapsed"] and not before["collapsed"]
-    harmed = harmed or comparison is None or comparison.verdict == "worse"
-    return {
-        **(asdict(comparison) if comparison else _NO_COMPARISON),
+    return found | {
         "passed": not reasons,
         "reasons": reasons,
-        "fails_run": harmed if rules.gate is None else rules.gate != "none" and bool(reasons),
-        "no_worse": comparison is not None and comparison.no_worse(_margin(comparison, rules)),
-        "higher_is_better": rules.higher_is_better,
-        "pass_fail": bool(pairs) and {score for pair in pairs for score in pair} <= {0, 1},
+        "fails_run": _fails(rules, reasons, harmed=harmed or _shows_harm(found)),
         "commonest_answer_share": guessing or None,
         "before": before,
         "after": after,
+        "retain": None,
     }
 
 
-_NO_COMPARISON = {each.name: None for each in fields(Comparison)} | {
-    "n": 0,
-    "verdict": "inconclusive",
-}
+def with_retention(
+    gate: dict[str, Any], baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules
+) -> dict[str, Any]:
+    """Add the second set, on which the model must be no worse. `rules` are that set's."""
+    found = _compare(baseline, candidate, rules)
+    reasons = _unscored_reasons(baseline, candidate, "retain rows")
+    if found["n"] and not found["no_worse"]:
+        # Against the margin, `rows_needed` is what it would take to show that it is no worse.
+        again = _compare(baseline, candidate, replace(rules, min_gain=-found["margin"]))
+        needed = again["rows_needed"]
+        reasons.append(
+            "On the retain rows the model is worse: the whole interval is below zero."
+            if found["verdict"] == "worse"
+            else f"On the retain rows the model is not shown to be within {found['margin']:.3g} "
+            "of where it began." + f" It would take about {needed} rows to tell." * bool(needed)
+        )
+    harmed = _shows_harm(found) and not found["no_worse"]
+    return gate | {
+        "passed": gate["passed"] and not reasons,
+        "reasons": gate["reasons"] + reasons,
+        "fails_run": gate["fails_run"] or _fails(rules, reasons, harmed=harmed),
+        "retain": found,
+    }
 
 
-def _margin(comparison: Comparison, rules: Rules) -> float:
-    if rules.margin is not None:
-        return rules.margin
-    return 0.02 if rules.higher_is_better else 0.02 * comparison.baseline
+def _compare(
+    baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules
+) -> dict[str, Any]:
+    return paired.describe(
+        paired.scored_by_both([r.score for r in baseline], [r.score for r in candidate]),
+        higher_is_better=rules.higher_is_better,
+        min_gain=rules.min_gain,
+        margin=rules.margin,
+    )
 
 
-def _comparison_reasons(comparison: Comparison, min_gain: float) -> list[str]:
-    if comparison.verdict == "better":
+def _shows_harm(found: dict[str, Any]) -> bool:
+    return not found["n"] or found["verdict"] == "worse"
+
+
+def _fails(rules: Rules, reasons: list[str], *, harmed: bool) -> bool:
+    return harmed if rules.gate is None else rules.gate != "none" and bool(reasons)
+
+
+def _unscored_reasons(
+    baseline: Sequence[Result], candidate: Sequence[Result], rows: str
+) -> list[str]:
+    both = zip(baseline, candidate, strict=True)
+    unscored = sum(before.score is None or after.score is None for before, after in both)
+    error = next((r.error for r in (*candidate, *baseline) if r.error), "None or NaN")
+    return [f"{unscored} of {len(baseline)} {rows} have no score ({error})."] * bool(unscored)
+
+
+def _comparison_reasons(found: dict[str, Any], min_gain: float) -> list[str]:
+    if found["verdict"] == "better":
         return []
-    if comparison.verdict == "worse":
+    if found["verdict"] == "worse":
         return ["The trained model is worse: the whole interval is below zero."]
-    more = f" It would take about {comparison.rows_needed} held-out rows to tell."
+    more = f" It would take about {found['rows_needed']} held-out rows to tell."
     cause = (
-        f"{comparison.n} rows are too few for a verdict."
-        if comparison.low > min_gain
+        f"{found['n']} rows are too few for a verdict."
+        if found["low"] > min_gain
         else f"The gain is not shown to be above {min_gain:g}."
     )
-    return [cause + more * (comparison.rows_needed is not None)]
+    return [cause + more * (found["rows_needed"] is not None)]
 
 
-def _hollow_gain_reasons(comparison: Comparison, guessing: float, rules: Rules) -> list[str]:
+def _hollow_gain_reasons(found: dict[str, Any], guessing: float, rules: Rules) -> list[str]:
     """A gain can be certain and still mean that nothing was learned."""
     if not rules.higher_is_better:
-        negligible = comparison.gain < NEGLIGIBLE_LOSS_SHARE * comparison.baseline
+        negligible = found["gain"] < NEGLIGIBLE_LOSS_SHARE * found["baseline"]
         return [f"The loss fell by less than {NEGLIGIBLE_LOSS_SHARE:.1%}."] * negligible
-    right = round(comparison.candidate * comparison.n)
-    if rules.checks_answers and 0 < guessing < 1 and luck(right, comparison.n, guessing) > CHANCE:
+    right = round(found["candidate"] * found["n"])
+    if rules.checks_answers and 0 < guessing < 1 and luck(right, found["n"], guessing) > CHANCE:
         return [
-            f"{comparison.candidate:.1%} is not shown to beat always giving the commonest answer "
+            f"{found['candidate']:.1%} is not shown to beat always giving the commonest answer "
             f"({guessing:.1%}): the model may have learned only what an answer looks like."
         ]
+    return []
+
+
+def _hollow_preference_reasons(
+    found: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
+) -> list[str]:
+    """The odds also rise if both sides grow unlikely, and the rejected one faster."""
+    then, now = before["chosen_loss"], after["chosen_loss"]
+    if then is None or now is None:
+        return []
+    if now > max(2 * then, then + WRECKED_LOSS_RISE):
+        return [
+            f"The loss on the chosen replies rose from {then:.2f} to {now:.2f}: the model prefers "
+            "them, but would no longer write them. Raise training.beta, or train less."
+        ]
+    if luck(found["improved"], found["n"], 0.5) > CHANCE:
+        return [f"Only {found['improved']} of {found['n']} pairs moved toward the chosen reply."]
     return []
 
 
@@ -130,11 +177,13 @@ def _coherence_reasons(before: dict[str, Any], after: dict[str, Any], rules: Rul
     return reasons
 
 
-def _profile(results: Sequence[Result]) -> dict[str, Any]:
+def profile(results: Sequence[Result]) -> dict[str, Any]:
     generated = [result for result in results if result.completion is not None]
     text, share = _commonest([result.completion or "" for result in generated])
     statuses = Counter(result.status for result in results)
+    losses = [result.chosen_loss for result in results if result.chosen_loss is not None]
     return {
+        "chosen_loss": fmean(losses) if losses else None,
         "phi": fmean(result.phi or 0 for result in generated),
         "discontinuity": fmean(result.discontinuity or 0 for result in generated),
         "stop_rate": fmean(bool(result.stopped) for result in generated),
@@ -144,6 +193,15 @@ def _profile(results: Sequence[Result]) -> dict[str, Any]:
         "commonest_share": share,
         "collapsed": _collapsed(generated, text, share),
     }
+
+
+def cut_off_warning(profiles: dict[str, dict[str, Any]], scorer: str, limit: int) -> str | None:
+    """`profiles` are keyed by the words that say which model each is of."""
+    cut = {which: 1 - each["stop_rate"] for which, each in profiles.items()}
+    if scorer in ("exact", *LIKELIHOODS) or max(cut.values()) <= MANY_CUT:
+        return None
+    shares = " and ".join(f"{share:.0%} of the replies{which}" for which, share in cut.items())
+    return f"{shares} were cut off at {limit} tokens, which can change their scores."
 
 
 def _commonest(texts: Sequence[str]) -> tuple[str, float]:

@@ -3,29 +3,67 @@
 import re
 from fractions import Fraction
 
-_DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_DECIMAL = r"(?:\d{1,3}(?:,\d\d){0,5}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
     rf"""(?:(?<![\w)])(?P<minus>-)[$€£]?)?
     (?<![\d.])(?:(?P<whole>\d+)[ ](?=\d+/\d))?
     (?P<top>{_DECIMAL})(?P<exponent>[eE][-+]?\d{{1,3}}(?!\d))?
-    (?:/(?P<bottom>{_DECIMAL}))?""",
+    (?:/(?P<bottom>{_DECIMAL}))?
+    (?:[ ](?P<scale>{"|".join(_SCALES)})\b)?""",
     re.VERBOSE,
 )
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\s*\{\s*(-?[\d.,]+)\s*\}\s*\{\s*([\d.,]+)\s*\}")
+_TIMES = r"(?:[x*\N{MULTIPLICATION SIGN}]|\\times|\\cdot)"
+# Other ways to spell a number, as the way that `_NUMBER` reads.
+_SPELLINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"\N{MINUS SIGN}|(?<![\w)])\N{EN DASH}(?=[$\d])", "-"),
+        (r"\\\$", "$"),
+        (r"(?<=\d)(?:\{,\}|,\\!|\\,|[\u00a0\u2009\u202f]| (?=0))(?=\d{3}(?!\d))", ","),
+        (r"\\[dt]?frac\s?(\d)(\d)", r"\\frac{\1}{\2}"),
+        (r"(-?)\\[dt]?frac\s*\{\s*(-?[\d.,]+)\s*\}\s*\{\s*([\d.,]+)\s*\}", r" \1\2/\3"),
+        (rf"(?<=\d) ?{_TIMES} ?10\^\{{?([-+]?\d{{1,3}})\}}?", r"e\1"),
+        # The power of a unit, as in cm^2, is no number of its own.
+        (r"(?<=[A-Za-z}])\^\{?[23]\}?", ""),
+    )
+]
 _BOXED = re.compile(r"\\boxed\s*\{((?:[^{}]|\{[^{}]*\})*+)")
 # From the surer way of marking an answer to the less sure. "1. " opens a list, not an answer.
 _MARKED = (
     re.compile(r"(?<!#)####[ \t]*(?!\d+\. +\w)([-$€£]*[\d.][^\n]*)"),
-    re.compile(r"\banswer\**\s*(?:is\b|:|=)[ \t:*]*+(?:\s++(?!\d+[.)] ))?([^\n]*)", re.IGNORECASE),
+    re.compile(r"<answer>\s*([^<]*)", re.IGNORECASE),
+    re.compile(
+        r"\banswer\**\s*(?:is\b(?! not\b)|:|=)[ \t:*]*+(?:\s++(?!\d+[.)] ))?([^\n]*)", re.IGNORECASE
+    ),
 )
-_OPERATION = re.compile(r"\s*(?:[-+*/x\N{MULTIPLICATION SIGN}÷]|\\times)\s*[$€£]?\d")
+_OPERATION = re.compile(rf"\s*(?:[-+/÷]|{_TIMES})\s*[$€£]?\d")
+_SENTENCE_END = re.compile(r"[.!?]\s|\n")
+_CLAUSE_END = re.compile(r"[,;]\s| (?:so|which|leaving|giving|for a total) ")
+# Ordinals, digits in a name such as mp3, and remarks in brackets.
+_ASIDE = re.compile(r"\b\d+(?:st|nd|rd|th)\b|\b[A-Za-z]{2,}\d+\b|(?<!\\)\([^()]*\)")
+_BOLD = re.compile(r"\*\*([^*]+)\*\*")
+_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
+_WORDS = {
+    word: value
+    for value, word in enumerate(f"{_UNITS} fifteen sixteen seventeen eighteen nineteen".split())
+} | {
+    word: 10 * value
+    for value, word in enumerate(
+        ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2
+    )
+}
+_WORD = "|".join([*_WORDS, "hundred", *_SCALES])
+_IN_WORDS = re.compile(rf"\b(?:{_WORD})(?:(?:[ -]|(?<=[dn]) and )(?:{_WORD}))*\b", re.IGNORECASE)
 _LONGEST = 100
 
 
 def final_number(text: str) -> Fraction | None:
-    """The last marked answer, or else the last number."""
-    text = text.replace("\N{MINUS SIGN}", "-").replace("{,}", ",").replace("\\$", "$")
-    text = _LATEX_FRACTION.sub(r" \1/\2", text)
+    """The last marked answer; or else what the last sentence with a number in it arrives at."""
+    # A model's thinking is not its answer.
+    text = text.rpartition("</think>")[2]
+    for pattern, replacement in _SPELLINGS:
+        text = pattern.sub(replacement, text)
     if boxes := _BOXED.findall(text):
         result = boxes[-1].rpartition("=")[2]
         numbers = list(_NUMBER.finditer(result))
@@ -33,16 +71,39 @@ def final_number(text: str) -> Fraction | None:
         return None if symbolic else _value(numbers[0])
     for pattern in _MARKED:
         for marked in reversed(pattern.findall(text)):
-            # "The answer is 3 + 4 = 7. Check: ..." means 7, and so does "3 + 4, which is 7".
-            result = re.split(r"\.\s", marked)[0].rpartition("=")[2]
-            if numbers := list(_NUMBER.finditer(result)):
-                return _value(numbers[-1 if _OPERATION.match(result, numbers[0].end()) else 0])
-    numbers = list(_NUMBER.finditer(text))
-    return _value(numbers[-1]) if numbers else None
+            sentence = _SENTENCE_END.split(marked)[0]
+            if _NUMBER.search(result := sentence.rpartition("=")[2]):
+                return _leading(result)
+            if words := _IN_WORDS.match(sentence):
+                return _spelt_out(words[0])
+    for sentence in reversed(_SENTENCE_END.split(text)):
+        if _NUMBER.search(sentence):
+            return _conclusion(sentence)
+    words_found = _IN_WORDS.findall(text)
+    # "No one knows" holds no number.
+    vague = words_found == ["one"] and len(text.split()) > 1
+    return _spelt_out(words_found[-1]) if words_found and not vague else None
 
 
 def is_number(text: str) -> bool:
     return _NUMBER.fullmatch(text.strip().lstrip("$€£")) is not None
+
+
+def _leading(text: str) -> Fraction | None:
+    """Both "7 apples in 2 bags" and "3 + 4, which is 7" mean 7."""
+    numbers = list(_NUMBER.finditer(text))
+    return _value(numbers[-1 if _OPERATION.match(text, numbers[0].end()) else 0])
+
+
+def _conclusion(sentence: str) -> Fraction | None:
+    if _NUMBER.search(plain := _ASIDE.sub(" ", sentence)):
+        sentence = plain
+    clause = [part for part in _CLAUSE_END.split(sentence) if _NUMBER.search(part)][-1]
+    stressed = [part for part in _BOLD.findall(clause) if is_number(part)]
+    _, equals, result = clause.rpartition("=")
+    if equals and _NUMBER.search(result):
+        return _leading(result)
+    return _value(list(_NUMBER.finditer(stressed[-1] if stressed else clause))[-1])
 
 
 def _value(number: re.Match[str]) -> Fraction | None:
@@ -51,5 +112,19 @@ def _value(number: re.Match[str]) -> Fraction | None:
     top = Fraction(number["top"].replace(",", "") + (number["exponent"] or ""))
     if not (bottom := Fraction((number["bottom"] or "1").replace(",", ""))):
         return None
-    size = int(number["whole"] or 0) + top / bottom
+    size = (int(number["whole"] or 0) + top / bottom) * _SCALES.get(number["scale"], 1)
     return -size if number["minus"] else size
+
+
+def _spelt_out(phrase: str) -> Fraction | None:
+    if len(phrase) > _LONGEST:
+        return None
+    total = group = 0
+    for word in re.split("[ -]", phrase.lower()):
+        if word == "hundred":
+            group = (group or 1) * 100
+        elif word in _SCALES:
+            total, group = total + (group or 1) * _SCALES[word], 0
+        else:
+            group += _WORDS.get(word, 0)
+    return Fraction(total + group)

@@ -10,8 +10,9 @@ from typing import Any, Literal, Protocol
 from carl.data.rows import Row, normalise
 from carl.evals.numbers import final_number
 
-LOSS = "loss"
-"""Measured on the gold reply's tokens rather than on generated text, so it is not a `Scorer`."""
+LOSS, PREFERENCE = "loss", "preference"
+LIKELIHOODS = (LOSS, PREFERENCE)
+"""These are measured on the model rather than on its text, so neither is a `Scorer`."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,14 @@ class Scorer(Protocol):
         """The highest possible score, where that is known."""
 
     def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]: ...
+
+
+def score_each(scorer: Scorer, attempts: Sequence[Attempt]) -> list[Score]:
+    """One bad row fails a whole batch, so this finds out which rows are really at fault."""
+    scores = scorer(attempts) if attempts else []
+    if any(score.error for score in scores):
+        return [scorer([attempt])[0] for attempt in attempts]
+    return scores
 
 
 class UnusableGold(ValueError):
@@ -124,7 +133,12 @@ class BuiltIn:
 
     @classmethod
     def named(cls, name: str, pattern: str | None = None) -> "BuiltIn":
-        return cls(name, partial(_regex, pattern=pattern) if name == "regex" else CHECKS[name])
+        captures = name == "regex" and pattern is not None
+        return cls(name, partial(_regex, pattern=pattern) if captures else CHECKS[name])
+
+    @property
+    def needs_answer(self) -> bool:
+        return self._score(Attempt(Row(0), "")).error is not None
 
     def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]:
         return [self._score(attempt) for attempt in attempts]

@@ -6,6 +6,7 @@ import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -73,6 +74,10 @@ class UserScorer:
                 raise ValueError(
                     f"it returned {len(values)} scores for {len(attempts)} completions"
                 )
+        except SystemExit as leaving:
+            return [Score(None, "error", RuntimeError(f"it called exit({leaving.code})"))] * len(
+                attempts
+            )
         except Exception as error:  # noqa: BLE001 - the user's code; every caller reports the error
             return [Score(None, "error", error)] * len(attempts)
         return [Score(v) if math.isfinite(v) else Score(None, "missing") for v in values]
@@ -110,7 +115,11 @@ class UserScorer:
         if not any(each.kind is each.VAR_KEYWORD for each in self._parameters.values()):
             offered = {name: value for name, value in offered.items() if name in self._parameters}
         returned = self._function(**offered)
-        return asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        if not inspect.iscoroutine(returned):
+            return returned
+        # In a thread of its own, since the caller's may already run a loop, as a notebook's does.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(asyncio.run, returned).result()
 
 
 def _run_file(file: Path, scorer: str) -> ModuleType:

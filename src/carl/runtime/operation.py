@@ -48,6 +48,8 @@ class About:
     flag: str | None = None
     metavar: str | None = None
     positional: bool = False
+    piped: bool = False
+    """On the command line, `-` stands for what is on stdin."""
 
 
 Device = Annotated[str | None, About("auto, cpu, mps, cuda or cuda:N.", metavar="DEVICE")]

@@ -50,6 +50,12 @@ def hand_over(run: Run, spawn: Callable[[], int]) -> None:
 
 def check_resumable(run: Run) -> None:
     record = run.read()
+    if record["method"] == EVALUATION:
+        raise InputError(
+            "carl.usage.invalid",
+            f"Run {run.id} is an evaluation, which can't be resumed.",
+            "Start it again with `carl eval run`.",
+        )
     handed_to_us = record["status"] == "running" and record["process"]["pid"] == os.getpid()
     if handed_to_us or record["status"] in RESUMABLE:
         return

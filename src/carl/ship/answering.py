@@ -1,1 +1,127 @@
-infer = None
+"""`carl infer`: one answer, token by token, in the format that the model was taught."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+from carl.data.encoding import Encoder
+from carl.data.rows import BadRow, Row
+from carl.engine.types import Completion, Sampling, Tokens
+from carl.evals.evaluate import trace_of
+from carl.runtime.extras import require_extra
+from carl.runtime.models import find_model, started_from
+from carl.runtime.operation import About, Context, Device, Effect, Event, operation
+from carl.runtime.settings import setting
+from carl_core.coherence import phi_of
+from carl_core.errors import InputError
+
+if TYPE_CHECKING:
+    from carl.engine.chat import Chat
+
+
+def _effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+    source = find_model(context.cwd, arguments["model"], context.warn_of)
+    return {"read", "network"} if source.is_remote else {"read"}
+
+
+@operation(_effects)
+def infer(
+    context: Context,
+    model: Annotated[
+        str, About("A run, the folder of an adapter or a model, or a Hub id.", positional=True)
+    ],
+    prompt: Annotated[
+        str, About("What to ask. `-` reads it from stdin.", positional=True, piped=True)
+    ],
+    phi: Annotated[bool, About("Colour each token by how sure the model was.")] = False,
+    before: Annotated[bool, About("Ask the model that the run started from.")] = False,
+    system_prompt: Annotated[
+        str | None, About("By default, the run's. '' is none.", metavar="TEXT")
+    ] = None,
+    raw: Annotated[bool, About("Continue the text as a document, with no chat format.")] = False,
+    max_new_tokens: Annotated[int, About("The longest reply.", metavar="N")] = 512,
+    temperature: Annotated[float, About("0 always takes the likeliest token.")] = 0,
+    seed: Annotated[int, About("For a temperature above 0.")] = 0,
+    device: Device = None,
+) -> dict[str, Any]:
+    source = find_model(context.cwd, model, context.warn_of)
+    for wrong, message, hint in (
+        (not prompt.strip(), "The prompt is empty.", 'Try carl infer last "a question".'),
+        (max_new_tokens < 1, "--max-new-tokens must be at least 1.", "Try 256."),
+        (not 0 <= temperature < math.inf, "--temperature must be 0 or more.", "Try 0.7."),
+        (before and not source.run, "--before needs a run.", "Give the id of one."),
+    ):
+        if wrong:
+            raise InputError("carl.usage.invalid", message, hint)
+    require_extra("train")
+    from carl.engine.opening import open_chat, open_policy, resolved
+
+    source = resolved(started_from(source.run) if before and source.run else source)
+    chat = open_chat(source)
+    system_prompt = source.system_prompt if system_prompt is None else system_prompt
+    asked = _tokens(Encoder(chat, system_prompt), prompt, raw=raw)
+    policy = open_policy(source, chat, setting("device", context.cwd, device))
+    stream = _Stream(chat, policy.vocabulary, context)
+    sampling = Sampling(max_new_tokens, temperature, seed)
+    (completion,) = policy.sample([asked], sampling, lambda found: stream.take(found[0]))
+    stream.take(completion, final=True)
+    trace = trace_of(completion, policy.vocabulary)
+    return {
+        "model": source.name,
+        "completion": chat.text(completion.tokens),
+        "stopped": completion.stopped,
+        "phi": trace.phi,
+        "discontinuity": trace.discontinuity,
+        "tokens": stream.tokens,
+    }
+
+
+def _tokens(encoder: Encoder, prompt: str, *, raw: bool) -> Tokens:
+    chat = encoder.chat
+    try:
+        prompt.encode()
+        if raw:
+            tokens = chat.opening(prompt)
+        else:
+            tokens = encoder.prompt(Row(0, [{"role": "user", "content": prompt}]))
+    except (BadRow, UnicodeError) as fault:
+        raise InputError(
+            "carl.usage.invalid",
+            f"The model can't be given {fault}."
+            if isinstance(fault, BadRow)
+            else "Not UTF-8 text.",
+            "Check the prompt, or try --system-prompt ''.",
+        ) from fault
+    if len(tokens) >= chat.context:
+        raise InputError(
+            "carl.usage.invalid",
+            f"The prompt is {len(tokens)} tokens, and the model takes fewer than {chat.context}.",
+            "Shorten it.",
+        )
+    return tokens
+
+
+class _Stream:
+    """Emits each token once its text is whole. Together they spell the completion."""
+
+    def __init__(self, chat: "Chat", vocabulary: int, context: Context) -> None:
+        self._chat, self._vocabulary, self._context = chat, vocabulary, context
+        self._said = self._sent = 0
+        self.tokens: list[dict[str, Any]] = []
+
+    def take(self, completion: Completion, *, final: bool = False) -> None:
+        text = self._chat.text(completion.tokens)
+        # A character may be split over several tokens.
+        if text.endswith("\N{REPLACEMENT CHARACTER}") and not final:
+            return
+        for at in range(len(self.tokens), len(completion.tokens)):
+            token = {
+                "text": text[self._said :] if at == len(completion.tokens) - 1 else "",
+                "phi": phi_of(completion.entropies[at], self._vocabulary),
+                "probability": math.exp(completion.logprobs[at]),
+            }
+            self.tokens.append(token)
+        fresh = self.tokens[self._sent :]
+        self._said, self._sent = len(text), len(self.tokens)
+        if piece := "".join(token["text"] for token in fresh):
+            self._context.emit(Event("token", piece, {"phi": min(t["phi"] for t in fresh)}))

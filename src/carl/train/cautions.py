@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from carl.evals.measures import doubt_about_gold
+from carl.evals.scorers import BuiltIn
 from carl.train.plan import Plan
 from carl.train.schema import Config
-from carl_core.comparison import MIN_ROWS
+from carl_core.comparison import MARGIN, MIN_ROWS, compare
 
 
 def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
@@ -31,6 +33,21 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
                 "It is saved with the result."
             ),
         )
+    elif (given.preprocessing.chat_template, plan.config.preprocessing.chat_template) == (
+        "auto",
+        "plain",
+    ):
+        yield (
+            "carl.model.untrained_tokens",
+            (
+                "This model was never taught the token that ends a turn in its chat template, and "
+                "LoRA can't teach it. So a plain 'User: ... Assistant:' template is used, and "
+                "saved with the result. `preprocessing.chat_template: model` insists on its own."
+            ),
+        )
+    yield from (("carl.eval.gold_fails", doubt) for doubt in _doubts(plan))
+    if hopeless := _retain_is_too_small(plan):
+        yield "carl.eval.few_rows", hopeless
     for stage in plan.stages:
         if stage.warmup >= plan.steps(stage):
             yield (
@@ -42,6 +59,30 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             )
     for what in _unused(given, plan):
         yield "carl.config.unused", f"Not used: {what}."
+
+
+def _doubts(plan: Plan) -> Iterator[str]:
+    found = [plan.exams[name].doubt() for name in ("test", "retain") if name in plan.exams]
+    for stage in plan.stages:
+        # A user's own reward is tried on gold replies when its stage is built, in whole groups.
+        for name in stage.rewards or [] if stage.method == "grpo" else []:
+            if isinstance(scorer := plan.scorers[name], BuiltIn):
+                found.append(doubt_about_gold(plan.rows(stage), plan.encoder, scorer))
+    yield from dict.fromkeys(filter(None, found))
+
+
+def _retain_is_too_small(plan: Plan) -> str | None:
+    """Whether even a model that hasn't changed could not be shown to be no worse."""
+    exam, margin = plan.exams.get("retain"), plan.retain_margin
+    if not exam or not isinstance(exam.measure, BuiltIn):
+        return None
+    margin, same = MARGIN if margin is None else margin, [1] * len(exam.rows)
+    if compare(same, same).no_worse(margin):
+        return None
+    return (
+        f"With {len(same)} retain rows, even unchanged answers can't be shown to be within "
+        f"{margin:g} of the starting model's. Add rows, or raise eval.retain.margin."
+    )
 
 
 def _unused(given: Config, plan: Plan) -> Iterator[str]:
@@ -57,7 +98,11 @@ def _unused(given: Config, plan: Plan) -> Iterator[str]:
         yield from (
             f"training.{key}, since there is no GRPO stage" for key in is_set if is_set[key]
         )
+    if training.beta and all(stage.method != "dpo" for stage in plan.stages):
+        yield "training.beta, since there is no DPO stage (GRPO's KL weight is training.kl)"
+    if all(stage.data for stage in plan.stages):
+        yield "the training rows of data.train, since every stage has data of its own"
     if given.data.dev and "dev" not in plan.sets:
         yield "data.dev, since training.eval_every is not set"
-    if given.eval.pattern and "regex" not in plan.scorers:
+    if given.eval.pattern and "regex" not in plan.config.scorer_names():
         yield "eval.pattern, since no scorer or reward is regex"

@@ -8,13 +8,14 @@ from typing import Any, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
+from carl.data.sources import locate
 from carl.evals.user_scorer import split_reference
 from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
 from carl.train.schema import Config, Controls
 from carl_core.errors import InputError, nearest
 
-FILE_KEYS = (("data", "train"), ("data", "eval"), ("data", "dev"), ("eval", "retain"))
-FOLDER_OR_HUB_KEYS = (("model", "base"), ("model", "start_adapter"))
+SHORTHANDS = {"coherence": "kind", "retain": "data"}
+"""Blocks that may be written as the value of one of their keys."""
 HOW_TO_GIVE = {
     "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs a ready-made example.",
     "data.train": "Pass --data, or set it in carl.yaml.",
@@ -88,7 +89,7 @@ def _apply(document: Document, key: str, value: Any, flag: str) -> None:
         path = (*path, slot)
         inner = holder[slot] if isinstance(holder, list) else holder.get(slot)
         if not isinstance(inner, dict | list):
-            inner = holder[slot] = {"kind": inner} if part == "coherence" and inner else {}
+            inner = holder[slot] = {SHORTHANDS[part]: inner} if part in SHORTHANDS and inner else {}
             document.origins[path] = flag
         holder = inner
     slot = _slot(holder, last, flag)
@@ -123,18 +124,31 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         reference = split_reference(name) if isinstance(name, str) else None
         return f"{absolute(reference[0])}:{reference[1]}" if reference else name
 
-    blocks = {name: block for name, block in values.items() if isinstance(block, dict)}
-    for name, key in FILE_KEYS + FOLDER_OR_HUB_KEYS:
-        path = blocks.get(name, {}).get(key)
-        if not (isinstance(path, str) and path):
-            continue
-        if (name, key) in FILE_KEYS or path[0] in "./~" or absolute(path).is_dir():
-            blocks[name][key] = str(absolute(path))
-    stages = blocks.get("training", {}).get("stages")
-    for block in [*blocks.values(), *(stages if isinstance(stages, list) else [])]:
-        for key in ("rewards", "scorer"):
-            if isinstance(block, dict) and key in block:
-                block[key] = scorer(block[key])
+    def model(name: Any) -> Any:
+        local = name and isinstance(name, str) and (name[0] in "./~" or absolute(name).is_dir())
+        return str(absolute(name)) if local else name
+
+    def data(name: Any) -> Any:
+        return locate(name, folder) if name and isinstance(name, str) else name
+
+    def inside(block: Any, key: str) -> Any:
+        return block.get(key) if isinstance(block, dict) else None
+
+    training, evaluation = values.get("training"), values.get("eval")
+    stages = inside(training, "stages")
+    anchors: list[tuple[Any, dict[str, Any]]] = [
+        (values.get("model"), {"base": model, "start_adapter": model}),
+        (values.get("data"), {"train": data, "eval": data, "dev": data}),
+        (evaluation, {"scorer": scorer, "retain": data}),
+        (inside(evaluation, "retain"), {"scorer": scorer, "data": data}),
+        (training, {"rewards": scorer}),
+    ]
+    for stage in stages if isinstance(stages, list) else []:
+        anchors.append((stage, {"rewards": scorer, "data": data}))
+    for block, keys in anchors:
+        for key, anchor in keys.items():
+            if inside(block, key) is not None:
+                block[key] = anchor(block[key])
 
 
 def _where(document: Document, path: KeyPath) -> str:
@@ -182,7 +196,7 @@ def _valid_keys(path: KeyPath) -> str:
 
 
 def _suggest(path: KeyPath) -> str:
-    word = {"lr": "learning_rate", "r": "rank", "beta": "kl"}.get(str(path[-1]), str(path[-1]))
+    word = {"lr": "learning_rate", "r": "rank"}.get(str(path[-1]), str(path[-1]))
     elsewhere = sorted((key for key in _keys() if key[-1] == word), key=len)
     if elsewhere and word not in _siblings(path):
         return f"Did you mean '{'.'.join(elsewhere[0])}'?"
@@ -193,8 +207,6 @@ def _refuse_unsupported(config: Config, document: Document) -> None:
     """Reserved names. Accepting one and doing something else would be worse than refusing."""
     training = config.training
     refusals: list[tuple[KeyPath, bool, str]] = [
-        (("model", "quantize"), config.model.quantize is not None, "Remove it."),
-        (("eval", "retain"), config.eval.retain is not None, "Remove it."),
         (("training", "backend"), training.backend != "native", "Use native."),
     ]
     blocks: list[tuple[KeyPath, Any]] = [(("training",), training)]
@@ -203,7 +215,6 @@ def _refuse_unsupported(config: Config, document: Document) -> None:
     ]
     for path, block in blocks:
         refusals += [
-            ((*path, "method"), block.method == "dpo", "Use sft, grpo or cascade."),
             ((*path, "coherence"), block.coherence.kind == "eml", "Use static or phase_adaptive."),
         ]
     for path, refused, hint in refusals:

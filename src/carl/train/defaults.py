@@ -5,36 +5,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from carl.data.rows import Row
-from carl.evals.numbers import is_number
-from carl.evals.scorers import LOSS
+from carl.evals.scorers import LIKELIHOODS
 from carl.train.config import invalid
 from carl.train.schema import Config, Controls, Stage
 
-LABEL_WORDS = 5
-BATCH_SIZES = {"sft": 8, "grpo": 4}
-LORA_RATES = {"sft": 2e-4, "grpo": 5e-5}
-FULL_RATES = {"sft": 2e-5, "grpo": 1e-6}
+BATCH_SIZES = {"sft": 8, "dpo": 8, "grpo": 4}
+LORA_RATES = {"sft": 2e-4, "dpo": 5e-5, "grpo": 5e-5}
+FULL_RATES = {"sft": 2e-5, "dpo": 1e-6, "grpo": 1e-6}
 # An epoch of so few rows is a few dozen steps, and at the usual rate they teach next to nothing.
 FEW_ROWS, FEW_ROWS_RATE = 500, 1e-3
 CLIP_FOR_REUSED_SAMPLES = 0.2
-OPEN_ENDED_TOKENS = 256
-MOST_NEW_TOKENS = 1024
-
-
-def scorer_for(rows: Sequence[Row]) -> str | None:
-    """`numeric` for numbers, `exact` for short labels, `loss` for free text."""
-    golds = [row.gold for row in rows if row.gold is not None]
-    if not golds:
-        return LOSS if rows[0].text is not None else None
-    if sum(map(is_number, golds)) >= 0.95 * len(golds):
-        return "numeric"
-    short = sum(0 < len(gold.split()) <= LABEL_WORDS and len(gold) <= 60 for gold in golds)
-    return "exact" if short >= 0.95 * len(golds) else LOSS
+DPO_BETA = 0.1
 
 
 def method_for(config: Config, rows: Sequence[Row]) -> Any:
     if config.training.method or config.training.stages:
         return config.training.method or "cascade"
+    if any(row.chosen for row in rows):
+        return "dpo"
     replies = any(row.reply is not None or row.text is not None for row in rows)
     if not replies and not (config.training.rewards or config.eval.scorer):
         raise invalid(
@@ -44,14 +32,14 @@ def method_for(config: Config, rows: Sequence[Row]) -> Any:
     return "sft" if replies else "grpo"
 
 
-def stages_of(config: Config) -> list[Stage]:
+def stages_of(config: Config, *, pairs: bool = False) -> list[Stage]:
     """Each stage with the keys of `training` beneath its own."""
     training = config.training
     shared = {name: getattr(training, name) for name in Controls.model_fields}
     if training.method != "cascade":
         return [Stage(method=training.method, **shared)]  # type: ignore[arg-type]
     stages = []
-    for stage in training.stages or [Stage(method="sft"), Stage(method="grpo")]:
+    for stage in training.stages or [Stage(method="sft"), Stage(method="dpo" if pairs else "grpo")]:
         own = {name: getattr(stage, name) for name in stage.model_fields_set}
         length = {"steps": None, "epochs": None} if stage.steps or stage.epochs else {}
         weights = {"reward_weights": None} if stage.rewards else {}
@@ -60,7 +48,7 @@ def stages_of(config: Config) -> list[Stage]:
 
 
 def fill_rewards(stage: Stage, scorer: str | None) -> None:
-    if not stage.rewards and scorer in (None, LOSS):
+    if not stage.rewards and scorer in (None, *LIKELIHOODS):
         raise invalid(
             "GRPO needs a reward, and these rows have no short answers to check against.",
             "Set training.rewards to a scorer or to file.py:function, or use --method sft.",
@@ -80,6 +68,8 @@ def fill_controls(stage: Stage, rows: int, *, lora: bool) -> None:
         stage.learning_rate = (LORA_RATES if lora else FULL_RATES)[stage.method]
         if lora and stage.method == "sft" and rows < FEW_ROWS:
             stage.learning_rate = FEW_ROWS_RATE
+    if stage.method == "dpo":
+        stage.beta = stage.beta or DPO_BETA
     if not stage.steps and not stage.epochs:
         stage.epochs = 1
     if (stage.keep_best or stage.early_stopping) and not stage.eval_every:
@@ -93,11 +83,3 @@ def steps_of(stage: Stage, rows: int) -> int:
     # Rounded first, so that 0.1 of 30 batches is 3 steps and not 4.
     batches = round((stage.epochs or 1) * math.ceil(rows / stage.batch_size), 6)
     return stage.steps or max(1, math.ceil(batches))
-
-
-def new_tokens_for(reply_lengths: Sequence[int]) -> int:
-    """Room for nearly every gold reply."""
-    if not reply_lengths:
-        return OPEN_ENDED_TOKENS
-    nearly_longest = sorted(reply_lengths)[math.ceil(0.99 * len(reply_lengths)) - 1]
-    return min(MOST_NEW_TOKENS, math.ceil(nearly_longest * 1.25) + 4)

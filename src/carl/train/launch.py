@@ -2,24 +2,22 @@
 
 import subprocess
 import sys
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from carl.runtime import registry
+from carl.runtime.journal import RESULT_KEYS, Journal
 from carl.runtime.operation import Context, Event
-from carl.runtime.runs import Run, now
+from carl.runtime.runs import CONFIG, SURFACE, Run, now
 from carl.train import provenance
 from carl.train.cautions import cautions
 from carl.train.config import dump_config
-from carl.train.journal import Journal
 from carl.train.plan import Plan, make_plan
 from carl.train.schema import Config
-from carl_core.errors import CarlError, Interrupted, as_carl_error
+from carl_core.errors import CarlError, Interrupted
 from carl_core.files import write_json, write_text
 
-CONFIG = "config.yaml"
 OUTPUT = "output.log"
-RESULT_KEYS = ("run_id", "status", "run_dir", "adapter_dir", "gate", "warnings")
 NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
 
 
@@ -30,7 +28,10 @@ def plan_for(config: Config, context: Context) -> Plan:
     return plan
 
 
-def dry_run(plan: Plan) -> dict[str, Any]:
+def dry_run(plan: Plan, context: Context, device: str | None) -> dict[str, Any]:
+    """With no device, the weights are not loaded and nothing is estimated."""
+    from carl.train.estimate import estimate
+
     return dict.fromkeys(RESULT_KEYS) | {
         "status": "dry_run",
         "warnings": plan.warnings,
@@ -38,6 +39,7 @@ def dry_run(plan: Plan) -> dict[str, Any]:
         "config": plan.config.model_dump(mode="json"),
         "data": plan.describe_data(),
         "total_steps": plan.total_steps,
+        "estimate": estimate(plan, device, context) if device else None,
     }
 
 
@@ -45,9 +47,10 @@ def summary(plan: Plan) -> list[str]:
     """The choices that matter most, many of which the user may have left to us."""
     config = plan.config
     weights = f"LoRA rank {config.model.lora.rank}" if config.model.lora else "all weights"
+    weights += ", 4-bit base" * bool(config.model.quantize)
     lines = [
         f"Model: {config.model.base}, {weights}",
-        "Rows: " + ", ".join(f"{len(rows.rows)} {name}" for name, rows in plan.sets.items()),
+        "Rows: " + ", ".join(f"{len(rows.rows)} {_role(name)}" for name, rows in plan.sets.items()),
     ]
     lines[-1] += f"; up to {config.preprocessing.max_length} tokens"
     columns = plan.sets["train"].columns
@@ -55,16 +58,23 @@ def summary(plan: Plan) -> list[str]:
     for stage in plan.stages:
         line = f"{stage.method.upper()}: {plan.steps(stage)} steps, batch size {stage.batch_size}"
         line += f", learning rate {stage.learning_rate:g}"
+        if stage.method == "dpo":
+            line += f", beta {stage.beta:g}"
         if stage.method == "grpo":
             rewards = " + ".join(plan.scorers[name].name for name in stage.rewards or [])
             line += f", groups of {stage.group_size}, reward {rewards}"
             line += f", up to {stage.max_new_tokens} new tokens"
         lines.append(line)
     if "test" in plan.sets:
-        scorer = str(config.eval.scorer)
-        name = plan.scorers[scorer].name if scorer in plan.scorers else scorer
+        name = plan.exams["test"].scorer_name
         lines.append(f"Eval: scorer {name}, gate {config.eval.gate or 'not set'}")
+    if "retain" in plan.sets:
+        lines[-1] += f"; retain rows by {plan.exams['retain'].scorer_name}"
     return lines
+
+
+def _role(name: str) -> str:
+    return f"for {name}" if name.startswith("stage") else name
 
 
 def create(plan: Plan, context: Context) -> Journal:
@@ -72,7 +82,7 @@ def create(plan: Plan, context: Context) -> Journal:
 
     def fill(run: Run) -> None:
         write_text(run.path / CONFIG, dump_config(plan.config))
-        write_json(run.path / provenance.SURFACE, surface)
+        write_json(run.path / SURFACE, surface)
 
     config = plan.config
     run = registry.create(
@@ -92,9 +102,7 @@ def create(plan: Plan, context: Context) -> Journal:
 
 
 def reopen(run: Run, plan: Plan, context: Context) -> Journal:
-    changed = provenance.check_unchanged(
-        provenance.read(run), provenance.describe(plan, context.cwd)
-    )
+    changed = provenance.check_unchanged(run.surface(), provenance.describe(plan, context.cwd))
     registry.claim(run)
     write_text(run.path / CONFIG, dump_config(plan.config))
     journal = Journal(run, context)
@@ -104,7 +112,7 @@ def reopen(run: Run, plan: Plan, context: Context) -> Journal:
 
 
 def in_foreground(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
-    def work() -> None:
+    with journal.recording_failure(partial(_add_next_step, journal.run)):
         from carl.train import pipeline
 
         ending = pipeline.carry_out(plan, journal, device)
@@ -112,8 +120,7 @@ def in_foreground(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
         journal.run.log(Event("info", f"Finished: {ending['status']}{verdict}."))
         journal.run.update(**ending, finished_at=now())
         pipeline.tidy(journal)
-
-    return _recording_failure(journal.run, work)
+    return journal.run.read()
 
 
 def in_background(journal: Journal, device: str, context: Context) -> dict[str, Any]:
@@ -132,29 +139,14 @@ def in_background(journal: Journal, device: str, context: Context) -> dict[str, 
                 start_new_session=True,
             ).pid
 
-    return _recording_failure(run, lambda: registry.hand_over(run, spawn))
-
-
-def _recording_failure(run: Run, work: Callable[[], None]) -> dict[str, Any]:
-    try:
-        work()
-    except BaseException as cause:
-        error = _with_next_step(as_carl_error(cause), run)
-        status = "interrupted" if isinstance(error, Interrupted) else "failed"
-        run.log(Event("error", error.message, error.to_dict()))
-        run.update(status=status, failure=error.to_dict(), finished_at=now())
-        record = run.read()
-        error.context = {key: record[key] for key in RESULT_KEYS}
-        if error is cause:
-            raise
-        raise error from cause
+    with journal.recording_failure(partial(_add_next_step, run)):
+        registry.hand_over(run, spawn)
     return run.read()
 
 
-def _with_next_step(error: CarlError, run: Run) -> CarlError:
+def _add_next_step(run: Run, error: CarlError) -> None:
     resume = f"`carl train --resume {run.id}`"
     if isinstance(error, Interrupted):
         error.message, error.hint = f"Run {run.id} was interrupted.", f"Continue it with {resume}."
     elif error.exit_code == 1 and error.code not in NO_USE_RESUMING:
         error.hint = f"{error.hint or ''} To continue the run: {resume}.".lstrip()
-    return error

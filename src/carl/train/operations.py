@@ -10,7 +10,7 @@ from carl.evals.user_scorer import split_reference
 from carl.runtime import registry
 from carl.runtime.operation import About, Context, Device, Effect, operation
 from carl.runtime.project import CONFIG_NAME, find_project
-from carl.runtime.runs import Run
+from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
 from carl.train import launch
 from carl.train.config import Override, load_config, parse_set
@@ -34,8 +34,7 @@ def _effects_of(config: Config, *, dry_run: bool = False) -> set[Effect]:
     effects: set[Effect] = {"read"} if dry_run else {"read", "write", "train"}
     if any(map(split_reference, config.scorer_names())):
         effects.add("exec")
-    sources = filter(None, (config.model.base, config.model.start_adapter))
-    if not all(Path(source).is_absolute() for source in sources):
+    if not all(Path(source).is_absolute() for source in config.sources()):
         effects.add("network")
     return effects
 
@@ -51,23 +50,28 @@ def train(
         str | None, About("A config file. By default, the project's carl.yaml.", metavar="FILE")
     ] = None,
     model: Annotated[str | None, About("A Hub id or a folder.", metavar="MODEL")] = None,
-    data: Annotated[str | None, About("The training rows.", metavar="FILE")] = None,
-    method: Annotated[str | None, About("sft, grpo or cascade.", metavar="METHOD")] = None,
+    data: Annotated[
+        str | None, About("The training rows: a file, a folder or a Hub dataset.", metavar="DATA")
+    ] = None,
+    method: Annotated[str | None, About("sft, dpo, grpo or cascade.", metavar="METHOD")] = None,
     columns: Annotated[
         str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
     ] = None,
     settings: Settings = (),
     resume: Annotated[str | None, About("Continue a stopped run.", metavar="RUN")] = None,
-    dry_run: Annotated[bool, About("Check the config and data, and show the plan.")] = False,
+    dry_run: Annotated[bool, About("Show the plan, and time a real step. Save nothing.")] = False,
+    no_estimate: Annotated[bool, About("With --dry-run: don't load the weights.")] = False,
     detach: Annotated[bool, About("Train in the background, and return at once.")] = False,
     device: Device = None,
 ) -> dict[str, Any]:
     flags = {"config": config, "model": model, "data": data, "method": method, "columns": columns}
+    if no_estimate and not dry_run:
+        raise InputError("carl.usage.invalid", "--no-estimate needs --dry-run.", "Pass both.")
     given, run = _configure(context, flags | {"settings": settings, "resume": resume})
     device = setting("device", context.cwd, device)
     plan = launch.plan_for(given, context)
     if dry_run:
-        return launch.dry_run(plan)
+        return launch.dry_run(plan, context, None if no_estimate else device)
     journal = launch.reopen(run, plan, context) if run else launch.create(plan, context)
     if detach:
         return launch.in_background(journal, device, context)
@@ -124,9 +128,13 @@ def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, 
             f"{refused[0]} can't be used with --resume: a run keeps the config that it began with.",
             f"Only {', '.join(SAFE_ON_RESUME)} may be set. For anything else, start a new run.",
         )
-    run = registry.find(context.cwd, arguments["resume"], context.warn_of)
+    run = registry.find(context.cwd, arguments["resume"], context.warn_of, trained=True)
     registry.check_resumable(run)
-    return load_config(run.path / launch.CONFIG, overrides, context.cwd), run
+    config = load_config(run.path / CONFIG, overrides, context.cwd)
+    if config.preprocessing.chat_template == "auto":
+        # Its config is from before this key, when the model's own template was always used.
+        config.preprocessing.chat_template = "model"
+    return config, run
 
 
 def _config_file(context: Context, given: str | None) -> Path | None:

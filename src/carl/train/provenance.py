@@ -1,6 +1,5 @@
 """training_surface_record.json: what it takes to do a run again, and to tell what has changed."""
 
-import json
 import platform
 import shutil
 import subprocess
@@ -9,18 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from carl.evals.user_scorer import split_reference
-from carl.runtime.runs import FORMAT, Run
+from carl.runtime.runs import FORMAT
 from carl.train.plan import Plan
 from carl_core import __version__
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
 
-SURFACE = "training_surface_record.json"
 PACKAGES = ("torch", "transformers", "peft", "tokenizers", "safetensors")
 
 
 def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
-    references = filter(None, map(split_reference, plan.scorers))
+    references = filter(None, map(split_reference, plan.config.scorer_names()))
     return {
         "format": FORMAT,
         "seeds": {
@@ -28,7 +26,7 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
             "stages": [stage.seed for stage in plan.stages],
         },
         "data": plan.describe_data(),
-        "code": {str(file): hash_file(file) for file, _ in references},
+        "code": {str(file): hash_file(file) for file, _ in references if file.is_file()},
         "model_files": _model_files(plan),
         "git": _git(cwd),
         "packages": {"carl-workbench": __version__} | {p: metadata.version(p) for p in PACKAGES},
@@ -36,11 +34,6 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
         "platform": platform.platform(),
         "engine": None,
     }
-
-
-def read(run: Run) -> dict[str, Any]:
-    surface: dict[str, Any] = json.loads((run.path / SURFACE).read_text(encoding="utf-8"))
-    return surface
 
 
 def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

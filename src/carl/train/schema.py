@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-from carl.evals.scorers import CHECKS, LOSS
+from carl.evals.scorers import CHECKS, LIKELIHOODS
 from carl.evals.user_scorer import split_reference
 
 DEFAULT_PATIENCE = 3
@@ -49,6 +49,11 @@ def _patience(value: Any) -> Any:
     return words.get(value.lower(), value) if isinstance(value, str) else value
 
 
+def _four_bit(value: Any) -> Any:
+    words = dict.fromkeys(("4", "4-bit", "nf4", "true"), "4bit") | {"false": None, "none": None}
+    return words.get(value.lower(), value) if isinstance(value, str) else value
+
+
 def _targets(value: Any) -> Any:
     return None if value == "all-linear" else _listed(value)
 
@@ -57,6 +62,8 @@ Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 ProperShare = Annotated[float, Field(gt=0, lt=1)]
 Reward = Annotated[str, _scorer_among(*CHECKS)]
+ScorerName = Annotated[str, _scorer_among(*CHECKS, *LIKELIHOODS)]
+Pattern = Annotated[str, AfterValidator(_compiles)]
 
 
 class Block(BaseModel):
@@ -75,8 +82,14 @@ class Model(Block):
     revision: Text | None = None
     start_adapter: Text | None = None
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    quantize: Text | None = None
+    quantize: Annotated[Literal["4bit"] | None, BeforeValidator(_four_bit)] = None
     lora: Lora | None = Field(default_factory=Lora)
+
+    @model_validator(mode="after")
+    def _packed_weights_are_frozen(self) -> Self:
+        if self.quantize and not self.lora:
+            raise ValueError("has quantize with lora: null, but 4-bit weights can't be trained")
+        return self
 
 
 class Columns(Block):
@@ -111,6 +124,7 @@ class Preprocessing(Block):
     max_length: Annotated[int, Field(ge=2)] | None = None
     overlong: Literal["drop", "truncate"] = "drop"
     dedup: Literal["exact", "none"] = "exact"
+    chat_template: Literal["auto", "model", "plain"] = "auto"
 
 
 class Coherence(Block):
@@ -154,6 +168,8 @@ class Controls(Block):
     early_stopping: Annotated[PositiveInt | None, BeforeValidator(_patience)] = None
     seed: NonNegativeInt = 0
 
+    beta: PositiveFloat | None = None
+
     group_size: Annotated[int, Field(ge=2)] = 8
     max_new_tokens: PositiveInt | None = None
     temperature: PositiveFloat = 1.0
@@ -176,6 +192,8 @@ class Controls(Block):
 
 class Stage(Controls):
     method: Literal["sft", "dpo", "grpo"]
+    data: Text | None = None
+    columns: Columns | None = None
 
 
 class Training(Controls):
@@ -186,13 +204,28 @@ class Training(Controls):
     token_budget: Annotated[int, Field(ge=16)] | None = None
 
 
+class Retain(Block):
+    data: Text
+    columns: Columns | None = None
+    scorer: ScorerName | None = None
+    pattern: Pattern | None = None
+    system_prompt: str | None = None
+    margin: NonNegativeFloat | None = None
+    max_new_tokens: PositiveInt | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"data": value} if isinstance(value, str) else value
+
+
 class Eval(Block):
-    scorer: Annotated[str, _scorer_among(*CHECKS, LOSS)] | None = None
+    scorer: ScorerName | None = None
     gate: Literal["none", "metric", "crystallization"] | None = None
     min_gain: NonNegativeFloat = 0
     margin: NonNegativeFloat | None = None
-    retain: Text | None = None
-    pattern: Annotated[str, AfterValidator(_compiles)] | None = None
+    retain: Retain | None = None
+    pattern: Pattern | None = None
     max_new_tokens: PositiveInt | None = None
     discontinuity: tuple[Share, Share] = (0.3, 0.7)
 
@@ -222,4 +255,14 @@ class Config(Block):
     def scorer_names(self) -> list[str]:
         blocks = [self.training, *(self.training.stages or [])]
         names = [*(name for block in blocks for name in block.rewards or []), self.eval.scorer]
+        names += [self.eval.retain.scorer] if self.eval.retain else []
         return list(dict.fromkeys(filter(None, names)))
+
+    def sources(self) -> list[str]:
+        """Every model and dataset that it names."""
+        named = [self.model.base, self.model.start_adapter]
+        named += [self.data.train, self.data.eval, self.data.dev]
+        named += [
+            block.data for block in [*(self.training.stages or []), self.eval.retain] if block
+        ]
+        return [name for name in named if name]

@@ -11,10 +11,11 @@ from pydantic import TypeAdapter
 
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
-from carl.evals.evaluate import Evaluator, mean_score
+from carl.evals.evaluate import mean_score
+from carl.runtime.journal import Journal
 from carl.train import schedule
-from carl.train.journal import Journal
-from carl.train.methods import METHODS, Method, Outcome, Step
+from carl.train.methods import METHODS
+from carl.train.methods.step import Method, Outcome, Step
 from carl.train.plan import Plan
 from carl.train.progress import Progress, StageProgress
 from carl.train.schema import Stage
@@ -27,14 +28,15 @@ HISTORY = "train_history.jsonl"
 GRADIENTS = "gradient_history.jsonl"
 VALIDATIONS = "validation_history.jsonl"
 BEST = "best"
+SHOWN = ("loss", "margin", "accuracy", "reward", "phi")
 SAVE_SECONDS = 60
 SAVE_SPACING = 20
 """Without `save_every`, saves are at least this many times their own duration apart."""
 
 
 class Trainer:
-    def __init__(self, plan: Plan, policy: Policy, evaluator: Evaluator, journal: Journal) -> None:
-        self._plan, self._policy, self._evaluate, self._journal = plan, policy, evaluator, journal
+    def __init__(self, plan: Plan, policy: Policy, journal: Journal) -> None:
+        self._plan, self._policy, self._journal = plan, policy, journal
         self._folder = journal.run.path
         self._learner = Learner(policy)
         self._methods = [METHODS[s.method](plan, s, policy, self._learner) for s in plan.stages]
@@ -116,7 +118,7 @@ class Trainer:
         assert stage.batch_size
         progress, current = self.progress, self.progress.current
         began, computed = time.perf_counter(), self._policy.path.tokens_computed
-        rows = self._plan.sets["train"].rows
+        rows = self._plan.rows(stage)
         seed = derive_seed(stage.seed, "order", index)
         batch = schedule.batch_indices(len(rows), stage.batch_size, current.step, seed)
         rate = schedule.learning_rate(stage, current.step, self._plan.steps(stage))
@@ -156,7 +158,7 @@ class Trainer:
         left = self._plan.steps(stage) - self.progress.current.step
         left += sum(map(self._plan.steps, later))
         seconds_left = round(left * median(self._durations))
-        shown = {key: line[key] for key in ("loss", "reward", "phi") if line.get(key) is not None}
+        shown = {key: line[key] for key in SHOWN if line.get(key) is not None}
         self._journal.run.update(step=line["step"])
         self._journal.say(
             "step",
@@ -183,14 +185,15 @@ class Trainer:
             return
         if current.step % stage.eval_every and current.step < steps and not current.stopped_by:
             return
-        results = self._evaluate(self._plan.sets["dev"].rows)
+        evaluator = self._plan.exams["dev"].evaluator(self._policy)
+        results = evaluator(self._plan.exams["dev"].rows)
         if (score := mean_score(results)) is None:
             raise CarlError(
                 "carl.eval.no_scores",
                 f"No dev row got a score ({results[0].error or 'None or NaN'}).",
                 "Check eval.scorer.",
             )
-        signed = score if self._evaluate.higher_is_better else -score
+        signed = score if evaluator.higher_is_better else -score
         is_best = current.validation.observe(progress.step, signed)
         if is_best and stage.keep_best:
             self._learner.snapshot(BEST)

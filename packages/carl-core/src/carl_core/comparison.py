@@ -9,6 +9,7 @@ from typing import Literal
 from carl_core.errors import InputError
 
 CONFIDENCE = 0.95
+MARGIN = 0.02
 MIN_ROWS = 10
 """With fewer rows, the verdict is always `inconclusive`."""
 
@@ -58,6 +59,21 @@ def compare(
         verdict = "worse"
     needed = _rows_needed(n, gain - min_gain, high - low) if verdict == "inconclusive" else None
     return Comparison(n, fmean(baseline), fmean(candidate), gain, low, high, verdict, needed)
+
+
+def estimate_mean(scores: Sequence[float]) -> tuple[float, float, float]:
+    """One model's mean score, and its 95% interval: Agresti and Coull's, for pass/fail scores."""
+    if not set(scores) <= {0, 1}:
+        return fmean(scores), *_continuous_interval(scores)
+    n = len(scores) + _Z**2
+    centre = (sum(scores) + _Z**2 / 2) / n
+    reach = _Z * math.sqrt(centre * (1 - centre) / n)
+    return fmean(scores), max(0.0, centre - reach), min(1.0, centre + reach)
+
+
+def default_margin(baseline: float, *, higher_is_better: bool) -> float:
+    """How much worse still counts as no worse: 2 points, or 2% of a loss."""
+    return MARGIN if higher_is_better else MARGIN * abs(baseline)
 
 
 def luck(right: int, n: int, rate: float) -> float:

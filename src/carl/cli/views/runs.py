@@ -9,28 +9,66 @@ from rich.text import Text
 from carl.cli import wording
 from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings, word
 
+MEANS_OFF = ("lora", "max_grad_norm", "trap_patience")
+"""Config keys whose null is not the same as leaving them out."""
+
 
 def _trained(result: dict[str, Any], arguments: Arguments) -> Parts:
     if result["status"] == "copied":
         yield text(f"Copied {', '.join(result['files'])}. To train on them:")
         yield text(f"  cd {shlex.quote(result['folder'])} && carl train")
     elif result["status"] == "dry_run":
-        yield from map(text, result["summary"])
-        yield from warnings(result)
-        yield text("Nothing was trained. With --json, this includes the whole resolved config.")
+        yield from _dry_run(result)
     else:
         yield text("")
-        yield from _run(result, arguments)
+        yield from show_run(result, arguments)
 
 
-def _run(run: dict[str, Any], arguments: Arguments) -> Parts:
-    progress = f" at step {run['step']} of {run['total_steps']}"
+def _dry_run(result: dict[str, Any]) -> Parts:
+    import yaml
+
+    config = _without_nulls(result["config"])
+    yield text(
+        yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None), "dim"
+    )
+    yield from map(text, result["summary"])
+    if estimate := result["estimate"]:
+        steps = ", ".join(
+            f"{stage['step_seconds']:.2g} s a step of {stage['method'].upper()}"
+            for stage in estimate["stages"]
+        )
+        yield text(f"Time: about {wording.duration(estimate['train_seconds'])} to train ({steps})")
+        if estimate["eval_seconds"]:
+            yield text(f"      and up to {wording.duration(estimate['eval_seconds'])} to evaluate")
+        device, held = estimate["engine"]["device"], estimate["peak_device_bytes"]
+        memory = f"Memory: {estimate['peak_memory_bytes'] / 1e9:.1f} GB on the longest rows"
+        yield text(memory + (f", and {held / 1e9:.1f} GB on {device}" if held else f" ({device})"))
+    yield from warnings(result)
+    yield text("This was a dry run: nothing was saved.")
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_without_nulls, value))
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: item if key == "columns" else _without_nulls(item)
+        for key, item in value.items()
+        if item is not None or key in MEANS_OFF
+    }
+
+
+def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
+    progress = f" at step {run['step']} of {run['total_steps']}" * bool(run["total_steps"])
     finished = run["status"] in ("completed", "gate_failed")
     took = f" in {run['seconds']:.0f} s" if finished and "seconds" in run else progress
     yield field("Run", f"{run['run_id']} ({run['name']}), ", word(run["status"]), took)
     yield field("Model", f"{run['model']}, {run['method']}")
     if run["gate"]:
         yield from _gate(run["gate"])
+    if run.get("evaluation"):
+        yield from _evaluation(run["evaluation"])
     for label, key in (("Adapter", "adapter_dir"), ("Weights", "model_dir"), ("Folder", "run_dir")):
         if run[key]:
             yield field(label, run[key])
@@ -39,31 +77,50 @@ def _run(run: dict[str, Any], arguments: Arguments) -> Parts:
     if run["failure"]:
         yield field("Cause", run["failure"]["message"])
         yield field("Next", run["failure"]["hint"] or "")
-    elif run["status"] == "killed":
+    elif run["status"] == "killed" and run["total_steps"]:
         yield field("Next", f"Continue it with `carl train --resume {run['run_id']}`.")
     elif run["status"] == "running":
         yield field("Next", f"Watch it with `carl run logs {run['run_id']} --follow`.")
+
+
+def _evaluation(found: dict[str, Any]) -> Parts:
+    mean, low, high = (wording.score(found, key) for key in ("mean", "low", "high"))
+    rows = f"by {found['scorer']}, over {found['n'] - found['errors']} rows"
+    yield field("Score", text(mean, "bold"), f" (95% interval {low} to {high}) {rows}")
+    counts = {"with no answer found": found["unparsed"], "with no score": found["errors"]}
+    faults = "".join(f", {count} {what}" for what, count in counts.items() if count)
+    yield field("Replies", f"{found['stop_rate']:.0%} end in time, phi {found['phi']:.2f}{faults}")
 
 
 def _gate(gate: dict[str, Any]) -> Parts:
     table = Table("", "before", "after", box=None, padding=(0, 2, 0, 0), header_style="dim")
     for column in table.columns[1:]:
         column.justify = "right"
-    if gate["n"]:
-        measure = f"accuracy ({gate['scorer']})" if gate["pass_fail"] else gate["scorer"]
-        scores = (wording.score(gate, key) for key in ("baseline", "candidate"))
-        table.add_row(text(f"Held-out {measure}, {gate['n']} rows"), *scores, style="bold")
+    retain = gate.get("retain")
+    for label, found in (("Held-out", gate), ("Retained", retain)):
+        if found and found["n"]:
+            measure = f"accuracy ({found['scorer']})" if found["pass_fail"] else found["scorer"]
+            measure += " (log-odds of chosen)" * (measure == "preference")
+            scores = (wording.score(found, key) for key in ("baseline", "candidate"))
+            table.add_row(text(f"{label} {measure}, {found['n']} rows"), *scores, style="bold")
     for label, key, form in (
+        ("Loss on the chosen replies", "chosen_loss", ".3f"),
         ("Replies that end in time", "stop_rate", ".0%"),
         ("Coherence (phi)", "phi", ".2f"),
         ("Discontinuity", "discontinuity", ".2f"),
         ("No answer found", "unparsed", "d"),
         ("Scorer errors", "errors", "d"),
     ):
-        if form != "d" or gate["before"][key] or gate["after"][key]:
-            table.add_row(label, *(format(gate[when][key], form) for when in ("before", "after")))
+        values = [gate[when].get(key) for when in ("before", "after")]
+        if None not in values and (form != "d" or any(values)):
+            table.add_row(label, *(format(value, form) for value in values))
     yield from (text(""), table, text(""))
     yield field("Gain", wording.gain(gate))
+    if gate["scorer"] == "preference":
+        yield field("", f"{gate['improved']} of {gate['n']} pairs moved toward the chosen reply.")
+    if retain:
+        kept = "no worse" if retain["no_worse"] else "not shown to be no worse"
+        yield field("Retained", f"{wording.gain(retain)}: {kept}")
     outcome = "passed" if gate["passed"] else "failed" if gate["fails_run"] else "was not passed"
     yield field("Verdict", word(gate["verdict"]), f"; the gate {outcome}")
     for reason in gate["reasons"]:
@@ -87,12 +144,14 @@ def _runs(runs: list[dict[str, Any]], arguments: Arguments) -> Parts:
         if gate and gate["n"]:
             scores = f"{wording.score(gate, 'baseline')} -> {wording.score(gate, 'candidate')} "
             outcome = text(scores) + word(gate["verdict"])
+        elif found := run.get("evaluation"):
+            outcome = text(f"{wording.score(found, 'mean')} for {run['model']}")
         table.add_row(
             text(run["run_id"]),
             text(run["name"]),
             word(run["status"]),
             wording.local_time(run["created_at"]),
-            f"{run['step']}/{run['total_steps']}",
+            f"{run['step']}/{run['total_steps']}" if run["total_steps"] else text(run["method"]),
             outcome,
         )
     yield table
@@ -108,7 +167,7 @@ VIEWS: dict[str, View] = {
     "demo": _trained,
     "train": _trained,
     "run.list": _runs,
-    "run.show": _run,
+    "run.show": show_run,
     "run.logs": _log,
-    "run.stop": _run,
+    "run.stop": show_run,
 }

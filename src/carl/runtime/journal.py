@@ -1,9 +1,14 @@
 """What a run says as it goes. It reaches both the run's folder and whoever is watching."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from carl.runtime.operation import Context, Event
-from carl.runtime.runs import Run
+from carl.runtime.runs import Run, now
+from carl_core.errors import CarlError, Interrupted, as_carl_error
+
+RESULT_KEYS = ("run_id", "status", "run_dir", "adapter_dir", "gate", "warnings")
 
 
 class Journal:
@@ -26,6 +31,25 @@ class Journal:
     def warn_once(self, code: str, message: str) -> None:
         if all(warning["code"] != code for warning in self._warnings):
             self.warn(code, message)
+
+    @contextmanager
+    def recording_failure(
+        self, advise: Callable[[CarlError], None] = lambda error: None
+    ) -> Iterator[None]:
+        """Whatever goes wrong inside ends the run. `advise` may add to the error's hint."""
+        try:
+            yield
+        except BaseException as cause:
+            error = as_carl_error(cause)
+            advise(error)
+            status = "interrupted" if isinstance(error, Interrupted) else "failed"
+            self.run.log(Event("error", error.message, error.to_dict()))
+            self.run.update(status=status, failure=error.to_dict(), finished_at=now())
+            record = self.run.read()
+            error.context = {key: record[key] for key in RESULT_KEYS}
+            if error is cause:
+                raise
+            raise error from cause
 
     def stop_requested(self) -> bool:
         return self._context.stop_requested or self.run.stop_requested()

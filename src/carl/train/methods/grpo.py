@@ -1,6 +1,6 @@
-"""One step of each method.
+"""GRPO, which learns from rewards for its own samples.
 
-GRPO here departs from the paper. The advantage is not divided by the group's deviation, which
+It departs from the paper. The advantage is not divided by the group's deviation, which
 would inflate noise in nearly tied groups. The loss is divided by the step's tokens rather than
 by each completion's, which would favour long wrong answers. There is no KL term or clipping
 unless asked for: samples are used once, by the policy that drew them.
@@ -9,7 +9,7 @@ unless asked for: samples are used once, by the policy that drew them.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any, Protocol
+from typing import Any
 
 from carl.data.rows import Row
 from carl.engine import losses
@@ -20,6 +20,7 @@ from carl.evals.evaluate import trace_of
 from carl.evals.scorers import Attempt
 from carl.train.coherence_reward import CoherenceReward
 from carl.train.health import Health
+from carl.train.methods.step import REFERENCE, Outcome, Step
 from carl.train.plan import Plan
 from carl.train.progress import StageProgress
 from carl.train.rewards import Rewards, advantages, is_tied
@@ -27,50 +28,6 @@ from carl.train.schema import Stage
 from carl_core.coherence import Trace, diversity
 
 GOLD_ROWS = 4
-REFERENCE = "reference"
-
-
-@dataclass(frozen=True)
-class Step:
-    number: int
-    rows: Sequence[Row]
-    seed: int
-    update: Callable[[], None]
-    """Applies the gradient. Until it is called, the step can be abandoned and leaves no trace."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    metrics: dict[str, Any]
-    plain_tokens: int
-    """How many tokens would go through the model if nothing were shared or skipped."""
-    sample: dict[str, Any] | None = None
-    warning: tuple[str, str] | None = None
-    trapped: bool = False
-
-
-class Method(Protocol):
-    def begin(self) -> None: ...
-
-    def step(self, step: Step, progress: StageProgress) -> Outcome: ...
-
-
-class Sft:
-    def __init__(self, plan: Plan, stage: Stage, policy: Policy, learner: Learner) -> None:
-        self._plan, self._policy, self._learner = plan, policy, learner
-
-    def begin(self) -> None:
-        pass
-
-    def step(self, step: Step, progress: StageProgress) -> Outcome:
-        limit = self._plan.config.preprocessing.max_length
-        examples = [each for row in step.rows for each in self._plan.encoder.examples(row, limit)]
-        with self._learner.dropout(step.seed):
-            metrics = losses.sft(self._policy, examples)
-        step.update()
-        trained = sum(len(example.targets) for example in examples)
-        plain_tokens = sum(example.targets[-1] for example in examples)
-        return Outcome(metrics | {"trained_tokens": trained}, plain_tokens)
 
 
 @dataclass(frozen=True)
@@ -92,7 +49,7 @@ class Grpo:
         self._rewards = Rewards(scorers, stage.reward_weights)
         self._best = self._rewards.best if stage.best_reward is None else stage.best_reward
         # Before any training, so that a broken reward fails at once, even in a later stage.
-        self._gold_rewards = self._reward_gold(plan.sets["train"].rows)
+        self._gold_rewards = self._reward_gold(plan.rows(stage))
 
     def begin(self) -> None:
         if self._stage.kl:
@@ -138,10 +95,10 @@ class Grpo:
         """What right answers earn, which is the clue to a user's reward's highest value."""
         # In whole groups, as the reward is always given them.
         attempts = [
-            Attempt(self._encoder.shown(row), row.reply, self._encoder.chat.reply(row.reply))
+            Attempt(self._encoder.shown(row), reply, self._encoder.chat.reply(reply))
             for row in rows[:GOLD_ROWS]
+            if (reply := row.taught.reply) and self._best is None
             for _ in range(self._stage.group_size)
-            if row.reply and self._best is None
         ]
         totals = self._rewards(attempts, 0)[0] if attempts else []
         return [total for total in totals if total is not None]
@@ -209,6 +166,3 @@ def _measure(groups: Sequence[Group]) -> dict[str, Any]:
         "completion_tokens": fmean(len(each.tokens) for each in completions),
         "stop_rate": fmean(each.stopped for each in completions),
     }
-
-
-METHODS: dict[str, Callable[[Plan, Stage, Policy, Learner], Method]] = {"sft": Sft, "grpo": Grpo}

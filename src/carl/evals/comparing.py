@@ -1,0 +1,145 @@
+"""Two sets of stored scores, paired by their rows' ids."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from carl.data.readers import Record, read_records
+from carl.evals import paired
+from carl.evals.scorers import LOSS
+from carl.runtime import registry
+from carl.runtime.operation import Context, Event
+from carl.runtime.runs import BASELINE, CANDIDATE, RECORD, Run
+from carl_core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    scores: dict[str, float | None]
+    scorer: str | None = None
+    """Known only for a run."""
+    max_new_tokens: int | None = None
+
+
+def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
+    first = _find(baseline, context)
+    if candidate is not None:
+        return _read(first), _read(_find(candidate, context))
+    if not isinstance(first, Run) or not (first.path / BASELINE).exists():
+        raise InputError(
+            "carl.usage.invalid",
+            f"There is nothing to compare {baseline} with.",
+            "Give two runs or files, or one training run that was evaluated.",
+        )
+    return _of_run(first, BASELINE), _of_run(first, CANDIDATE)
+
+
+def compare(
+    before: Side,
+    after: Side,
+    context: Context,
+    *,
+    min_gain: float,
+    margin: float | None,
+    lower_is_better: bool,
+    common: bool,
+) -> dict[str, Any]:
+    if before.scorer and after.scorer and before.scorer != after.scorer:
+        raise InputError(
+            "carl.eval.unpaired",
+            f"{before.name} was scored by {before.scorer}, and {after.name} by {after.scorer}.",
+            f"Score both in one way: `carl eval run {after.name} --like {before.name}`.",
+        )
+    if len(limits := {before.max_new_tokens, after.max_new_tokens} - {None}) > 1:
+        message = f"Replies were cut at different lengths: {' and '.join(map(str, limits))} tokens."
+        context.emit(Event("warning", message, {"code": "carl.eval.cut_off"}))
+    ids = list(before.scores | after.scores)
+    scores = [[side.scores.get(name) for name in ids] for side in (before, after)]
+    pairs = paired.scored_by_both(*scores)
+    # Rows seldom go missing at random, so leaving them out is the user's decision.
+    if not pairs or (len(pairs) < len(ids) and not common):
+        stray = next(name for name, *both in zip(ids, *scores, strict=True) if None in both)
+        raise InputError(
+            "carl.eval.unpaired",
+            f"{len(ids) - len(pairs)} of {len(ids)} rows, such as '{stray}', don't have a score in "
+            f"both {before.name} and {after.name}.",
+            "Score both on the same rows, as `carl eval run MODEL --like RUN` does."
+            + f" Or pass --common to compare the other {len(pairs)}." * bool(pairs),
+        )
+    scorer = before.scorer or after.scorer
+    higher = not lower_is_better and scorer != LOSS
+    return paired.describe(pairs, higher_is_better=higher, min_gain=min_gain, margin=margin) | {
+        "scorer": scorer,
+        "left_out": len(ids) - len(pairs),
+        "names": [before.name, after.name],
+    }
+
+
+def _find(reference: str, context: Context) -> Run | Path:
+    path = (context.cwd / Path(reference).expanduser()).resolve()
+    if (path / RECORD).is_file():
+        return Run(path)
+    if path.is_file() or not re.fullmatch("last|[0-9a-f]*", reference):
+        return path
+    return registry.find(context.cwd, reference, context.warn_of)
+
+
+def _read(found: Run | Path) -> Side:
+    if isinstance(found, Run):
+        return _of_run(found, CANDIDATE)
+    # A file of scores says nothing of their direction, but the run that holds it does.
+    if found.name in (BASELINE, CANDIDATE) and (found.parent / RECORD).is_file():
+        return _of_run(Run(found.parent), found.name)
+    return Side(found.name, _scores(found))
+
+
+def _of_run(run: Run, file: str) -> Side:
+    record = run.read()
+    if not (result := record["gate"] or record.get("evaluation")):
+        raise InputError(
+            "carl.eval.no_scores",
+            f"Run {run.id} has no held-out scores. Its status is {record['status']}.",
+            f"Score it with `carl eval run {run.id} --data FILE`, and compare that run.",
+        )
+    name = f"{run.id} (before training)" if file == BASELINE else run.id
+    limit = run.config()["eval"]["max_new_tokens"]
+    return Side(name, _scores(run.path / file), result["scorer"], limit)
+
+
+def _scores(path: Path) -> dict[str, float | None]:
+    scores: dict[str, float | None] = {}
+    for record in read_records(str(path)):
+        where = f"{path}, line {record.line}"
+        if not isinstance(record, Record):
+            raise _unreadable(f"{where}: {record.reason}.")
+        values = {key.strip().casefold(): value for key, value in record.value.items()}
+        if values.get("id") in (None, "") or "score" not in values:
+            raise _unreadable(f"{where} has no `id`, or no `score`.")
+        if (name := str(values["id"])) in scores:
+            raise _unreadable(f"{where}: the id '{name}' is there twice.")
+        scores[name] = _number(values["score"], where)
+    if not scores:
+        raise _unreadable(f"{path} has no rows.")
+    return scores
+
+
+def _number(value: Any, where: str) -> float | None:
+    if value is None or value == "":
+        return None
+    try:
+        number = float({"true": 1, "false": 0}.get(str(value).lower(), value))
+    except (TypeError, ValueError, OverflowError) as error:
+        raise _unreadable(f"{where}: the score {str(value)[:40]!r} is not a number.") from error
+    if not math.isfinite(number):
+        raise InputError(
+            "carl.eval.not_finite", f"{where}: the score is {value}.", "Give it a finite score."
+        )
+    return number
+
+
+def _unreadable(message: str) -> InputError:
+    hint = 'Give one line for each row, like {"id": "q17", "score": 1}.'
+    return InputError("carl.data.unreadable", message, hint)

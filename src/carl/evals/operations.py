@@ -1,0 +1,174 @@
+"""`carl eval run`, `score` and `compare`."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from carl.data.shapes import parse_columns
+from carl.data.sources import is_remote, locate
+from carl.evals import comparing, score_files, standalone
+from carl.evals.scorers import CHECKS, LIKELIHOODS
+from carl.evals.user_scorer import load_scorer, split_reference
+from carl.runtime import registry
+from carl.runtime.models import find_model, started_from
+from carl.runtime.operation import About, Context, Device, Effect, operation
+from carl.runtime.settings import setting
+from carl_core.errors import InputError, nearest
+
+Pattern = Annotated[str | None, About("For the regex scorer.", metavar="REGEX")]
+Columns = Annotated[
+    str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
+]
+
+
+def _usage(message: str, hint: str) -> InputError:
+    return InputError("carl.usage.invalid", message, hint)
+
+
+def _scorer(name: str, pattern: str | None, cwd: Path) -> str:
+    """Checked, and with its file's path made absolute."""
+    if pattern is not None:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise _usage(f"--pattern is not a regular expression: {error}.", "Mend it.") from error
+        if name != "regex":
+            raise _usage(f"The scorer {name} takes no --pattern.", "Pass --scorer regex.")
+    if reference := split_reference(name):
+        return f"{(cwd / reference[0].expanduser()).resolve()}:{reference[1]}"
+    if name not in (known := [*CHECKS, *LIKELIHOODS]):
+        close = nearest(name, known)
+        raise _usage(
+            f"There is no scorer '{name}'." + f" Did you mean '{close}'?" * bool(close),
+            f"The scorers are {', '.join(known)} and file.py:function.",
+        )
+    return name
+
+
+def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
+    source = find_model(context.cwd, given["model"], context.warn_of)
+    if given["before"]:
+        if not source.run:
+            raise _usage("--before needs a run.", "Give the id of the run in place of the model.")
+        source = started_from(source.run)
+    like = source.run
+    if given["like"]:
+        like = registry.find(context.cwd, given["like"], context.warn_of, trained=True)
+    if given["data"] is None and like is None:
+        raise _usage(
+            "There are no rows to score the model on.",
+            "Pass --data FILE, or --like RUN for the test rows of a run.",
+        )
+    if (limit := given["max_new_tokens"]) is not None and limit < 1:
+        raise _usage("--max-new-tokens must be at least 1.", "Try --max-new-tokens 256.")
+    pattern = given["pattern"]
+    scorer = given["scorer"] or ("regex" if pattern else None)
+    return standalone.Request(
+        source,
+        like,
+        data=None if given["data"] is None else locate(given["data"], context.cwd),
+        columns=None if given["columns"] is None else parse_columns(given["columns"]),
+        scorer=_scorer(scorer, pattern, context.cwd) if scorer else None,
+        pattern=pattern,
+        system_prompt=given["system_prompt"],
+        max_new_tokens=limit,
+    ).completed()
+
+
+def _run_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+    request = _request(context, arguments)
+    effects: set[Effect] = {"read", "write"}
+    if request.source.is_remote or is_remote(str(request.data)):
+        effects.add("network")
+    return effects | ({"exec"} if split_reference(request.scorer or "") else set())
+
+
+@operation(_run_effects, stops_safely=True)
+def run_eval(
+    context: Context,
+    model: Annotated[
+        str, About("A run, the folder of an adapter or a model, or a Hub id.", positional=True)
+    ],
+    data: Annotated[
+        str | None, About("The rows. By default, the run's own test rows.", metavar="DATA")
+    ] = None,
+    scorer: Annotated[
+        str | None, About("By default the run's, or what suits the rows.", metavar="SCORER")
+    ] = None,
+    like: Annotated[
+        str | None, About("Take the test rows and settings of this run.", metavar="RUN")
+    ] = None,
+    before: Annotated[bool, About("Score the model that the run started from.")] = False,
+    columns: Columns = None,
+    pattern: Pattern = None,
+    system_prompt: Annotated[
+        str | None, About("By default, the run's. '' is none.", metavar="TEXT")
+    ] = None,
+    max_new_tokens: Annotated[int | None, About("The longest reply.", metavar="N")] = None,
+    device: Device = None,
+) -> dict[str, Any]:
+    request = _request(context, locals())
+    return standalone.evaluate(request, setting("device", context.cwd, device), context)
+
+
+def _score_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+    effects: set[Effect] = {"read", "write"} if arguments["output"] else {"read"}
+    if split_reference(arguments["scorer"]):
+        effects.add("exec")
+    return effects | ({"network"} if is_remote(locate(arguments["file"], context.cwd)) else set())
+
+
+@operation(_score_effects)
+def score(
+    context: Context,
+    file: Annotated[str, About("Rows that hold `completion` and `answer`.", positional=True)],
+    scorer: Annotated[
+        str, About(f"{', '.join(CHECKS)} or file.py:function.", metavar="SCORER")
+    ] = "exact",
+    columns: Annotated[
+        str | None, About("Other names: completion=a,answer=b.", metavar="PART=COLUMN,...")
+    ] = None,
+    pattern: Pattern = None,
+    output: Annotated[
+        str | None, About("Write {id, score} lines, for `carl eval compare`.", metavar="FILE")
+    ] = None,
+) -> dict[str, Any]:
+    name = _scorer(scorer, pattern, context.cwd)
+    if name in LIKELIHOODS:
+        raise _usage(
+            f"{name} is measured on a model, and a file of completions has none.",
+            f"Use `carl eval run MODEL --data {file} --scorer {name}`.",
+        )
+    target = context.cwd / Path(output).expanduser() if output else None
+    source = locate(file, context.cwd)
+    return score_files.score(source, load_scorer(name, pattern), parse_columns(columns), target)
+
+
+@operation({"read"})
+def compare(
+    context: Context,
+    baseline: Annotated[str, About("A run, or JSON Lines of {id, score}.", positional=True)],
+    candidate: Annotated[
+        str | None,
+        About("The same. Without it, a run is compared with its start.", positional=True),
+    ] = None,
+    min_gain: Annotated[float, About("What the interval's low end must exceed.")] = 0,
+    margin: Annotated[float | None, About("How much worse is still no worse.")] = None,
+    lower_is_better: Annotated[bool, About("The scores in the files are losses.")] = False,
+    common: Annotated[bool, About("Use only the rows that both have a score for.")] = False,
+) -> dict[str, Any]:
+    for flag, value in (("--min-gain", min_gain), ("--margin", margin or 0)):
+        if not 0 <= value < math.inf:
+            raise _usage(f"{flag} must be 0 or more.", f"Five points is {flag} 0.05.")
+    before, after = comparing.read_sides(baseline, candidate, context)
+    return comparing.compare(
+        before,
+        after,
+        context,
+        min_gain=min_gain,
+        margin=margin,
+        lower_is_better=lower_is_better,
+        common=common,
+    )

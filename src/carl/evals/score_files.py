@@ -1,0 +1,132 @@
+"""Scoring completions that were made elsewhere."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from carl.data.readers import Record, read_records
+from carl.data.rows import Drop, Message, Row
+from carl.data.sources import short_name
+from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer, score_each
+from carl.evals.user_scorer import describe_failure
+from carl_core.errors import InputError
+from carl_core.files import write_lines
+
+PARTS = {
+    "completion": ("completion", "prediction", "response", "output"),
+    "answer": ("answer", "reference", "target", "gold", "expected"),
+    "prompt": ("prompt", "question"),
+    "id": ("id",),
+}
+BATCH = 256
+FAILURES_LISTED = 20
+
+
+def score(
+    source: str, scorer: Scorer, named: Mapping[str, str | None], output: Path | None
+) -> dict[str, Any]:
+    """Every row has a place in `scores`: null if it couldn't be read or the scorer failed on it."""
+    if output and output.exists():
+        raise InputError("carl.usage.invalid", f"{output} already exists.", "Choose another name.")
+    ids: list[Any] = []
+    values, failures, unparsed = [], [], 0
+    for name, line, found in _scored(source, scorer, named):
+        ids.append(len(ids) if name is None else name)
+        values.append(found.value)
+        unparsed += found.status == "unparsed"
+        if found.value is None:
+            cause = describe_failure(found.error, scorer.name) if found.error else "None or NaN"
+            failures.append({"line": line, "error": cause})
+    if output:
+        lines = zip(ids, values, strict=True)
+        write_lines(output, ({"id": name, "score": value} for name, value in lines))
+    known = [value for value in values if value is not None]
+    return {
+        "n": len(values),
+        "mean": fmean(known) if known else None,
+        "unparsed": unparsed,
+        "errors": len(failures),
+        "scores": values,
+        "scorer": scorer.name,
+        "failures": failures[:FAILURES_LISTED],
+        "output": str(output) if output else None,
+    }
+
+
+def _scored(
+    source: str, scorer: Scorer, named: Mapping[str, str | None]
+) -> Iterator[tuple[Any, int, Score]]:
+    records = iter(read_records(source))
+    opening = list(islice(records, BATCH))
+    names = dict.fromkeys(key for each in opening if isinstance(each, Record) for key in each.value)
+    columns = _match(names, named, scorer, short_name(source))
+    records = chain(opening, records)
+    while batch := list(islice(records, BATCH)):
+        attempts = [_attempt(each, columns) for each in batch]
+        scores = iter(score_each(scorer, [a for a in attempts if isinstance(a, Attempt)]))
+        for record, attempt in zip(batch, attempts, strict=True):
+            name = record.value.get(columns.get("id", "")) if isinstance(record, Record) else None
+            yield name, record.line, next(scores) if isinstance(attempt, Attempt) else attempt
+
+
+def _match(
+    names: Collection[str], named: Mapping[str, str | None], scorer: Scorer, file: str
+) -> dict[str, str]:
+    if not names:
+        raise InputError(
+            "carl.data.unreadable",
+            f"{file} has no rows that can be read.",
+            'Each line should be like {"completion": "It is 4.", "answer": "4"}.',
+        )
+    by_key, columns = {name.strip().casefold(): name for name in names}, {}
+    for part, usual in PARTS.items():
+        wanted = [(named[part] or "").strip().casefold()] if part in named else usual
+        if found := next((by_key[key] for key in wanted if key in by_key), None):
+            columns[part] = found
+    needed = ["completion", *(part for part in named if named[part])]
+    needed += ["answer"] * (isinstance(scorer, BuiltIn) and scorer.needs_answer)
+    if missing := next((part for part in needed if part not in columns), None):
+        raise InputError(
+            "carl.data.columns",
+            f"{file} has no column for the {missing}. It has: {', '.join(names)}.",
+            "Name them, such as --columns completion=A,answer=B.",
+        )
+    return columns
+
+
+def _attempt(record: Record | Drop, columns: Mapping[str, str]) -> Attempt | Score:
+    if isinstance(record, Drop):
+        return Score(None, "error", ValueError(record.reason))
+    parts = {part: record.value.get(name) for part, name in columns.items()}
+    if (text := _text(parts["completion"])) is None:
+        return Score(None, "error", ValueError("no completion"))
+    prompt, answer = parts.get("prompt"), _text(parts.get("answer"))
+    conversational = _are_messages(prompt)
+    asked = prompt if conversational else [{"role": "user", "content": _text(prompt) or ""}]
+    messages: list[Message] = list(asked or [])
+    row = Row(
+        record.line,
+        messages,
+        answer=answer if answer and answer.strip() else None,
+        columns=record.value,
+        conversational=conversational,
+    )
+    return Attempt(row, text)
+
+
+def _are_messages(value: Any) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(
+        isinstance(t, dict) and {"role", "content"} <= t.keys() for t in turns
+    )
+
+
+def _text(value: Any) -> str | None:
+    if _are_messages(value):
+        return _text(value[-1]["content"])
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False)
+    return None if value is None else str(value)

@@ -1,0 +1,249 @@
+"""An evaluation with no training. It is a run too, so that it can be shown and compared."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import yaml
+
+from carl.data.dataset import Dataset, load_dataset
+from carl.data.encoding import Encoder
+from carl.data.splits import without_overlap
+from carl.evals import measures
+from carl.evals.evaluate import Result, mean_score
+from carl.evals.exam import Exam, describe_rows, rows_hash
+from carl.evals.gate import cut_off_warning, profile
+from carl.evals.scorers import LOSS
+from carl.runtime import registry
+from carl.runtime.extras import require_extra
+from carl.runtime.journal import Journal
+from carl.runtime.models import ModelSource
+from carl.runtime.operation import Context, Event
+from carl.runtime.runs import BASELINE, CANDIDATE, CONFIG, EVALUATION, FORMAT, SURFACE, Run, now
+from carl_core import __version__
+from carl_core.comparison import estimate_mean
+from carl_core.errors import CarlError, InputError, Interrupted
+from carl_core.files import read_lines, write_json, write_lines, write_text
+
+Columns = Mapping[str, str | None]
+
+
+@dataclass(frozen=True)
+class Request:
+    source: ModelSource
+    like: Run | None
+    """The run whose settings stand in for those that weren't given."""
+    data: str | None
+    columns: Columns | None
+    scorer: str | None
+    pattern: str | None
+    system_prompt: str | None
+    max_new_tokens: int | None
+    own_rows: bool = False
+    """Of `data`, only the rows that `like` was tested on."""
+
+    def completed(self) -> "Request":
+        if self.like is None:
+            return self
+        config, given = self.like.config(), self
+        if given.system_prompt is None:
+            given = replace(given, system_prompt=config["preprocessing"]["system_prompt"])
+        if self.data is not None:
+            # Other rows may be of another kind, so they choose their own scorer.
+            return given
+        if not (tested := self.like.surface()["data"].get("test")):
+            raise InputError(
+                "carl.usage.invalid", f"Run {self.like.id} has no test rows.", "Pass --data FILE."
+            )
+        settings = config["eval"]
+        if self.scorer is None:
+            limit = self.max_new_tokens or settings["max_new_tokens"]
+            given = replace(
+                given, scorer=settings["scorer"], pattern=settings["pattern"], max_new_tokens=limit
+            )
+        return replace(given, data=tested["path"], own_rows=True)
+
+
+def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
+    context.emit(Event("activity", "Reading the data"))
+    dataset, columns, doubts = _rows(request, context)
+    if not (scorer := request.scorer or measures.scorer_for(dataset.rows)):
+        raise InputError(
+            "carl.data.columns",
+            f"The rows of {dataset.name} have no answers to score against.",
+            "Name them with --columns answer=COLUMN, or pass --scorer file.py:function.",
+        )
+    require_extra("train")
+    from carl.engine.opening import open_chat, open_policy, resolved
+
+    began, source = time.monotonic(), resolved(request.source)
+    encoder = Encoder(open_chat(source), request.system_prompt)
+    exam = Exam.of(dataset, encoder, scorer, request.pattern, request.max_new_tokens)
+    exam = exam.fitted("eval", context.poll)
+    if exam.dataset.dropped and not (request.own_rows and len(exam.rows) == len(dataset.rows)):
+        doubts["carl.data.dropped"] = f"Left out: {exam.dataset.describe_drops()}."
+    if doubt := exam.doubt():
+        doubts["carl.eval.gold_fails"] = doubt
+    context.emit(Event("activity", f"Loading {source.name}"))
+    policy = open_policy(source, encoder.chat, device)
+    request = replace(request, source=source, scorer=scorer, columns=columns)
+    journal = Journal(_create(request, exam, policy.describe(), context), context)
+    for code, message in doubts.items():
+        journal.warn(code, message)
+
+    def poll() -> None:
+        if journal.stop_requested():
+            raise Interrupted
+
+    def report(done: int) -> None:
+        journal.say("activity", f"Evaluating {source.name}: {done}/{len(exam.rows)} rows")
+
+    policy.poll = poll
+    with journal.recording_failure():
+        results = exam.evaluator(policy)(exam.rows, report)
+        write_lines(journal.run.path / CANDIDATE, map(asdict, results))
+        summary = _summary(exam, results, journal)
+        seconds = time.monotonic() - began
+        journal.run.update(
+            status="completed", evaluation=summary, seconds=seconds, finished_at=now()
+        )
+    return journal.run.read() | summary
+
+
+def _rows(request: Request, context: Context) -> tuple[Dataset, Columns, dict[str, str]]:
+    """The rows, the columns that were named to read them, and warnings by code."""
+    assert request.data
+    choices = [request.columns or {}]
+    if request.columns is None and request.like:
+        theirs = _columns_of(request.like)
+        choices = [theirs] if request.own_rows else [theirs, {}]
+    for columns in choices:
+        if request.system_prompt and not request.own_rows:
+            columns = {"system": None, **columns}
+        try:
+            dataset = load_dataset(request.data, columns, context.poll).without_duplicates()
+            break
+        except InputError as error:
+            if error.code != "carl.data.columns" or len(choices) == 1 or not any(columns.values()):
+                raise
+    if request.own_rows and request.like:
+        dataset = _tested_by(request.like, dataset)
+    run = request.source.run
+    doubts: dict[str, str] = {}
+    if run and not (request.own_rows and run == request.like):
+        dataset = _unseen_by(run, dataset, doubts, context)
+    return dataset, columns, doubts
+
+
+def _columns_of(run: Run) -> Columns:
+    config = run.config()
+    unwanted = {"system": None} if config["preprocessing"]["system_prompt"] else {}
+    return {**unwanted, **config["data"]["columns"]}
+
+
+def _tested_by(run: Run, dataset: Dataset) -> Dataset:
+    lines = read_lines(run.path / BASELINE)[0] or read_lines(run.path / CANDIDATE)[0]
+    ids = {line["id"] for line in lines}
+    found = replace(dataset, rows=[row for row in dataset.rows if row.id in ids], dropped=[])
+    if rows_hash(found) != run.surface()["data"]["test"]["rows_hash"]:
+        raise InputError(
+            "carl.data.changed",
+            f"{dataset.source} no longer holds the rows that run {run.id} was tested on.",
+            "Put it back as it was, or pass --data to score other rows.",
+        )
+    return found
+
+
+def _unseen_by(run: Run, dataset: Dataset, doubts: dict[str, str], context: Context) -> Dataset:
+    """Without the prompts that the run trained on, which would flatter it."""
+    described = run.surface()["data"]
+    held = {line["id"] for line in read_lines(run.path / BASELINE)[0]}
+    for name, trained in described.items():
+        if name in ("test", "dev", "retain"):
+            continue
+        try:
+            seen = load_dataset(trained["path"], trained["columns"], context.poll)
+            problem = "It has changed." if seen.sha256 != trained["sha256"] else None
+        except InputError as error:
+            problem = error.message
+        if problem:
+            doubts["carl.eval.overlap_unknown"] = (
+                f"Can't tell whether these rows were trained on, from {trained['path']}. {problem}"
+            )
+            continue
+        rows = [row for row in seen.rows if row.id not in held]
+        dataset = without_overlap(dataset, rows, "the run's training data")
+    if not dataset.rows:
+        raise InputError(
+            "carl.data.too_few_rows",
+            f"Run {run.id} was trained on every prompt in {dataset.name}.",
+            "Give rows that it hasn't seen; with no --data, its own test rows are used.",
+        )
+    return dataset
+
+
+def _create(request: Request, exam: Exam, engine: dict[str, Any], context: Context) -> Run:
+    source, dataset = request.source, exam.dataset
+    config = {
+        "model": {
+            "base": source.base,
+            "revision": source.revision,
+            "adapter": source.adapter,
+            "dtype": source.dtype,
+            "quantize": source.quantize,
+        },
+        "data": {"eval": dataset.source, "columns": dict(request.columns or {})},
+        "preprocessing": {"system_prompt": request.system_prompt or None},
+        "eval": {
+            "scorer": request.scorer,
+            "pattern": request.pattern,
+            "max_new_tokens": exam.max_new_tokens,
+        },
+    }
+    surface = {
+        "format": FORMAT,
+        "data": {"test": describe_rows(dataset)},
+        "packages": {"carl-workbench": __version__},
+        "engine": engine,
+    }
+
+    def fill(run: Run) -> None:
+        write_text(run.path / CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        write_json(run.path / SURFACE, surface)
+
+    return registry.create(
+        context.cwd,
+        fill,
+        name=dataset.name,
+        model=source.name,
+        method=EVALUATION,
+        total_steps=0,
+        evaluation=None,
+    )
+
+
+def _summary(exam: Exam, results: list[Result], journal: Journal) -> dict[str, Any]:
+    if mean_score(results) is None:
+        raise CarlError(
+            "carl.eval.no_scores",
+            f"No row got a score ({results[0].error or 'None or NaN'}).",
+            "Check the scorer.",
+        )
+    scores = [result.score for result in results if result.score is not None]
+    mean, low, high = estimate_mean(scores)
+    seen, test_set = profile(results), rows_hash(exam.dataset)
+    if message := cut_off_warning({"": seen}, exam.scorer_name, exam.max_new_tokens):
+        journal.warn("carl.eval.cut_off", f"{message} Try a higher --max-new-tokens.")
+    return {
+        "n": len(results),
+        "mean": mean,
+        "low": low,
+        "high": high,
+        "scorer": exam.scorer_name,
+        "higher_is_better": exam.measure != LOSS,
+        "pass_fail": set(scores) <= {0, 1},
+        **seen,
+        "test_set": test_set,
+        "test_set_uses": registry.count_test_set_use(test_set, journal.run),
+    }

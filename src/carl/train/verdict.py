@@ -1,0 +1,106 @@
+"""A run's held-out scores before and after training, and the gate's word on them."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from carl.engine.policy import Policy
+from carl.evals.evaluate import Result, mean_score
+from carl.evals.exam import rows_hash
+from carl.evals.gate import Rules, cut_off_warning, judge, with_retention
+from carl.evals.scorers import LOSS, BuiltIn
+from carl.runtime import registry
+from carl.runtime.journal import Journal
+from carl.runtime.runs import BASELINE, CANDIDATE
+from carl.train.plan import Plan
+from carl_core.errors import CarlError
+from carl_core.files import read_lines, write_lines
+
+FILES = {
+    "test": (BASELINE, CANDIDATE),
+    "retain": ("retain_baseline.jsonl", "retain_candidate.jsonl"),
+}
+NEARLY_ALL_CUT = 0.9
+DISPLACED_SHARE = 0.1
+
+
+class Verdict:
+    def __init__(self, plan: Plan, policy: Policy, journal: Journal) -> None:
+        self._plan, self._policy, self._journal = plan, policy, journal
+        self._baselines: dict[str, list[Result]] = {}
+
+    def take_baselines(self) -> None:
+        """Call this first, while the weights are still the starting ones."""
+        for name in filter(self._plan.exams.__contains__, FILES):
+            path = self._journal.run.path / FILES[name][0]
+            if path.exists():
+                self._baselines[name] = [Result(**line) for line in read_lines(path)[0]]
+                continue
+            results = self._baselines[name] = self._score(name, "starting")
+            if mean_score(results) is None:
+                raise CarlError(
+                    "carl.eval.no_scores",
+                    f"No {name} row got a score ({results[0].error or 'None or NaN'}).",
+                    "Check eval.scorer.",
+                )
+            write_lines(path, map(asdict, results))
+
+    def judge(self) -> dict[str, Any] | None:
+        if not self._baselines:
+            return None
+        settings, test = self._plan.config.eval, self._plan.exams["test"]
+        rules = Rules(
+            settings.gate,
+            test.measure != LOSS,
+            settings.min_gain,
+            settings.margin,
+            settings.discontinuity,
+            checks_answers=isinstance(test.measure, BuiltIn),
+        )
+        gate = judge(self._baselines["test"], self._candidate("test"), rules)
+        if settings.retain:
+            retain = self._plan.exams["retain"]
+            higher, margin = retain.measure != LOSS, self._plan.retain_margin
+            rules = replace(rules, higher_is_better=higher, min_gain=0, margin=margin)
+            gate = with_retention(gate, self._baselines["retain"], self._candidate("retain"), rules)
+            gate["retain"]["scorer"] = retain.scorer_name
+        self._warn(gate)
+        test_set = rows_hash(test.dataset)
+        return gate | {
+            "scorer": test.scorer_name,
+            "test_set": test_set,
+            "test_set_uses": registry.count_test_set_use(test_set, self._journal.run),
+        }
+
+    def _candidate(self, name: str) -> list[Result]:
+        results = self._score(name, "trained")
+        write_lines(self._journal.run.path / FILES[name][1], map(asdict, results))
+        return results
+
+    def _score(self, name: str, which: str) -> list[Result]:
+        exam = self._plan.exams[name]
+        rows = f"{len(exam.rows)} {'held-out' if name == 'test' else name} rows"
+
+        def report(done: int) -> None:
+            self._journal.say("activity", f"Evaluating the {which} model: {done}/{rows}")
+
+        return exam.evaluator(self._policy)(exam.rows, report)
+
+    def _warn(self, gate: dict[str, Any]) -> None:
+        test, before, after = self._plan.exams["test"], gate["before"], gate["after"]
+        if (after["chosen_loss"] or 0) > (1 + DISPLACED_SHARE) * (before["chosen_loss"] or 0):
+            self._journal.warn(
+                "carl.eval.chosen_less_likely",
+                "The chosen replies became less likely too. Read some answers with `carl infer`; "
+                "an SFT stage first, or a higher training.beta, limits this.",
+            )
+        if isinstance(test.measure, str):
+            return
+        profiles = {" before training": before, " after": after}
+        if message := cut_off_warning(profiles, test.scorer_name, test.max_new_tokens):
+            self._journal.warn("carl.eval.cut_off", f"{message} Try a higher eval.max_new_tokens.")
+        if 1 - after["stop_rate"] > NEARLY_ALL_CUT:
+            self._journal.warn(
+                "carl.eval.never_stops",
+                f"The trained model ends only {after['stop_rate']:.0%} of its replies. Train for "
+                "longer; or, if this is a base model, set preprocessing.chat_template to plain.",
+            )
