@@ -25,6 +25,7 @@ def _curated(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Kept", f"{result['kept']:,} of {result['rows']:,} rows")
     for label in ("Data", "Card", "Lineage"):
         yield field(label, result[label.lower()])
+    yield from (field("Note", note) for note in result["notes"])
     yield from warnings(result)
     yield field("Next", f"carl train --model MODEL --data {shlex.quote(result['data'])}")
 

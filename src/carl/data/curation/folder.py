@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from carl.data.sources import is_remote
+from carl.data.sources import is_remote, split_selector
 from carl_core.errors import InputError
 from carl_core.files import atomic_path, write_json
 from carl_core.hashing import hash_file
@@ -21,7 +21,7 @@ _LITTER = (".DS_Store", "Thumbs.db")
 
 
 def check_output(output: Path, sources: Iterable[str], cwd: Path) -> None:
-    for source in (Path(each) for each in sources if not is_remote(each)):
+    for source in (split_selector(each)[0] for each in sources if not is_remote(each)):
         if source.is_relative_to(output):
             raise _refusal(f"Writing {output} would replace {source}, which the recipe reads.")
         if output.is_relative_to(source):

@@ -10,6 +10,8 @@ from carl.data.curation.schema import KINDS, Kind
 CONTEXT = 64
 """How many characters either side can say what a number is."""
 
+Test = Callable[[str], re.Match[str] | None]
+
 
 class Found(NamedTuple):
     start: int
@@ -17,26 +19,26 @@ class Found(NamedTuple):
     kind: Kind
 
 
-def _ending(pattern: str) -> Callable[[str], re.Match[str] | None]:
+def _ending(pattern: str) -> Test:
     return re.compile(rf"(?:{pattern})\Z", re.IGNORECASE).search
 
 
-def _cue(words: str, fillers: str = "") -> Callable[[str], re.Match[str] | None]:
+def _cue(words: str, fillers: str = "", gap: str = r"[\W_]") -> Test:
     """Whether a text ends in one of `words`, with nothing of substance after it."""
     usual = "is|was|it|it's|s|my|the|number|num|no|nr|please|sure|yes|ok|of|course"
-    gap = r"[\W_]{1,8}"
-    return _ending(rf"(?<![a-z])(?:{words})(?:{gap}(?:{usual}{fillers})){{0,5}}[\W_]{{0,8}}")
+    return _ending(rf"(?<![a-z])(?:{words})(?:{gap}{{1,8}}(?:{usual}{fillers})){{0,5}}{gap}{{0,8}}")
 
 
 _REFERENCE = _cue(
     "order|invoice|tracking|ticket|sku|part|serial|ref|reference|isbn|ean|upc|imei|item|model"
-    "|product|transaction|confirmation|booking|po|seed|timestamp",
+    "|product|transaction|confirmation|booking|po|seed|rng|timestamp",
     "|id|code",
+    r"(?:[\s:#=(_\"'-]|(?<=no)\.)",
 )
-_AFTER_OPERATOR = _ending(r"\d ?[=*/+^×÷<>] ?| [-x] (?<=\d . )")  # noqa: RUF001
+_AFTER_OPERATOR = _ending(r"\d ?[=*+^×÷<>] ?| [-x] (?<=\d . )")  # noqa: RUF001
 _BEFORE_OPERATOR = re.compile(r" ?[=*+^×÷] ?[\d(<?]| ?=").match  # noqa: RUF001
 _PHONE_CUE = _cue(
-    "(?:tele|cell|mobile)?phone|tel|mobile|cell|fax|whatsapp|call|dial|my number"
+    "(?:tele|cell|mobile)?phone|tel|mobile|cell|fax|whatsapp|call|dial|(?:my|his|her|our) number"
     "|(?:text|reach|contact|ring) (?:me|us|him|her|them)|reached|contact number",
     "|me|us|him|her|them|back|at|on",
 )
@@ -47,19 +49,19 @@ _IP_CUE = _cue(
 )
 _VERSION = _ending(
     r"(?<![a-z])(?:v|ver|version|release|build|firmware|section|chapter|clause|oid|rev)"
-    r"(?: is| to| of| number)?[\W_]{0,6}|\w[=~<>]=|(?-i:[A-Z][A-Za-z]+/)|\w-"
+    r"(?: is| to| of| number)?[\W_]{0,6}|\w[=~<>]=|(?-i:[A-Z][A-Za-z]+/)|[a-z]-"
 )
 _BIRTH = r"born|d\.?o\.?b|date[ _-]?of[ _-]?birth|birth[ _-]?(?:date|day)|b-?day"
 _BIRTH_CUE = _ending(
     rf"(?<![a-z])(?:{_BIRTH})(?![a-z])(?:[\W_]{{1,8}}"
-    r"(?:is|was|it|s|on|the|as|sure|yes|please|[dmy]{1,4}|[a-z]+day|falls"
+    r"(?:is|was|it|s|on|the|as|sure|yes|please|[dmy]{1,4}|[a-z]+day|falls|listed|given|recorded"
     r"|(?:in|at|of|for) [^\d.;\n]{1,30}?))"
     r"{0,5}[\W_]{0,8}"
 )
 _BIRTH_AFTER = re.compile(rf"\W{{1,3}}(?:is (?:my|his|her|their) |(?<=\())(?:{_BIRTH})", re.I).match
 
 # ASCII boundaries, since Chinese and Japanese put no space around a number.
-_START = r"(?<![A-Za-z0-9])(?<![0-9][.,-])"
+_START = r"(?<![A-Za-z0-9])(?<![0-9][.-])"
 _END = r"(?![A-Za-z0-9]|[.-][0-9])"
 _GAP = r"[ .\xa0\u2010-\u2013-]"
 _DASH = r"[\u2010-\u2013-]"
@@ -103,7 +105,9 @@ def _card(text: str, before: str, after: str) -> bool:
     luhn = sum(sum(divmod(int(d) * (1 + at % 2), 10)) for at, d in enumerate(reversed(digits)))
     if luhn % 10:
         return False
-    return bool(_CARD_CUE(before) or (_ISSUER(digits) and not _is_something_else(before, after)))
+    if _CARD_CUE(before):
+        return True
+    return bool(_ISSUER(digits)) and (text != digits or not _is_something_else(before, after))
 
 
 def _ssn(text: str, before: str, after: str) -> bool:

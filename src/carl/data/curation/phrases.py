@@ -1,6 +1,7 @@
 """Text as words and hashed runs of them, and the phrases that a template repeats."""
 
 import hashlib
+import re
 import tempfile
 import unicodedata
 import zlib
@@ -20,7 +21,7 @@ SLICES = 256
 # Scripts without spaces go a character at a time. Operators count, so 6 + 7 is not 6 - 7.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _WORD = regex.compile(rf"[^\W{_UNSPACED}]+|[{_UNSPACED}\p{{S}}*/%-]")
-_ASCII_WORD = regex.compile(r"[a-z0-9_]+|[$+<=>^`|~*/%-]")
+_ASCII_WORD = re.compile(r"[a-z0-9_]+|[$+<=>^`|~*/%-]")
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 

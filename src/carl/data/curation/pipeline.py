@@ -18,7 +18,8 @@ from carl.data.curation.records import Records
 from carl.data.curation.redaction import redact, redacting
 from carl.data.curation.schema import Recipe
 from carl.data.curation.semantic import semantic
-from carl.data.dataset import MOST_UNREADABLE, RowStream
+from carl.data.dataset import RowStream
+from carl.data.drops import Tally
 from carl.data.rows import Drop, Row
 from carl.data.sources import short_name
 from carl.data.values import name_key, to_written_json
@@ -59,7 +60,8 @@ def run_recipe(recipe: Recipe, device: str, context: Context) -> dict[str, Any]:
     files = {"data": folder.ROWS, "card": folder.CARD, "recipe": folder.RECIPE}
     paths = {key: str(output / name) for key, name in {**files, "lineage": folder.LINEAGE}.items()}
     warnings = _warnings(stages, steps, records)
-    return {"status": "curated", "output": str(output), **paths, **summary, "warnings": warnings}
+    remarks = {"notes": [*map(scrubbed, stream.files.notes)], "warnings": warnings}
+    return {"status": "curated", "output": str(output), **paths, **summary, **remarks}
 
 
 def _flow(recipe: Recipe, stage: Stage, stream: RowStream, device: str) -> Flow:
@@ -93,25 +95,17 @@ def _read(stream: RowStream, stage: Stage) -> Iterator[Item]:
 
 def _items(stream: RowStream, stage: Stage) -> Iterator[Item]:
     name, shown = short_name(stream.source), lru_cache(scrubbed)
-    number, first_drop = 0, ""
+    number, drops = 0, Tally()
     for number, read in enumerate(stream, 1):
         item = Item(number, shown(read.file or name), read.line, None, None)
         if isinstance(read, Drop):
             stage.remove(item, shown(read.reason))
-            first_drop = first_drop or f"{item.file}, line {item.line}"
+            drops.add(read)
         else:
             item.row, item.id_before = read, read.id
         yield item
-    if not number:
-        message, hint = "has no rows.", "A table needs a header and at least one row."
-        raise InputError("carl.data.unreadable", f"{shown(name)} {message}", hint)
-    if stage.reasons.total() > MOST_UNREADABLE * number:
-        raise InputError(
-            "carl.data.unreadable",
-            f"{stage.reasons.total()} of the {number} rows can't be used: "
-            f"{_listed(stage.reasons)}. The first is at {first_drop}.",
-            "Mend or remove those rows, or name the columns. `carl data check` lists them.",
-        )
+    if refusal := drops.refusal(stream.source, number):
+        raise refusal
 
 
 def _with_progress(items: Iterable[Item], verb: str, context: Context) -> Iterator[Item]:
@@ -198,7 +192,7 @@ def _warnings(
 ) -> list[dict[str, str]]:
     warnings = []
     if count := stages[0].reasons.total():
-        message = f"{count:,} of the rows couldn't be read. {folder.LINEAGE} gives their lines."
+        message = f"{count:,} of the rows can't be trained on. {folder.LINEAGE} gives their lines."
         warnings.append(("carl.data.dropped", message))
     for step in steps[1:]:
         if step["removed"] > step["rows_out"]:

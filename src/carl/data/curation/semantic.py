@@ -15,6 +15,8 @@ from carl.runtime.operation import Event
 
 Vectors = NDArray[np.float32]
 """[sides, rows, width]"""
+Member = tuple[int, list[str]]
+"""A row's number and its sides."""
 
 BATCH_ROWS = 256
 BLOCK_ROWS = 8192
@@ -28,23 +30,32 @@ def semantic(settings: SemanticDedup, stage: Stage, device: str) -> Flow:
     encoder = Encoder(settings.model, settings.revision, device)
     stage.facts["model_commit"] = encoder.commit
     groups: dict[bytes, _Kept] = defaultdict(_Kept)
+    alone: dict[bytes, Member] = {}
 
     def compare(rows: list[tuple[Item, Likeness]]) -> None:
-        texts = list(dict.fromkeys(side for _, likeness in rows for side in likeness.sides))
-        vectors = dict(zip(texts, np.array(encoder.embed(texts), np.float32), strict=True))
-        arrivals = defaultdict(list)
+        arrivals: dict[bytes, list[Member]] = defaultdict(list)
         for item, likeness in rows:
             # Embeddings barely tell one number from another, so those must be the same.
             key = digest([likeness.group, numbers_in(likeness.sides[0])])
-            arrivals[key].append((item, [vectors[side] for side in likeness.sides]))
+            if key in alone:
+                arrivals[key].append(alone.pop(key))
+            if key in arrivals or key in groups:
+                arrivals[key].append((item.number, likeness.sides))
+            else:
+                # Embedding is the slow part, and the first of a group may be its only row.
+                alone[key] = (item.number, likeness.sides)
+        sides = (side for members in arrivals.values() for _, own in members for side in own)
+        texts = list(dict.fromkeys(sides))
+        vectors = dict(zip(texts, np.array(encoder.embed(texts), np.float32), strict=True))
+        items = {item.number: item for item, _ in rows}
         for key, members in arrivals.items():
-            items, sides = zip(*members, strict=True)
-            new = np.array(sides).swapaxes(0, 1)
-            matches = groups[key].find_or_add([i.number for i in items], new, settings.threshold)
-            for item, found in zip(items, matches, strict=True):
+            numbers = [number for number, _ in members]
+            new = np.array([[vectors[side] for side in own] for _, own in members]).swapaxes(0, 1)
+            matches = groups[key].find_or_add(numbers, new, settings.threshold)
+            for number, found in zip(numbers, matches, strict=True):
                 if found:
                     details = {"duplicate_of": found[0], "similarity": round(found[1], 3)}
-                    stage.remove(item, "the same meaning as an earlier row", **details)
+                    stage.remove(items[number], "the same meaning as an earlier row", **details)
 
     def flow(items: Iterable[Item]) -> Iterator[Item]:
         waiting = likenesses(items, settings, stage)
