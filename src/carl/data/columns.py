@@ -78,7 +78,8 @@ def match_columns(example: Mapping[str, Any], given: Given, file: str) -> dict[s
             "Name it with --columns rejected=COLUMN, or give the chosen ones as completion=COLUMN.",
         )
     if not columns.keys() & {"messages", "prompt", "chosen", "text"}:
-        first, second, *_ = [*(name[:60] for name in names), "COLUMN", "COLUMN"]
+        spare = (name[:60] for name in names if name_key(name) not in ("id", "answer"))
+        first, second, *_ = [*spare, "COLUMN", "COLUMN"]
         raise InputError(
             "carl.data.columns",
             f"Can't tell which column of {file} is the prompt. It has: {listed}.",

@@ -26,7 +26,8 @@ _MASKS = ("mask", "masked")
 _FALSE = ("false", "no", "falsch", "faux", "falso")
 _TRUE = ("true", "yes", "wahr", "vrai", "verdadero")
 _BAD = ("bad", "undesirable", "rejected", "incorrect", "wrong", "thumbs_down")
-_EMPTY = ("", "[]", "{}", "null", "none", "nan", "n/a", "na", "false", "0")
+_GOOD = ("good", "desirable", "chosen", "accepted", "correct", "right", "ok", "thumbs_up")
+_EMPTY = ("", "[]", "{}", "null", "none", "nan", "n/a", "na", "no", "false", "0")
 
 
 def _word(value: Any) -> str:
@@ -68,12 +69,13 @@ def has_media(value: Mapping[str, Any]) -> bool:
 def names_a_class(labelled: Iterable[tuple[Any, str | None]]) -> bool:
     """Whether a column of labels sorts rows into classes, going by some labels and their replies.
 
-    If it does, then a 0 in it is a class like any other, and not a verdict on the reply.
+    If it does, then a 0 or a "no" in it is a class like any other, and not a verdict on the reply.
     """
     seen = Counter((_word(label), reply) for label, reply in labelled if _word(label))
     labels = {label for label, _ in seen}
-    if any(_number(label) not in (None, -1, 0, 1) for label in labels):
-        return True
+    verdicts = {x for x in labels if x in _FALSE + _TRUE + _BAD + _GOOD or _number(x) in (-1, 0, 1)}
+    if not labels or labels != verdicts:
+        return bool(labels) and "false" not in labels
     if all(label == _word(reply).rstrip(".") for label, reply in seen):
         return True
     # One reply for each label, over and over: `negative` is 0 and `positive` is 1.

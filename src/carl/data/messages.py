@@ -131,7 +131,7 @@ def _with_parts(turn: Message, parts: list[Any]) -> list[Message]:
             raise BadRow(NOT_TEXT)
         kind = part.get("type")
         if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-            texts.append(part["text"].replace("\r\n", "\n"))
+            texts.append(part["text"])
         elif kind == "tool_use":
             turn["tool_calls"] = [*(turn.get("tool_calls") or []), _call(part)]
         elif kind == "tool_result":

@@ -53,8 +53,8 @@ def check(
     system_prompt: Annotated[
         str | None, About("Put before each row that has none.", metavar="TEXT")
     ] = None,
-    max_length: Annotated[int | None, About("Drop rows of more tokens.", metavar="N")] = None,
-    show: Annotated[int, About("How many rows to show as tokens.", metavar="N")] = 3,
+    # Text, because Typer converts numbers with pydantic, and this is a light command.
+    max_length: Annotated[str | None, About("Drop rows of more tokens.", metavar="N")] = None,
 ) -> dict[str, Any]:
     flags = {"file": file, "columns": columns, "held_out": held_out, "model": model}
     flags_for_tokens = {"system_prompt": system_prompt, "max_length": max_length}
@@ -68,7 +68,7 @@ def check(
 
         found = find_model(context.cwd, request.model, context.warn_of)
         found = replace(found, revision=request.revision or found.revision)
-        tokens = TokenReport(found, request, show)
+        tokens = TokenReport(found, request)
     return checking.check(stream, held, tokens, context)
 
 

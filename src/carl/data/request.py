@@ -11,6 +11,8 @@ from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.yaml_file import Document, read_yaml
 from carl_core.errors import InputError
 
+_NO_LENGTH = "should be a whole number, 2 or more"
+
 
 @dataclass(frozen=True)
 class Request:
@@ -27,11 +29,13 @@ class Request:
     @classmethod
     def of(cls, cwd: Path, flags: Mapping[str, Any]) -> "Request":
         request = cls(locate(flags["file"], cwd)) if flags["file"] else _from_project(cwd)
-        given = {key: flags[key] for key in ("model", "system_prompt", "max_length")}
+        given = {key: flags[key] for key in ("model", "system_prompt")}
+        if (length := flags["max_length"]) is not None:
+            if not _is_length(str(length)):
+                raise InputError("carl.usage.invalid", f"--max-length {_NO_LENGTH}.", "Try 1024.")
+            given["max_length"] = int(length)
         given["held_out"] = flags["held_out"] and locate(flags["held_out"], cwd)
         request = replace(request, **{key: it for key, it in given.items() if it is not None})
-        if request.max_length is not None and request.max_length < 2:
-            raise InputError("carl.usage.invalid", "--max-length is below 2.", "Try 1024.")
         if flags["max_length"] and not request.model:
             raise InputError(
                 "carl.usage.invalid", "--max-length counts a model's tokens.", "Pass --model too."
@@ -60,8 +64,8 @@ def _from_project(cwd: Path) -> Request:
     if not isinstance(named, dict) or named.keys() - PARTS.keys():
         raise _invalid(config, ("data", "columns"), f"takes the keys {', '.join(PARTS)}")
     length = _text(config, "preprocessing", "max_length")
-    if length and not length.isdecimal():
-        raise _invalid(config, ("preprocessing", "max_length"), "should be a whole number")
+    if length and not _is_length(length):
+        raise _invalid(config, ("preprocessing", "max_length"), _NO_LENGTH)
     held_out, model = _text(config, "data", "eval"), _text(config, "model", "base")
     if model and (model[0] in "./~" or (folder / model).is_dir()):
         model = str(folder / Path(model).expanduser())
@@ -79,6 +83,10 @@ def _from_project(cwd: Path) -> Request:
         _text(config, "preprocessing", "overlong") == "truncate",
         "model" if template == "auto" and all_weights else template,
     )
+
+
+def _is_length(text: str) -> bool:
+    return text.isdecimal() and len(text) < 12 and int(text) >= 2
 
 
 def _at(config: Document, path: tuple[str, ...]) -> Any:

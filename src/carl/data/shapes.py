@@ -111,7 +111,8 @@ def to_row(record: Record, columns: Mapping[str, str]) -> Row:
     chosen: list[Message] = []
     rejected: list[Message] = []
     answer = as_text(parts.get("answer"))
-    if any(pairs.to_side(parts.get(side)) for side in ("chosen", "rejected") if side in parts):
+    sides = parts.get("chosen"), parts.get("rejected")
+    if sides != (None, None) and any(map(pairs.to_side, sides)):
         messages, chosen, rejected, conversational = _pair(record, parts)
     else:
         messages, conversational = _exchange(record, parts, answer)
@@ -225,6 +226,8 @@ def _system(value: Any) -> str | None:
 
 
 def _reply(value: Any, conversational: bool) -> list[Message]:
+    if value is None:
+        return []
     inner = unpacked(value) if conversational else value
     if conversational and is_turn(inner) and inner.keys() & {"content", "value"}:
         return to_turns([inner])

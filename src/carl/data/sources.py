@@ -52,6 +52,8 @@ def locate(reference: str, folder: Path) -> str:
     """The source that a user means, with a relative path taken from `folder`."""
     if prefix := _HUB_PREFIX.match(reference):
         return HUB + reference[prefix.end() :]
+    if not reference:
+        raise InputError("carl.data.unreadable", "The data's path is empty.", "Give a file.")
     if re.match(r"\w\w+://", reference):
         raise InputError(
             "carl.data.unreadable",

@@ -14,11 +14,12 @@ from carl.engine.types import Example
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ModelSource
 
+SAMPLES = 3
 PERCENTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
 
 class TokenReport:
-    def __init__(self, model: ModelSource, request: Request, samples: int) -> None:
+    def __init__(self, model: ModelSource, request: Request) -> None:
         require_extra("train")
         from carl.engine.opening import open_chat, resolved
 
@@ -36,7 +37,6 @@ class TokenReport:
         self._about = {"model": model.name, "template": "plain" if plain else "model"}
         self._lengths: Counter[int] = Counter()
         self._trained: Counter[int] = Counter()
-        self._wanted = samples
         self._samples: list[dict[str, Any]] = []
 
     def add(self, row: Row) -> None:
@@ -49,7 +49,7 @@ class TokenReport:
             if not self._truncates or "prompt" in sides:
                 raise BadRow(f"being over {self._limit} tokens")
             sides = self._sides(row, self._limit)
-        if len(self._samples) < self._wanted:
+        if len(self._samples) < SAMPLES:
             sequences = [
                 {"kind": kind, "tokens": len(each.tokens), "spans": self._spans(each)}
                 for kind, side in sides.items()

@@ -90,9 +90,9 @@ def as_text(value: Any) -> str | None:
     """None for a blank. An object is its JSON."""
     if value is None:
         return None
-    if isinstance(value, dict | list | bool):
-        return to_written_json(value)
-    return str(value).replace("\r\n", "\n") if str(value).strip() else None
+    if not isinstance(value, str):
+        return to_written_json(value) if isinstance(value, dict | list | bool) else str(value)
+    return value.replace("\r\n", "\n") if value and not value.isspace() else None
 
 
 def unpacked(value: Any) -> Any:

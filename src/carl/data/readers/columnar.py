@@ -53,6 +53,9 @@ def _batches(raw: BinaryIO, parquet: bool) -> Iterator[Any]:
 def _record(line: int, row: dict[str, Any], reading: Reading) -> Record | Drop:
     value = {}
     for name, stored in row.items():
+        # This is how `datasets` stores a picture or a sound, whatever the column is called.
+        if isinstance(stored, dict) and stored.keys() == {"bytes", "path"} and any(stored.values()):
+            return Drop(line, NOT_TEXT)
         try:
             value[name] = _plain(stored)
         except UnicodeDecodeError:

@@ -30,6 +30,9 @@ def _arrangement(file: TextIO, reading: Reading) -> Records:
             return _values(Scanner(file, reading.name))
         return _arrays(Scanner(file, reading.name))
     if opening != "{":
+        some = [line.strip() for line in islice(lines(file, reading.name), start - 1, start + 20)]
+        if opening and not any(line.startswith("{") and "}" in line for line in some):
+            raise Malformed(start, f"it opens with {some[0][:40]!r}, which is no row of JSON")
         return _lines(file, reading)
     try:
         outline = _Outline.of(scanner)

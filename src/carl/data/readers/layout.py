@@ -1,5 +1,6 @@
 """Which of the files in a folder or a Hub dataset hold the rows. Splits are never run together."""
 
+import os
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -27,7 +28,17 @@ _SHARD = re.compile(r"(?:^|/)(?!data-)([\w.]+)-\d{5}-of-\d{5}[^/]*$")
 
 
 def in_folder(folder: Path, split: str | None, note: Note) -> dict[str, Path]:
-    names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+    def refuse(error: OSError) -> None:
+        raise unreadable(
+            f"Can't read {error.filename}: {error.strerror}.", "Check its permissions."
+        )
+
+    names = []
+    for parent, folders, files in os.walk(folder, onerror=refuse):
+        folders[:] = filter(_is_visible, folders)
+        # A link to a folder isn't followed, and is listed so that this can be said.
+        links = [name for name in folders if Path(parent, name).is_symlink()]
+        names += [Path(parent, name).relative_to(folder).as_posix() for name in files + links]
     chosen = choose(str(folder), names, folder / CARD, None, split, note)
     return {name: folder / name for name in chosen}
 

@@ -19,10 +19,8 @@ def true_kind(file: TextIO, reading: Reading) -> str:
     if reading.named == {"text"}:
         return "text"
     opening = delimited.opening_lines(file, reading, "\t")
-    # Prose may well say "question, answer", so a header is believed only near the top, and short.
-    for line in islice(opening, 5):
-        if tables.is_sure_header(line.cells, reading) and all(len(c) < 40 for c in line.cells):
-            return "tsv"
+    if any(tables.is_sure_header(line.cells, reading) for line in opening[:5]):
+        return "tsv"
     tabs = {line.text.strip().count("\t") for line in opening}
     return "tsv" if len(opening) > 1 and len(tabs) == 1 and 0 not in tabs else "text"
 

@@ -8,6 +8,7 @@ from carl.data.rows import Drop
 from carl.data.values import name_key
 
 ROWS_FOR_HEADER = 30
+_LONGEST_HEADING = 40
 
 
 def is_blank(cells: Iterable[str]) -> bool:
@@ -17,15 +18,16 @@ def is_blank(cells: Iterable[str]) -> bool:
 def is_sure_header(cells: Sequence[str], reading: Reading) -> bool:
     """One familiar word could be a title or a label. Two can't, nor can all that the user named."""
     has_named = bool(reading.named) and reading.named <= set(map(name_key, cells))
-    return has_named or len({name_key(cell) for cell in cells if reading.expects(cell)}) > 1
+    # Prose that is parted at its commas may well hold "question" and "answer".
+    is_prose = any(len(cell) > _LONGEST_HEADING for cell in cells)
+    familiar = {name_key(cell) for cell in cells if reading.expects(cell)}
+    return has_named or (len(familiar) > 1 and not is_prose)
 
 
 def find_header(opening: Sequence[Sequence[str]], reading: Reading) -> int:
     """Which of a table's first filled rows is its header. Titles and notes may be above it."""
     widths = [sum(bool(cell.strip()) for cell in row) for row in opening]
     familiar = [any(map(reading.expects, row)) for row in opening]
-    if familiar[0] and widths[0] > 1:
-        return 0
     for at, row in enumerate(opening):
         if is_sure_header(row, reading):
             return at
