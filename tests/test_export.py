@@ -99,7 +99,7 @@ def test_the_adapter_is_the_default_and_keeps_its_weights(carl, sorter, scratch)
     ("architecture", "model"),
     [
         ("llama", {"lora": None}),
-        ("gpt2", {}),
+        pytest.param("gpt2", {}, marks=pytest.mark.slow),
         ("llama", {"quantize": "4bit"}),
         pytest.param("gpt2", {"quantize": "4bit"}, marks=pytest.mark.slow),
         pytest.param("gemma2", {}, marks=pytest.mark.slow),
@@ -148,8 +148,8 @@ def _write(name, text):
         (_skip_the_merge, "can't be told from the untrained model"),
         (_write("generation_config.json", '{"eos_token_id": 2}'), "doesn't stop at token 3"),
         (_write("chat_template.jinja", tiny.CHAT_TEMPLATE), "other tokens than the model was"),
-        (_write("model.safetensors", "cut short"), "Can't load"),
-        (_after_saving(_fill_with_nan), "off by inf"),
+        pytest.param(_write("model.safetensors", "cut"), "Can't load", marks=pytest.mark.slow),
+        pytest.param(_after_saving(_fill_with_nan), "off by inf", marks=pytest.mark.slow),
     ],
 )
 def test_a_wrong_export_fails_and_is_not_kept(carl, sorter, scratch, monkeypatch, spoil, reason):

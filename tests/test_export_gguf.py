@@ -140,7 +140,8 @@ def save_model(folder, case, template=CHATML):
 def tiny_run(scratch, case="llama-3", template=CHATML, system_prompt=AWKWARD):
     base = save_model(scratch / "base", case, template)
     preprocessing = {"system_prompt": system_prompt}
-    return train(scratch, base, tiny.sorting_rows(4), preprocessing=preprocessing, **BRIEFLY)
+    rows = [row | {"answer": f"{row['prompt']}: {row['answer']}"} for row in tiny.sorting_rows(4)]
+    return train(scratch, base, rows, preprocessing=preprocessing, **BRIEFLY)
 
 
 def test_without_llama_cpp_a_file_is_written_and_not_called_verified(carl, scratch, monkeypatch):
@@ -226,7 +227,6 @@ def test_llama_cpp_computes_each_architecture_as_transformers_does(export, scrat
     found = passed(
         export(tiny_run(scratch, case, system_prompt='Say "{{ a }}"\n\\n'), "--precision", "f32")
     )
-    print(case, found)
     assert found["same_replies"] == found["prompts"] == 6
 
 

@@ -7,7 +7,6 @@ from carl.engine.export import replay, weights
 from carl.engine.export.conversation import Conversation
 from carl.engine.export.types import Reference, Unloadable
 from carl.engine.opening import open_chat
-from carl.engine.policy import out_of_memory_explained
 from carl.runtime.models import started_from
 from carl.runtime.operation import Context, Event
 from carl.ship import agreement, llama_cpp, probes
@@ -34,7 +33,7 @@ class Builder:
     def build(self, folder: Path, *, verify: bool = True, portable: bool = False) -> dict[str, Any]:
         choices, source = self._choices, self._source
         self._say(f"Writing {source.name} as {choices.format}")
-        with out_of_memory_explained(self._placement.device):
+        with weights.within_memory(self._placement):
             self._writer.write(folder, self._placement)
             if portable:
                 forget_local_paths(folder)

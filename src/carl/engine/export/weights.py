@@ -1,6 +1,8 @@
 """Loading a trained model for export, and folding its adapter into its weights."""
 
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,15 @@ import transformers
 
 from carl.engine import hardware
 from carl.engine.loading import load_model
+from carl.engine.policy import out_of_memory_explained
 from carl.engine.reading import reading
 from carl.engine.types import ModelSpec
 from carl.runtime.models import ModelSource
-from carl_core.errors import InputError
+from carl_core.errors import CarlError, InputError
 
 DTYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 HEADROOM = 1.3
+WORTH_FREEING = 10_000_000
 PACKED_BYTES = 1
 """A parameter's share of a 4-bit model, whose embeddings and head are not packed."""
 
@@ -27,6 +31,7 @@ PACKED_BYTES = 1
 class Placement:
     device: torch.device
     precision: str
+    parameters: int
 
 
 def read_config(source: ModelSource) -> Any:
@@ -52,14 +57,27 @@ def place(source: ModelSource, device: str, *, packed: bool) -> Placement:
         free = torch.cuda.mem_get_info(where)[0] if on_cuda else psutil.virtual_memory().available
         for precision in ("f32", "bf16"):
             if HEADROOM * size * (PACKED_BYTES if packed else DTYPES[precision].itemsize) < free:
-                return Placement(where, precision)
-    return Placement(torch.device("cpu"), "bf16")
+                return Placement(where, precision, size)
+    return Placement(torch.device("cpu"), "bf16", size)
+
+
+@contextmanager
+def within_memory(placement: Placement) -> Iterator[None]:
+    try:
+        with out_of_memory_explained(placement.device):
+            yield
+    except CarlError as error:
+        if error.code != "carl.train.out_of_memory":
+            raise
+        hint = "Try --device cpu. An adapter can be exported with --no-verify in very little."
+        raise CarlError("carl.export.out_of_memory", error.message, hint) from error
 
 
 def load(source: ModelSource, placement: Placement) -> Any:
     """The model, inside PEFT's wrapper if it has an adapter."""
-    # Whatever model came before may be held only by cycles.
-    gc.collect()
+    if placement.parameters > WORTH_FREEING:
+        # The model that came before may be held only by cycles.
+        gc.collect()
     spec = ModelSpec(
         source.base,
         source.revision,
