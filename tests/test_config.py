@@ -121,9 +121,7 @@ def test_a_mistake_in_a_flag_blames_the_flag(load):
         load(BASE + "training: {steps: 3}", "training.steps=many")
 
 
-@pytest.mark.parametrize(
-    "key", ["training.backend=trl", "training.coherence=eml"]
-)
+@pytest.mark.parametrize("key", ["training.backend=trl", "training.coherence=eml"])
 def test_reserved_values_are_refused_rather_than_ignored(load, key):
     with pytest.raises(InputError) as caught:
         load(BASE, key)

@@ -4,12 +4,13 @@ import math
 import random
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 
 import carl_core
 from carl_core import coherence, files
-from carl_core.comparison import _t_quantile, compare, luck
+from carl_core.comparison import _t_quantile, compare, estimate_mean, luck
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -109,12 +110,28 @@ def pass_fail(fixed, broken):
         pass_fail(0.8, 0.02),
         (lambda rng: (0.5, rng.gauss(0.7, 1)), 0.2),
         (lambda rng: (0.5, 0.5 + rng.expovariate(1)), 1.0),
+        (lambda rng: (rng.betavariate(0.5, 2), rng.betavariate(2, 0.5)), 0.6),
+        # Partial credit, on which most rows don't move.
+        (lambda rng: (x := rng.random(), 1 if rng.random() < 0.1 else x), 0.05),
+        (lambda rng: (x := rng.randint(1, 5), min(5, x + (rng.random() < 0.2))), 0.16),
     ],
 )
 def test_intervals_cover_the_truth(draw, truth, n):
     rng = random.Random(n)
-    trials = [compare(*zip(*(draw(rng) for _ in range(n)), strict=True)) for _ in range(500)]
-    assert sum(trial.low <= truth <= trial.high for trial in trials) / 500 >= 0.93
+    population = [draw(rng) for _ in range(20_000)]
+    actual = fmean(after - before for before, after in population)
+    assert actual == pytest.approx(truth, abs=0.02)
+    trials = [compare(*zip(*rng.choices(population, k=n), strict=True)) for _ in range(2000)]
+    # 95%, less two standard errors of the simulation.
+    assert fmean(trial.low <= actual <= trial.high for trial in trials) >= 0.94
+
+
+@pytest.mark.parametrize("n", [10, 30, 300])
+@pytest.mark.parametrize("rate", [0.03, 0.3, 0.5])
+def test_one_models_interval_covers_its_true_accuracy(rate, n):
+    intervals = [estimate_mean([1] * right + [0] * (n - right)) for right in range(n + 1)]
+    covered = [right for right, (_, low, high) in enumerate(intervals) if low <= rate <= high]
+    assert 0.92 < luck(min(covered), n, rate) - luck(max(covered) + 1, n, rate) < 0.9999
 
 
 def test_a_true_gain_of_15_points_is_found_with_300_rows():

@@ -13,7 +13,16 @@ from carl.engine import policy as policy_module
 from carl.engine.learner import Learner
 from carl.engine.loading import load_model
 from carl.engine.policy import Policy
-from carl.engine.types import Completion, Example, GrpoOptions, Lora, ModelSpec, Pair, Rollout, Sampling
+from carl.engine.types import (
+    Completion,
+    Example,
+    GrpoOptions,
+    Lora,
+    ModelSpec,
+    Pair,
+    Rollout,
+    Sampling,
+)
 from carl_core.errors import InputError
 from tests import tiny
 

@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import shutil
 import subprocess
 from pathlib import Path
 from statistics import fmean
@@ -167,6 +168,69 @@ def test_an_adapter_for_another_model_is_an_error(carl, project, tiny_model):
         "train", "--json", "--model", tiny_model("lfm2"), "--set", f"model.start_adapter={adapter}"
     )
     assert (run.code, run.error["code"]) == (2, "carl.adapter.mismatch")
+
+
+def test_an_adapter_for_other_weights_of_the_same_shape_is_an_error(carl, project, tmp_path):
+    project(training={"steps": 1}, eval=UNGATED)
+    run = carl("train", "--json").json
+    moved = shutil.copytree(run["model"], tmp_path / "moved")
+    other = tiny.save_model(tmp_path / "other", initializer_range=0.1)
+
+    def going_on(base):
+        adapter = f"model.start_adapter={run['adapter_dir']}"
+        return carl("train", "--json", "--model", base, "--set", adapter)
+
+    assert going_on(moved).code == 0
+    assert "other weights" in going_on(other).error["message"]
+    # An adapter from elsewhere has only its base's name to go by.
+    Path(run["adapter_dir"], "base_fingerprint.json").unlink()
+    assert going_on(run["model"]).code == 0
+    assert going_on(other).error["code"] == "carl.adapter.mismatch"
+
+
+def test_a_dry_run_takes_real_steps_and_shows_the_resolved_config(carl, project, scratch):
+    project(training={"method": "cascade", "steps": 7, "max_new_tokens": 3})
+    estimate = carl("train", "--dry-run", "--json").json["estimate"]
+    assert [(stage["method"], stage["steps"]) for stage in estimate["stages"]] == [
+        *(("sft", 7), ("grpo", 7))
+    ]
+    assert estimate["train_seconds"] == pytest.approx(
+        sum(7 * stage["step_seconds"] for stage in estimate["stages"])
+    )
+    assert estimate["seconds"] > estimate["train_seconds"] > 0
+    assert estimate["peak_memory_bytes"] > 1e8
+
+    shown = carl("train", "--dry-run", "--set", "model.lora=null").out
+    assert "Time: about" in shown
+    (scratch / "again.yaml").write_text(shown.partition("\nModel: ")[0])
+    quick = ("train", "--dry-run", "--no-estimate", "--json")
+    again = carl(*quick, "--config", "again.yaml").json
+    assert again["config"] == carl(*quick, "--set", "model.lora=null").json["config"]
+    assert carl("train", "--dry-run", "--set", "model.lora.targets=nope").code == 2
+    assert not (scratch / ".carl").exists()
+
+
+def test_four_bit_lora_learns_and_its_run_is_used_in_four_bits(carl, project, tmp_path):
+    base = tiny.save_model(tmp_path / "m", hidden_size=64, intermediate_size=128)
+    project(model={"base": base, "quantize": "4bit"}, training=LEARNS | {"steps": 40})
+    run = carl("train", "--json")
+    assert run.json["gate"]["verdict"] == "better"
+    again = carl("eval", "run", "last", "--json").lines("eval_candidate.jsonl")
+    phis = [[line["phi"] for line in lines] for lines in (again, run.lines("eval_candidate.jsonl"))]
+    assert phis[0] == pytest.approx(phis[1], abs=1e-4)
+    assert "4-bit" in carl("train", "--json", "--set", "model.lora=null").error["message"]
+
+
+def test_an_edited_file_is_read_afresh_and_runs_in_one_second_get_two_folders(
+    carl, project, scratch, monkeypatch
+):
+    project(training={"steps": 1}, eval=UNGATED)
+    monkeypatch.setattr("carl.runtime.runs.now", lambda: "2030-01-01T00:00:00+00:00")
+    first = carl("train", "--json")
+    tiny.write_rows(scratch / "train.jsonl", tiny.sorting_rows(30, seed=1))
+    second = carl("train", "--json")
+    records = [stored(run, "training_surface_record.json") for run in (first, second)]
+    assert [record["data"]["train"]["rows"] for record in records] == [200, 30]
 
 
 @pytest.mark.parametrize("architecture", ["llama", "lfm2"])

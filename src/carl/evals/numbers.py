@@ -43,16 +43,12 @@ _CLAUSE_END = re.compile(r"[,;]\s| (?:so|which|leaving|giving|for a total) ")
 # Ordinals, digits in a name such as mp3, and remarks in brackets.
 _ASIDE = re.compile(r"\b\d+(?:st|nd|rd|th)\b|\b[A-Za-z]{2,}\d+\b|(?<!\\)\([^()]*\)")
 _BOLD = re.compile(r"\*\*([^*]+)\*\*")
-_UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen"
-_WORDS = {
-    word: value
-    for value, word in enumerate(f"{_UNITS} fifteen sixteen seventeen eighteen nineteen".split())
-} | {
-    word: 10 * value
-    for value, word in enumerate(
-        ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"], 2
-    )
-}
+_UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
+    "sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_WORDS = dict(zip(f"{_UNITS} {_TENS}".split(), [*range(20), *range(20, 100, 10)], strict=True))
 _WORD = "|".join([*_WORDS, "hundred", *_SCALES])
 _IN_WORDS = re.compile(rf"\b(?:{_WORD})(?:(?:[ -]|(?<=[dn]) and )(?:{_WORD}))*\b", re.IGNORECASE)
 _LONGEST = 100

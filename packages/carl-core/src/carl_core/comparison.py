@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import NormalDist, fmean, variance
+from statistics import NormalDist, fmean
 from typing import Literal
 
 from carl_core.errors import InputError
@@ -49,8 +49,12 @@ def compare(
     sign = 1 if higher_is_better else -1
     gains = [sign * (after - before) for before, after in zip(baseline, candidate, strict=True)]
     n, gain = len(gains), fmean(gains)
-    pass_fail = {*baseline, *candidate} <= {0, 1}
-    low, high = _pass_fail_interval(gains) if pass_fail else _continuous_interval(gains)
+    if (scores := {*baseline, *candidate}) <= {0, 1}:
+        low, high = _pass_fail_interval(gains)
+    else:
+        # Where most rows didn't move, those that did say little about how far one can.
+        mostly_tied = gains.count(0) > n / 2
+        low, high = _continuous_interval(gains, (max(scores) - min(scores)) * mostly_tied)
 
     verdict: Verdict = "inconclusive"
     if n >= MIN_ROWS and low > min_gain:
@@ -112,18 +116,22 @@ def _pass_fail_interval(gains: Sequence[float]) -> tuple[float, float]:
     return max(-1.0, centre - reach), min(1.0, centre + reach)
 
 
-def _continuous_interval(gains: Sequence[float]) -> tuple[float, float]:
+def _continuous_interval(gains: Sequence[float], least_extreme: float = 0) -> tuple[float, float]:
     """Student's interval, widened for the tail that a small sample has probably missed.
 
     Two imagined rows join the variance, one on each side, as far out as the most extreme real one.
+    The side of the longer tail also gets the first Cornish-Fisher term for skew.
     """
     n, mean = len(gains), fmean(gains)
     if n < 2:
         return -math.inf, math.inf
-    extreme = max(abs(gain - mean) for gain in gains)
-    spread = variance(gains) + 2 * extreme**2 / (n - 1)
-    reach = _t_quantile(n - 1) * math.sqrt(spread / n)
-    return mean - reach, mean + reach
+    extreme = max(least_extreme, *(abs(gain - mean) for gain in gains))
+    spread = (math.fsum((gain - mean) ** 2 for gain in gains) + 2 * extreme**2) / (n - 1)
+    t = _t_quantile(n - 1)
+    reach = t * math.sqrt(spread / n)
+    squares, cubes = (math.fsum((gain - mean) ** power for gain in gains) for power in (2, 3))
+    lean = cubes / squares * (2 * t**2 + 1) / (6 * n) if squares else 0
+    return mean - reach + min(0, lean), mean + reach + max(0, lean)
 
 
 def _t_quantile(freedom: int) -> float:
