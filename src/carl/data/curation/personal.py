@@ -35,8 +35,8 @@ _REFERENCE = _cue(
     "|id|code",
     r"(?:[\s:#=(_\"'-]|(?<=no)\.)",
 )
-_AFTER_OPERATOR = _ending(r"\d ?[=*+^×÷<>] ?| [-x] (?<=\d . )")  # noqa: RUF001
-_BEFORE_OPERATOR = re.compile(r" ?[=*+^×÷] ?[\d(<?]| ?=").match  # noqa: RUF001
+_AFTER_OPERATOR = _ending(r"\d ?[=*+^×÷<>] ?")  # noqa: RUF001
+_BEFORE_OPERATOR = re.compile(r"( ?)[*+^×÷]\1[\d(]| ?=").match  # noqa: RUF001
 _PHONE_CUE = _cue(
     "(?:tele|cell|mobile)?phone|tel|mobile|cell|fax|whatsapp|call|dial|(?:my|his|her|our) number"
     "|(?:text|reach|contact|ring) (?:me|us|him|her|them)|reached|contact number",
@@ -122,7 +122,8 @@ def _formatted_phone(text: str, before: str, after: str) -> bool:
         return False
     if _PHONE_CUE(before):
         return True
-    if text.startswith("+") and (re.search(r"[\d)] ?\Z", before) or text.endswith("00000")):
+    a_term = re.search(r"[\d)] ?\Z", before) or text.endswith("00000")
+    if re.fullmatch(r"\+\d+", text) and a_term:
         return False
     round_numbers = re.fullmatch(r"\d+0 \d+0 \d+0", text)
     return not (
