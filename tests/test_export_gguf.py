@@ -237,6 +237,12 @@ def test_each_precision_and_the_plain_template_run(export, scratch, precision):
 
 
 @pytest.mark.slow
+def test_a_templates_default_date_is_kept(export, scratch):
+    dated = '{% if not date_string is defined %}{% set date_string = "1 May" %}{% endif %}'
+    passed(export(tiny_run(scratch, template=dated + "{{ date_string }}" + CHATML)))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "reason"),
     [
@@ -317,7 +323,7 @@ def test_a_real_model_answers_in_llama_cpp_and_ollama(export, scratch, model, pr
     training = {"steps": 12, "batch_size": 6, "learning_rate": 1e-3}
     blocks = BRIEFLY | {"training": training, "preprocessing": {"system_prompt": "Route it."}}
     done = export(train(scratch, model, rows, **blocks), "--precision", precision)
-    print(model, passed(done))
+    passed(done)
     if "gpt2" not in model:
         with ollama(scratch, done.json["output"]) as ask:
             answer = ask([{"role": "user", "content": "Where is my parcel?"}])

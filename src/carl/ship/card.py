@@ -195,8 +195,7 @@ def _model(base: str) -> str:
 
 
 def _hub_dataset(source: str) -> str | None:
-    found = re.match(r"(?:hf://datasets/|hf:)?([\w.-]+/[\w.-]+)", source)
-    return found[1] if found and sources.is_remote(source) else None
+    return sources.HubName.of(source).repo if sources.is_remote(source) else None
 
 
 def _last_part(scorer: str) -> str:

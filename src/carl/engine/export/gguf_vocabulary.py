@@ -77,9 +77,8 @@ class Vocabulary:
 
     def _write_format(self, writer: GGUFWriter, size: int) -> None:
         tokenizer, template = self._tokenizer, self._tokenizer.chat_template
-        if isinstance(template, dict):
-            template = [{"name": name, "template": each} for name, each in template.items()]
-        writer.add_chat_template(template)
+        named = template if isinstance(template, dict) else {"default": template}
+        writer.add_chat_template([{"name": n, "template": _undated(t)} for n, t in named.items()])
         writer.add_add_bos_token(bool(self._conversation.bos))
         writer.add_add_eos_token(False)
         # Templates write `eos_token`, so it keeps its place. There is room for two more stops.
@@ -118,6 +117,11 @@ class Vocabulary:
         if not name or normalizers - {"NFC"} or steps[-1]["type"] != "ByteLevel":
             raise unsupported("this tokenizer's way of splitting text")
         return "llama-bpe" if name == "dbrx" and self._model["ignore_merges"] else name
+
+
+def _undated(template: str) -> str:
+    """llama.cpp passes in today's date, where Llama 3.1 was taught with its template's default."""
+    return "{% set date_string = left_undefined %}\n" * ("date_string" in template) + template
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
