@@ -4,7 +4,9 @@ import re
 from pathlib import Path
 
 from carl.runtime.index import OPERATIONS
-from carl.train.config import _keys, load_config
+from carl.runtime.validation import keys
+from carl.train.config import load_config
+from carl.train.schema import Config
 
 ROOT = Path(__file__).parent.parent
 
@@ -15,7 +17,7 @@ def page(name):
 
 def test_every_config_key_and_command_is_documented():
     words = set(re.findall(r"\w+", page("configuration.md") + page("coherence.md")))
-    assert {key[-1] for key in _keys()} - words == set()
+    assert {key[-1] for key in keys(Config)} - words == set()
     commands = [f"carl {name.replace('.', ' ')}" for name in OPERATIONS]
     assert [command for command in commands if command not in page("commands.md")] == []
 

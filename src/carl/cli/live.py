@@ -68,6 +68,7 @@ class Dashboard:
             yield Text()
             yield self._table(self._step, options)
         stopping = "Saving, then stopping. Ctrl-C again quits without saving."
+        stopping = stopping if self._step else "Stopping. Ctrl-C again doesn't wait."
         self._spinner.text = text(stopping if self._context.stop_requested else self._activity)
         yield self._spinner
 

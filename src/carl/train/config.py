@@ -3,30 +3,31 @@
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import yaml
-from pydantic import BaseModel, ValidationError
 
 from carl.data.sources import locate
 from carl.evals.user_scorer import split_reference
+from carl.runtime.validation import Schema, invalid, where
 from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
 from carl.train.schema import Config, Controls
-from carl_core.errors import InputError, nearest
+from carl_core.errors import InputError
 
 SHORTHANDS = {"coherence": "kind", "retain": "data"}
 """Blocks that may be written as the value of one of their keys."""
-HOW_TO_GIVE = {
-    "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs a ready-made example.",
-    "data.train": "Pass --data, or set it in carl.yaml.",
-}
+SCHEMA = Schema(
+    Config,
+    "docs/configuration.md describes every key.",
+    how_to_give={
+        "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs an example.",
+        "data.train": "Pass --data, or set it in carl.yaml.",
+    },
+    synonyms={"lr": "learning_rate", "r": "rank"},
+)
 
 Override = tuple[str, Any, str]
 """A dotted key, its value, and the flag that gave it."""
-
-
-def invalid(message: str, hint: str | None) -> InputError:
-    return InputError("carl.config.invalid", message, hint)
 
 
 def parse_set(assignment: str) -> Override:
@@ -51,12 +52,7 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
         for each in [override, *_for_stages(document, *override)]:
             _apply(document, *each)
     _anchor_paths(document.value, cwd)
-    try:
-        config = Config.model_validate(document.value)
-    except ValidationError as error:
-        # A misspelt key explains a missing one, so it is reported first.
-        first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
-        raise _explain(first, document) from error
+    config = SCHEMA.validate(document)
     _refuse_unsupported(config, document)
     return config
 
@@ -151,58 +147,6 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
                 block[key] = anchor(block[key])
 
 
-def _where(document: Document, path: KeyPath) -> str:
-    origin = document.origin(path)
-    return f"{origin}: " if origin else ""
-
-
-def _explain(error: Any, document: Document) -> InputError:
-    path: KeyPath = tuple(error["loc"])
-    key, where = ".".join(map(str, path)), _where(document, path)
-    if error["type"] == "extra_forbidden":
-        return invalid(f"{where}unknown key '{key}'. {_suggest(path)}", _valid_keys(path))
-    if error["type"] == "missing":
-        return invalid(f"{where}{key} is required.", HOW_TO_GIVE.get(key, "Add it."))
-    hint = "docs/configuration.md describes every key."
-    if error["type"] == "value_error":
-        return invalid(f"{where}{key} {error['ctx']['error']}.", hint)
-    if error["type"] == "model_type":
-        return invalid(f"{where}{key} should be a set of keys.", _valid_keys((*path, "")))
-    wanted = error["msg"].removeprefix("Input ").partition(", unable")[0]
-    given = "null" if error["input"] is None else repr(error["input"])[:80]
-    return invalid(f"{where}{key} {wanted}, not {given}.", hint)
-
-
-def _keys(block: type[BaseModel] = Config) -> Iterator[tuple[str, ...]]:
-    for name, field in block.model_fields.items():
-        yield (name,)
-        if inner := _block_in(field.annotation):
-            yield from ((name, *rest) for rest in _keys(inner))
-
-
-def _block_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_block_in, get_args(annotation))), None)
-
-
-def _siblings(path: KeyPath) -> list[str]:
-    parent = tuple(part for part in path[:-1] if isinstance(part, str))
-    return [key[-1] for key in _keys() if key[:-1] == parent]
-
-
-def _valid_keys(path: KeyPath) -> str:
-    return f"The keys here are: {', '.join(_siblings(path))}."
-
-
-def _suggest(path: KeyPath) -> str:
-    word = {"lr": "learning_rate", "r": "rank"}.get(str(path[-1]), str(path[-1]))
-    elsewhere = sorted((key for key in _keys() if key[-1] == word), key=len)
-    if elsewhere and word not in _siblings(path):
-        return f"Did you mean '{'.'.join(elsewhere[0])}'?"
-    return f"Did you mean '{nearest(word, _siblings(path), cutoff=0)}'?"
-
-
 def _refuse_unsupported(config: Config, document: Document) -> None:
     """Reserved names. Accepting one and doing something else would be worse than refusing."""
     training = config.training
@@ -214,13 +158,12 @@ def _refuse_unsupported(config: Config, document: Document) -> None:
         (("training", "stages", at), stage) for at, stage in enumerate(training.stages or [])
     ]
     for path, block in blocks:
-        refusals += [
-            ((*path, "coherence"), block.coherence.kind == "eml", "Use static or phase_adaptive."),
-        ]
+        learned = block.coherence.kind == "eml"
+        refusals.append(((*path, "coherence"), learned, "Use static or phase_adaptive."))
     for path, refused, hint in refusals:
         if refused:
             raise InputError(
                 "carl.config.unsupported",
-                f"{_where(document, path)}this version can't do that {'.'.join(map(str, path))}.",
+                f"{where(document, path)}this version can't do that {'.'.join(map(str, path))}.",
                 hint,
             )

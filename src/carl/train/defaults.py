@@ -6,7 +6,7 @@ from typing import Any
 
 from carl.data.rows import Row
 from carl.evals.scorers import LIKELIHOODS
-from carl.train.config import invalid
+from carl.runtime.validation import invalid
 from carl.train.schema import Config, Controls, Stage
 
 BATCH_SIZES = {"sft": 8, "dpo": 8, "grpo": 4}

@@ -15,8 +15,8 @@ from carl.evals.exam import Exam, describe_rows, keeping_enough
 from carl.evals.scorers import LIKELIHOODS, LOSS, PREFERENCE, Scorer
 from carl.evals.user_scorer import load_scorer
 from carl.runtime.extras import require_extra
+from carl.runtime.validation import invalid
 from carl.train import defaults, sets
-from carl.train.config import invalid
 from carl.train.schema import Config, Controls, Lora, Stage
 from carl_core.errors import InputError
 

@@ -89,7 +89,14 @@ def _evaluation(found: dict[str, Any]) -> Parts:
     yield field("Score", text(mean, "bold"), f" (95% interval {low} to {high}) {rows}")
     counts = {"with no answer found": found["unparsed"], "with no score": found["errors"]}
     faults = "".join(f", {count} {what}" for what, count in counts.items() if count)
-    yield field("Replies", f"{found['stop_rate']:.0%} end in time, phi {found['phi']:.2f}{faults}")
+    yield field(
+        "Replies", f"{found['stop_rate']:.0%} end {_in_time(found)}, phi {found['phi']:.2f}{faults}"
+    )
+
+
+def _in_time(found: dict[str, Any]) -> str:
+    # These need no replies, so only a few short ones are drawn.
+    return "in a short trial" if found["scorer"] in ("loss", "preference") else "in time"
 
 
 def _gate(gate: dict[str, Any]) -> Parts:
@@ -105,7 +112,7 @@ def _gate(gate: dict[str, Any]) -> Parts:
             table.add_row(text(f"{label} {measure}, {found['n']} rows"), *scores, style="bold")
     for label, key, form in (
         ("Loss on the chosen replies", "chosen_loss", ".3f"),
-        ("Replies that end in time", "stop_rate", ".0%"),
+        (f"Replies that end {_in_time(gate)}", "stop_rate", ".0%"),
         ("Coherence (phi)", "phi", ".2f"),
         ("Discontinuity", "discontinuity", ".2f"),
         ("No answer found", "unparsed", "d"),
