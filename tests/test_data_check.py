@@ -48,6 +48,12 @@ def test_convert_writes_the_kept_rows_and_warns_of_the_rest(carl, messy):
     assert "3 of the 20 rows of rows.jsonl: 1 for not valid JSON (line 1)" in done.err
 
 
+def test_replies_under_an_unknown_name_are_not_left_out_in_silence(carl, scratch):
+    (scratch / "rows.csv").write_text("prompt,target\nQ,A\n")
+    assert "If one of target holds them" in carl("data", "convert", "rows.csv").err
+    assert "--columns answer=COLUMN" in carl("data", "check", "rows.csv").out
+
+
 def test_many_drops_are_reported_by_check_and_stop_training(carl, scratch):
     write_rows(scratch / "rows.jsonl", [*numbered(6), *[{"prompt": ""}] * 4])
     done = carl("data", "check", "rows.jsonl", "--json")

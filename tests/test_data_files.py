@@ -18,6 +18,7 @@ from carl.data.readers import json_scanner, read_records
 from carl.data.readers.cells import UnknownFormat, shown
 from carl.data.sources import is_remote, locate
 from tests.hub import hub_fixture
+from tests.tiny import sorting_rows
 
 hub = hub_fixture
 
@@ -384,3 +385,15 @@ def test_a_hub_dataset_is_known_by_its_rows_files_and_works_offline(hub, said, m
     hub.requests.clear()
     assert said("org/rows") == CLEAN
     assert hub.requests == []
+
+
+def test_training_takes_a_hub_dataset_and_keeps_overlap_out_of_the_gate(hub, carl, tiny_model):
+    rows = sorting_rows(40)
+    asked = next(iter(rows[0]))
+    leaked = rows[0] | {asked: rows[0][asked].upper() + " "}
+    files = {"train.parquet": parquet(rows[:30]), "test.parquet": parquet([leaked, *rows[30:]])}
+    hub.seed("org/rows", files, kind="dataset")
+    settings = ["--set", "data.eval=org/rows#test", "--set", "training.steps=1"]
+    run = carl("train", "--model", tiny_model(), "--data", "org/rows", *settings, "--json")
+    assert run.json["gate"]["n"] == 10
+    assert "also in the training data (line 1)" in str(run.json["warnings"])

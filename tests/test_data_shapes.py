@@ -214,6 +214,12 @@ def test_a_picture_inside_a_message(carl, scratch, turn):
     assert done.json["dropped"] == [{"line": 1, "reason": "content that isn't text"}]
 
 
+def test_a_reply_under_an_unknown_key_is_not_learnt_as_an_empty_one(carl, scratch):
+    turns = [ASKED, {"role": "assistant", "words": "A"}, ASKED, ANSWERED]
+    write_rows(scratch / "rows.jsonl", [{"messages": turns}])
+    assert "a message with no content" in carl("data", "convert", "rows.jsonl").err
+
+
 def test_ids_are_those_that_stored_runs_hold(scratch):
     rows = [
         {"question": "Q ", "answer": "So 4.\r\n#### 4", "system": "S", "input": "I"},

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from carl.data.dataset import RowStream, duplicate_key
 from carl.data.drops import EXAMPLES, NO_REPLY, Tally
 from carl.data.rows import BadRow, Drop, Row
+from carl.data.seen import Seen
 from carl.data.sources import short_name
 from carl.runtime.operation import Context, Event
 from carl_core.errors import InputError
@@ -48,33 +49,41 @@ def by_reason(tally: Tally) -> list[dict[str, Any]]:
     ]
 
 
-def _short(key: str) -> int:
-    """A third of a string's memory."""
-    return int(key[:15], 16)
-
-
 class _Repeats:
-    def __init__(self) -> None:
+    def __init__(self, seen: Seen) -> None:
         self.count = 0
         self.first: list[dict[str, Any]] = []
-        self._lines: dict[int, int] = {}
+        self._seen = seen
 
     def add(self, row: Row) -> None:
-        if (key := _short(duplicate_key(row))) not in self._lines:
-            self._lines[key] = row.line
+        if self._seen.add(key := duplicate_key(row), row.line):
             return
         self.count += 1
         if self.count <= EXAMPLES:
             # Only the line is kept, which in a source of several files would mislead.
-            self.first.append(place(row) | ({} if row.file else {"same_as": self._lines[key]}))
+            earlier = {} if row.file else {"same_as": self._seen.line_of(key)}
+            self.first.append(place(row) | earlier)
 
 
 def check(
     stream: RowStream, held_out: RowStream | None, tokens: "TokenReport | None", context: Context
 ) -> dict[str, Any]:
-    unread, dropped, repeats = Tally(), Tally(), _Repeats()
+    with Seen() as rows, Seen() as prompts:
+        report = _survey(stream, tokens, _Repeats(rows), prompts if held_out else None, context)
+        overlap = _overlap(held_out, prompts, context) if held_out else None
+    notes = [*stream.files.notes, *(held_out.files.notes if held_out else [])]
+    return report | {"eval": overlap, "notes": notes}
+
+
+def _survey(
+    stream: RowStream,
+    tokens: "TokenReport | None",
+    repeats: _Repeats,
+    prompts: Seen | None,
+    context: Context,
+) -> dict[str, Any]:
+    unread, dropped = Tally(), Tally()
     listed: list[dict[str, Any]] = []
-    prompts: set[int] = set()
     rows = without_reply = 0
     first_row = None
     for item in usable(stream, context):
@@ -82,8 +91,9 @@ def check(
         if isinstance(item, Drop):
             unread.add(item)
         else:
-            if held_out:
-                prompts.update(map(_short, item.seen_prompt_keys))
+            if prompts:
+                for key in item.seen_prompt_keys:
+                    prompts.add(key, item.line)
             item = _fitted(item, tokens) if tokens else item
         if isinstance(item, Drop):
             dropped.add(item)
@@ -116,9 +126,7 @@ def check(
         "duplicates": repeats.count,
         "first_duplicates": repeats.first,
         "first_row": first_row,
-        "eval": _overlap(held_out, prompts, context) if held_out else None,
         "tokens": tokens.summary() if tokens else None,
-        "notes": [*stream.files.notes, *(held_out.files.notes if held_out else [])],
         "refusal": refusal.to_dict() if refusal else None,
     }
 
@@ -131,7 +139,7 @@ def _fitted(row: Row, tokens: "TokenReport") -> Row | Drop:
     return row
 
 
-def _overlap(held_out: RowStream, prompts: set[int], context: Context) -> dict[str, Any]:
+def _overlap(held_out: RowStream, prompts: Seen, context: Context) -> dict[str, Any]:
     dropped = Tally()
     first: list[dict[str, Any]] = []
     rows = overlap = 0
@@ -139,7 +147,7 @@ def _overlap(held_out: RowStream, prompts: set[int], context: Context) -> dict[s
         rows += 1
         if isinstance(item, Drop):
             dropped.add(item)
-        elif _short(item.prompt_key) in prompts:
+        elif prompts.line_of(item.prompt_key) is not None:
             overlap += 1
             if overlap <= EXAMPLES:
                 first.append(place(item))

@@ -19,6 +19,7 @@ ROLE_NAMES = {role: role for role in ROLES} | {
     "ipython": "tool",
 }
 _CONTENT_KEYS = ("content", "value", "text", "parts")
+_CALL_KEYS = ("tool_calls", "function_call")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
 _BAD_CALL = "a tool call that isn't a name with JSON arguments"
 
@@ -105,6 +106,8 @@ def _turn(written: dict[str, Any], role: str) -> list[Message]:
     if role == "assistant" and turn.get("weight") != 0 and is_masked(written):
         turn["weight"] = 0
 
+    if role in ("user", "assistant") and written.keys().isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS)):
+        raise BadRow("a message with no content")
     content = _content_of(written)
     if isinstance(content, dict) and _is_part(content):
         content = [content]

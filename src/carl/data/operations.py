@@ -120,6 +120,12 @@ def _lines(stream: RowStream, dropped: Tally, context: Context) -> Iterator[str]
         raise refusal
     for note in stream.files.notes:
         context.emit(Event("info", note))
+    if stream.shape.name == "prompts" and (unused := stream.shape.unused):
+        message = (
+            f"No column was taken for replies. If one of {', '.join(unused[:10])} holds them, "
+            "name it with --columns answer=COLUMN."
+        )
+        context.emit(Event("warning", message, {"code": "carl.data.columns"}))
     if dropped.total:
         name = short_name(stream.source)
         message = f"Dropped {dropped.total} of the {rows} rows of {name}: {dropped.describe()}."

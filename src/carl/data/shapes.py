@@ -58,6 +58,7 @@ class Shape:
     @property
     def unused(self) -> list[str]:
         used = {*self.columns.values(), *filter(_is_history, self._example)}
+        used |= {name for name in self._example if name_key(name) in marks.MARKS} - self._classes
         return [name for name in self._example if name not in used]
 
     def row(self, record: Record) -> Row:

@@ -27,6 +27,8 @@ def _checked(report: dict[str, Any], arguments: Arguments) -> Parts:
         yield field("Repeats", "none")
     if count := report["without_reply"]:
         yield field("No reply", f"{_rows(count)}. Only GRPO, with a reward, can train on a prompt.")
+        if report["shape"] == "prompts" and report["unused_columns"]:
+            yield field("", "If a column holds the replies, name it with --columns answer=COLUMN.")
     if held := report["eval"]:
         yield from _held_out(held)
     for note in report["notes"]:
@@ -41,7 +43,8 @@ def _checked(report: dict[str, Any], arguments: Arguments) -> Parts:
         cause = refusal["message"].partition(" can't be used: ")
         said = cause[0] + " can't be used." * bool(cause[1])
         yield field("Training", text("would refuse this. ", "bold red"), said)
-        yield field("Next", refusal["hint"])
+    for hint in dict.fromkeys(refusal["hint"] for refusal in refusals):
+        yield field("Next", hint)
     if not refusals and not report["tokens"]:
         yield field("Next", "Add --model to see lengths, and which tokens are trained.")
 
