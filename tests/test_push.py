@@ -108,6 +108,7 @@ def test_a_dry_run_shows_the_card_and_needs_no_hub(carl, hub, sorter, monkeypatc
     assert "95% interval" in done.out
 
 
+@pytest.mark.slow
 def test_an_export_that_fails_its_check_is_never_uploaded(carl, hub, sorter, monkeypatch):
     monkeypatch.setattr(weights, "merged", lambda *given: weights.load(*given).unload())
     done = carl("push", sorter, REPO, "--format", "merged", "--force", "--json")
@@ -122,7 +123,7 @@ def test_an_export_that_fails_its_check_is_never_uploaded(carl, hub, sorter, mon
         (REPO, "hf_revoked", {}, "carl.push.denied"),
         (REPO, READ_TOKEN, {}, "carl.push.denied"),
         (REPO, TOKEN, {"/api/": None}, "carl.push.unreachable"),
-        (REPO, TOKEN, {"/uploads/": 403}, "carl.push.denied"),
+        pytest.param(REPO, TOKEN, {"/uploads/": 403}, "carl.push.denied", marks=pytest.mark.slow),
         pytest.param("others/it", TOKEN, {}, "carl.push.denied", marks=pytest.mark.slow),
         pytest.param(REPO, TOKEN, {"/commit/": 500}, "carl.push.failed", marks=pytest.mark.slow),
     ],

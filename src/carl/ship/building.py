@@ -90,7 +90,7 @@ class Builder:
         choices = self._choices
         precisions = [self._placement.precision, choices.precision or "f32"]
         if self._source.quantize and choices.format != "adapter":
-            # bitsandbytes' kernels round as bfloat16 does, whatever they are given.
+            # On some CPUs bitsandbytes computes in bfloat16, whatever it is given.
             precisions.append("bf16")
         least = agreement.LLAMA_CPP_TOLERANCE if choices.server else 0.0
         return max(least, *(agreement.TOLERANCES[each] for each in precisions))

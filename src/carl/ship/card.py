@@ -54,6 +54,10 @@ def cautions(source: ModelSource, kind: str) -> dict[str, str]:
         found["carl.push.unproven"] = (
             "This model was not evaluated, so it is not shown to be better."
         )
+    elif not gate["passed"] and gate["verdict"] == "better":
+        found["carl.push.unproven"] = (
+            "This model is not shown to be better: it gained, but broke another rule of the gate."
+        )
     elif not gate["passed"]:
         how = "worse" if gate["verdict"] == "worse" else "not shown to be better"
         found["carl.push.unproven"] = f"This model is {how} than the one it started from."
