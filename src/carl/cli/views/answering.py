@@ -37,9 +37,8 @@ class TokenWriter:
             line = f"Mean phi {result['phi']:.2f}: how sure the model was, not whether it is right."
             if self._coloured and sys.stderr.isatty():
                 labels = [*(f"under {below:g}" for below, _ in BANDS[:-1]), "higher"]
-                line += "".join(
-                    f" {self._styled(w, s)}" for w, (_, s) in zip(labels, BANDS, strict=True)
-                )
+                key = zip(labels, (style for _, style in BANDS), strict=True)
+                line += "\n" + ", ".join(self._styled(*entry) for entry in key)
             terminal.write(sys.stderr, line)
         if not result["stopped"]:
             cut = f"Cut off after {len(result['tokens'])} tokens. --max-new-tokens allows more."
