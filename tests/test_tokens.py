@@ -93,11 +93,18 @@ def test_a_call_is_trained_under_the_plain_template_and_one_that_thinks(tmp_path
     thinking = tiny.CHAT_TEMPLATE.replace("<end>", calls).replace(">{% endif", "> think{% endif")
     chat = Chat(tiny.save_model(tmp_path / "m", template=thinking))
     assert trained(chat.examples(CALLING)) == ["sort <end>"]
-    chat.use_plain_template()
+    chat.choose_template("plain", lora=True)
     (reply,) = trained(chat.examples(CALLING, [CALL]))
     assert [word for word in reply.split() if word not in ("<unk>", ":")] == [
         *("sort", "this", "cat", "</s>")
     ]
+
+
+def test_a_null_key_is_no_tool_call(tmp_path):
+    strict = "{% if 'tool_calls' in messages[-1] %}think {% endif %}" + tiny.CHAT_TEMPLATE
+    chat = Chat(tiny.save_model(tmp_path / "m", template=strict))
+    exported = [turn | {"tool_calls": None} for turn in CONVERSATION]
+    assert chat.examples(exported) == chat.examples(CONVERSATION)
 
 
 def test_long_rows_and_a_large_vocabulary_make_logits_only_in_chunks(tmp_path):

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from io import TextIOWrapper
 from itertools import chain, islice
 from typing import Any, NoReturn, TextIO
 
@@ -101,6 +102,9 @@ def _note(event: Event) -> None:
 
 
 def _write_rows(rows: Spool, stdout: TextIO, *, as_array: bool) -> None:
+    if isinstance(stdout, TextIOWrapper):
+        # JSON is UTF-8, whatever the locale.
+        stdout.reconfigure(encoding="utf-8")
     lines: Iterator[str] = map(terminal.safe_json, rows.lines())
     if as_array:
         lines = chain("[", ("," * bool(at) + line for at, line in enumerate(lines)), "]")

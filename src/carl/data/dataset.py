@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from carl.data.drops import MOST_UNREADABLE as MOST_UNREADABLE
 from carl.data.drops import Tally
 from carl.data.readers import Files, Record
 from carl.data.rows import BadRow, Drop, Row

@@ -25,16 +25,12 @@ class TokenReport:
 
         model = resolved(model)
         chat = open_chat(model)
-        plain = request.chat_template == "plain" or not chat.has_own_template
-        if request.chat_template == "auto" and not plain and not chat.was_saved:
-            plain = chat.untrained_stop() is not None
-        if plain:
-            chat.use_plain_template()
+        template = chat.choose_template(request.chat_template, lora=True)
         given = request.system_prompt
         self._encoder = Encoder(chat, model.system_prompt if given is None else given)
         self._limit = min(request.max_length or chat.context, chat.context)
         self._truncates = request.truncate
-        self._about = {"model": model.name, "template": "plain" if plain else "model"}
+        self._about = {"model": model.name, "template": template}
         self._lengths: Counter[int] = Counter()
         self._trained: Counter[int] = Counter()
         self._samples: list[dict[str, Any]] = []

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import transformers
 from jinja2 import TemplateError
@@ -36,11 +36,11 @@ PLAIN_TEMPLATE = (
 class Chat:
     def __init__(self, base: str, revision: str | None = None, *, saved: str | None = None) -> None:
         """`saved` is an adapter's folder, whose tokenizer has the format that it was taught."""
-        self.was_saved = saved is not None and Path(saved, "tokenizer_config.json").is_file()
+        self._was_saved = saved is not None and Path(saved, "tokenizer_config.json").is_file()
         with reading(base):
             config = transformers.AutoConfig.from_pretrained(base, revision=revision)
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                saved if self.was_saved else base, revision=None if self.was_saved else revision
+                saved if self._was_saved else base, revision=None if self._was_saved else revision
             )
             self._saved_stops = _saved_stop_ids(base, revision, config)
         self._base, self._revision = base, revision
@@ -58,9 +58,20 @@ class Chat:
         if self.has_own_template:
             self._find_stops()
         else:
-            self.use_plain_template()
+            self._use_plain_template()
 
-    def use_plain_template(self) -> None:
+    def choose_template(self, wanted: str, *, lora: bool) -> Literal["model", "plain"]:
+        """Take up `preprocessing.chat_template`, and say what it came to."""
+        plain = wanted == "plain" or not self.has_own_template
+        # An adapter goes on in the format that it was taught, and all weights can learn any token.
+        if plain or (
+            wanted == "auto" and lora and not self._was_saved and self._stop_is_untrained()
+        ):
+            self._use_plain_template()
+            return "plain"
+        return "model"
+
+    def _use_plain_template(self) -> None:
         if self.has_own_template and self._saved_stops:
             # The tokenizer may be an instruct model's. The weights know the model's own EOS.
             self._tokenizer.eos_token = self._tokenizer.convert_ids_to_tokens(self._saved_stops[0])
@@ -68,12 +79,10 @@ class Chat:
         self._tokenizer.chat_template = "{{ bos_token }}" * adds_bos + PLAIN_TEMPLATE
         self._find_stops()
 
-    def untrained_stop(self) -> str | None:
-        """The template's end of turn, if this is a base model that was never taught it."""
-        stop = self.stop_ids[0]
-        if not self.has_own_template or not self._saved_stops or stop in self._saved_stops:
-            return None
-        return self.pieces([stop])[0] if is_untrained(self._base, self._revision, stop) else None
+    def _stop_is_untrained(self) -> bool:
+        """Whether this is a base model that was never taught its template's end of turn."""
+        stop, own = self.stop_ids[0], self._saved_stops
+        return bool(own) and stop not in own and is_untrained(self._base, self._revision, stop)
 
     def _find_stops(self) -> None:
         stops = [self._template_stop(), self._tokenizer.eos_token_id, *self._saved_stops]
@@ -167,9 +176,11 @@ class Chat:
         return tuple(self._tokenizer.encode(text, add_special_tokens=False))
 
     def _render(self, messages: Sequence[Message], tools: Any, *, ask: bool) -> str:
+        # Templates ask whether a key is there, so `"tool_calls": null` would be taken for a call.
+        turns = [{key: v for key, v in turn.items() if v is not None} for turn in messages]
         try:
             rendered: str = self._tokenizer.apply_chat_template(
-                list(messages), tools=tools, add_generation_prompt=ask, tokenize=False
+                turns, tools=tools, add_generation_prompt=ask, tokenize=False
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise Unrenderable(f"messages that the chat template refuses ({error})") from error

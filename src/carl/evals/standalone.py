@@ -89,6 +89,8 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     policy = open_policy(source, encoder.chat, device)
     request = replace(request, source=source, scorer=scorer, columns=columns)
     journal = Journal(_create(request, exam, policy.describe(), context), context)
+    for note in dataset.notes:
+        journal.say("info", note)
     for code, message in doubts.items():
         journal.warn(code, message)
 

@@ -55,6 +55,7 @@ def summary(plan: Plan) -> list[str]:
     lines[-1] += f"; up to {config.preprocessing.max_length} tokens"
     columns = plan.sets["train"].columns
     lines.append("Columns: " + ", ".join(f"{part}={name}" for part, name in columns.items()))
+    lines += dict.fromkeys(f"Note: {note}" for rows in plan.sets.values() for note in rows.notes)
     for stage in plan.stages:
         line = f"{stage.method.upper()}: {plan.steps(stage)} steps, batch size {stage.batch_size}"
         line += f", learning rate {stage.learning_rate:g}"

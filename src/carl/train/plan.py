@@ -94,12 +94,7 @@ def _open_chat(config: Config) -> "Chat":
 
     model, settings = config.model, config.preprocessing
     chat = Chat(_existing(model.base), model.revision, saved=model.start_adapter)
-    if settings.chat_template == "auto":
-        # An adapter goes on in the format that it was taught, and all weights can learn any token.
-        unlearnable = model.lora and not chat.was_saved and chat.untrained_stop()
-        settings.chat_template = "plain" if unlearnable or not chat.has_own_template else "model"
-    if settings.chat_template == "plain":
-        chat.use_plain_template()
+    settings.chat_template = chat.choose_template(settings.chat_template, lora=bool(model.lora))
     return chat
 
 
