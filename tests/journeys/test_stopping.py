@@ -70,6 +70,14 @@ def test_ctrl_c_saves(unbroken, carl, scratch):
     assert_resumes_to(unbroken, carl, first_step=6)
 
 
+def test_sigterm_clears_away_a_half_written_file(scratch):
+    (scratch / "rows.jsonl").write_text('{"prompt": "a", "answer": "b"}\n' * 500_000)
+    process = subprocess.Popen([COMMAND, "data", "convert", "rows.jsonl", "--output", "out.jsonl"])
+    wait_until(lambda: any(scratch.glob(".*.partial")))
+    process.terminate()
+    assert (process.wait(), [file.name for file in scratch.iterdir()]) == (130, ["rows.jsonl"])
+
+
 def test_a_kill_goes_back_to_the_last_checkpoint(unbroken, carl, scratch):
     process = subprocess.Popen([COMMAND, "train"])
     wait_until((scratch / "waiting").exists)

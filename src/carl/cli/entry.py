@@ -63,6 +63,8 @@ def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
             arguments[parameter.name] = terminal.read_stdin()
     if operation.stops_safely:
         terminal.stop_safely_on_signals(context)
+    else:
+        terminal.unwind_on_signals()
     with terminal.reserved_stdout() as stdout:
         if name == "infer" and not as_json:
             return _stream_answer(arguments, context, stdout)

@@ -67,6 +67,14 @@ def reserved_stdout() -> Iterator[TextIO]:
             os.dup2(real.fileno(), 1)
 
 
+def unwind_on_signals() -> None:
+    """End as for Ctrl-C, so that scratch files and child processes are cleared away."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Under nohup, a hang-up stays ignored.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
+
+
 def stop_safely_on_signals(context: Context) -> None:
     """Ctrl-C asks the operation to stop, and a second one insists. It outlives the terminal."""
 

@@ -14,15 +14,12 @@ from carl.data.request import Request
 from carl.data.rows import Drop
 from carl.data.sources import is_remote, kind_of, locate, short_name
 from carl.data.values import to_written_json
-from carl.runtime.operation import About, Context, Effect, Event, operation
+from carl.runtime.operation import About, ColumnNames, Context, Effect, Event, operation
 from carl.runtime.spool import Spool
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
 
 _SOURCE = "A file, a folder or a Hub dataset."
-Columns = Annotated[
-    str | None, About("Which column is what, such as prompt=a,answer=b.", metavar="PART=COLUMN,...")
-]
 
 
 def _check_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect]:
@@ -43,7 +40,7 @@ def check(
     file: Annotated[
         str | None, About(f"{_SOURCE} With none, carl.yaml says what to check.", positional=True)
     ] = None,
-    columns: Columns = None,
+    columns: ColumnNames = None,
     held_out: Annotated[
         str | None, About("Report its prompts that are also in FILE.", "--eval", "FILE")
     ] = None,
@@ -84,7 +81,7 @@ def _convert_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator
 def convert(
     context: Context,
     file: Annotated[str, About(_SOURCE, positional=True)],
-    columns: Columns = None,
+    columns: ColumnNames = None,
     output: Annotated[
         str | None, About("Write to this .jsonl or .jsonl.gz file, not stdout.", metavar="FILE")
     ] = None,

@@ -13,14 +13,11 @@ from carl.evals.scorers import CHECKS, LIKELIHOODS
 from carl.evals.user_scorer import load_scorer, split_reference
 from carl.runtime import registry
 from carl.runtime.models import find_model, started_from
-from carl.runtime.operation import About, Context, Device, Effect, operation
+from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError, nearest
 
 Pattern = Annotated[str | None, About("For the regex scorer.", metavar="REGEX")]
-Columns = Annotated[
-    str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
-]
 
 
 def _usage(message: str, hint: str) -> InputError:
@@ -101,7 +98,7 @@ def run_eval(
         str | None, About("Take the test rows and settings of this run.", metavar="RUN")
     ] = None,
     before: Annotated[bool, About("Score the model that the run started from.")] = False,
-    columns: Columns = None,
+    columns: ColumnNames = None,
     pattern: Pattern = None,
     system_prompt: Annotated[
         str | None, About("By default, the run's. '' is none.", metavar="TEXT")

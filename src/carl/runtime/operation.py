@@ -52,6 +52,9 @@ class About:
     """On the command line, `-` stands for what is on stdin."""
 
 
+ColumnNames = Annotated[
+    str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
+]
 Device = Annotated[str | None, About("auto, cpu, mps, cuda or cuda:N.", metavar="DEVICE")]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from carl.data.shapes import parse_columns
 from carl.evals.user_scorer import split_reference
 from carl.runtime import registry
-from carl.runtime.operation import About, Context, Device, Effect, operation
+from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
@@ -54,9 +54,7 @@ def train(
         str | None, About("The training rows: a file, a folder or a Hub dataset.", metavar="DATA")
     ] = None,
     method: Annotated[str | None, About("sft, dpo, grpo or cascade.", metavar="METHOD")] = None,
-    columns: Annotated[
-        str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
-    ] = None,
+    columns: ColumnNames = None,
     settings: Settings = (),
     resume: Annotated[str | None, About("Continue a stopped run.", metavar="RUN")] = None,
     dry_run: Annotated[bool, About("Show the plan, and time a real step. Save nothing.")] = False,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.data.sources import is_remote, locate
 from carl.runtime.extras import require_extra
-from carl.runtime.operation import About, Context, Device, Effect, operation
+from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError
 
@@ -38,9 +38,7 @@ def curate(
     output: Annotated[
         str | None, About("The folder to write, in place of the recipe's.", metavar="FOLDER")
     ] = None,
-    columns: Annotated[
-        str | None, About("Which column is what: prompt=a,answer=b.", metavar="PART=COLUMN,...")
-    ] = None,
+    columns: ColumnNames = None,
     init: Annotated[bool, About("Don't curate; write a recipe for --input to start from.")] = False,
     device: Device = None,
 ) -> dict[str, Any]:
