@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: $(VENV)/.train  ## Post-train a small model, and show held-out accuracy before and after
 	$(BIN)/carl demo
 
+# One thread a process: torch processes that compete for cores slow each other many times over.
 test: $(VENV)/.dev  ## Tiny random models and one real one
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(VENV)/.dev $(VENV)/.bench  ## Larger real models, TRL, and installs from wheels
 	$(BIN)/pytest -m slow

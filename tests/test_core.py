@@ -65,6 +65,7 @@ def test_verdicts():
     assert same.verdict == "inconclusive"
     assert same.low < 0 < same.high
     assert same.no_worse(0.02)
+    assert not compare([5] * 10, [5] * 10).no_worse(0.1)
     assert not compare([0, 1] * 10, [0, 1] * 10).no_worse(0.02)
 
 
@@ -111,6 +112,7 @@ def pass_fail(fixed, broken):
         (lambda rng: (0.5, rng.gauss(0.7, 1)), 0.2),
         (lambda rng: (0.5, 0.5 + rng.expovariate(1)), 1.0),
         (lambda rng: (rng.betavariate(0.5, 2), rng.betavariate(2, 0.5)), 0.6),
+        (lambda rng: (100, 100 * (rng.random() > 0.1)), -10),
         # Partial credit, on which most rows don't move.
         (lambda rng: (x := rng.random(), 1 if rng.random() < 0.1 else x), 0.05),
         (lambda rng: (x := rng.randint(1, 5), min(5, x + (rng.random() < 0.2))), 0.16),
@@ -120,7 +122,7 @@ def test_intervals_cover_the_truth(draw, truth, n):
     rng = random.Random(n)
     population = [draw(rng) for _ in range(20_000)]
     actual = fmean(after - before for before, after in population)
-    assert actual == pytest.approx(truth, abs=0.02)
+    assert actual == pytest.approx(truth, abs=0.02, rel=0.05)
     trials = [compare(*zip(*rng.choices(population, k=n), strict=True)) for _ in range(2000)]
     # 95%, less two standard errors of the simulation.
     assert fmean(trial.low <= actual <= trial.high for trial in trials) >= 0.94

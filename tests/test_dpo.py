@@ -63,6 +63,8 @@ def test_a_stage_may_have_its_own_rows_but_never_the_held_out_prompts(carl, proj
     counts = {name: rows["rows"] for name, rows in plan["data"].items()}
     assert counts == {"train": 160, "stage 1": 160, "test": 40}
     assert "40 for a prompt that is held out" in plan["warnings"][0]["message"]
+    carl("train", "--set", "training.steps=1")
+    assert carl("eval", "run", "last", "--data", "train.jsonl", "--json").json["n"] == 40
     refused = carl("train", "--json", "--method", "dpo")
     assert (refused.code, "has none" in refused.error["message"]) == (2, True)
 

@@ -64,6 +64,35 @@ def test_rows_that_a_run_trained_on_are_left_out_and_changed_rows_refused(carl, 
     assert carl("eval", "run", "last", "--json").error["code"] == "carl.data.changed"
 
 
+def test_what_earlier_runs_trained_on_is_known_through_adapters_and_exports(
+    carl, project, scratch, tiny_model
+):
+    project(training={"steps": 5, "learning_rate": 1e-2}, data={"eval": "test.jsonl"})
+    first = carl("train", "--json").json
+    tiny.write_rows(scratch / "mixed.jsonl", tiny.sorting_rows(300)[180:220])
+    assert carl("export", "last", "--format", "merged", "--output", "merged").code == 0
+    for model in (["merged"], [tiny_model(), "--like", "last"]):
+        assert carl("eval", "run", *model, "--data", "mixed.jsonl", "--json").json["n"] == 20
+
+    data = {"train": "test.jsonl", "eval": "train.jsonl"}
+    project(model={"start_adapter": first["adapter_dir"]}, data=data, training={"steps": 1})
+    assert "200 of the 200 test rows" in carl("train", "--json").json["warnings"][0]["message"]
+    assert "every prompt" in carl("eval", "run", "last", "--data", "mixed.jsonl").err
+    assert "model.start_adapter" in carl("train", "--model", first["adapter_dir"]).err
+
+
+def test_scores_on_other_terms_are_not_compared(carl, project, tiny_model, tmp_path):
+    def compared(*both):
+        runs = [carl("eval", "run", *words, "--data", "test.jsonl", "--json") for words in both]
+        return carl("eval", "compare", *(run.json["run_id"] for run in runs)).err
+
+    wordy = tiny.save_model(tmp_path / "m", template=tiny.CHAT_TEMPLATE.replace("<end>", ": <end>"))
+    by_loss = [[model, "--scorer", "loss"] for model in (tiny_model(), wordy)]
+    assert "different tokens" in compared(*by_loss)
+    short = [tiny_model(), "--max-new-tokens", 2, "--pattern"]
+    assert "regex '(a)'" in compared([*short, "(a)"], [*short, "(.*)"])
+
+
 @pytest.mark.parametrize("size", [1, 4])
 def test_five_rows_get_the_same_scores_at_any_batch_size(carl, project, scratch, monkeypatch, size):
     tiny.write_rows(scratch / "five.jsonl", tiny.sorting_rows(205)[200:])
@@ -138,7 +167,7 @@ def test_too_few_retain_rows_are_no_pass_and_say_so_beforehand(carl, project):
     ("scorer", "rows", "expected", "unparsed"),
     [
         ("exact", [("Billing.", "billing"), ("", "billing"), (None, "a")], [1, 0, None], 0),
-        ("contains", [("it is red", "red"), ("bored", "red")], [1, 0], 0),
+        ("contains", [("it is red", "red"), ("bored", "red"), ("a", ["a"])], [1, 0, None], 0),
         (
             "numeric",
             [("$1,000", 1000), ("1.50", "3/2"), ("?", "4"), ("4", "?")],
@@ -179,6 +208,10 @@ def test_a_broken_line_keeps_its_place_and_scores_can_be_compared(carl, scratch)
         assert carl("eval", "score", "a.csv", *named).code == 0
     assert carl("eval", "score", "a.csv", *named).code == 2
     assert carl("eval", "compare", "old.jsonl", "new.jsonl", "--json").json["gain"] == 1
+    for name, answer in (("one", 1), ("two", 2)):
+        tiny.write_rows(scratch / "b.jsonl", [{"completion": "1", "answer": answer}] * 12)
+        carl("eval", "score", "b.jsonl", "--output", f"out/{name}.jsonl")
+    assert "24 of 24 rows" in carl("eval", "compare", "out/one.jsonl", "out/two.jsonl").err
     assert "completion=A" in carl("eval", "score", "a.csv").err
     assert "carl eval run" in carl("eval", "score", "a.jsonl", "--scorer", "loss").err
 

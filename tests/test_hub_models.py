@@ -26,6 +26,7 @@ def test_a_run_keeps_to_its_commit_and_its_pushed_adapter_is_a_model(
 
     hub.seed("acme/tiny", tiny.save_model(tmp_path / "later", initializer_range=0.1))
     assert same_weights(whole, carl("train", "--resume", "last", "--json"))
+    assert "own base" in carl("push", "last", "acme/tiny", "--force", "--dry-run").err
     assert carl("push", "last", "tester/sorter", "--force").code == 0
     pushed = carl("eval", "run", "tester/sorter", "--like", "last", "--json")
     said = [

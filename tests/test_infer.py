@@ -31,6 +31,21 @@ def test_a_run_answers_as_it_did_in_its_evaluation(carl, project, monkeypatch):
     assert carl("infer", "last", prompt, "--before", *limit).out == before["completion"] + "\n"
 
 
+def test_a_run_is_asked_as_its_data_asked_it(carl, project, scratch):
+    def phi(*flags):
+        return carl("infer", "last", "sort this cat", "--json", *flags).json["phi"]
+
+    project(training={"steps": 1}, eval={"gate": "none"})
+    rows = tiny.sorting_rows(10)
+    tiny.write_rows(scratch / "train.jsonl", [row | {"system": "think"} for row in rows])
+    carl("train")
+    assert phi() == phi("--system-prompt", "think") != phi("--system-prompt", "")
+    assert carl("export", "last", "--no-verify", "--json").json["system_prompt"] == "think"
+    tiny.write_rows(scratch / "train.jsonl", [{"text": row["prompt"]} for row in rows])
+    carl("train")
+    assert phi() == phi("--raw")
+
+
 def test_tokens_are_shown_while_the_model_is_still_working(tiny_model, monkeypatch):
     order, run = [], TreePath._run
     monkeypatch.setattr(TreePath, "_run", lambda *given: order.append("m") or run(*given))

@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-import yaml
 from huggingface_hub import ModelCard
 
 from carl.engine.export import weights
@@ -94,9 +93,9 @@ def test_a_failed_gate_is_refused_unless_forced_and_then_the_card_says_so(carl, 
 def test_an_unfinished_run_and_a_key_in_the_system_prompt_are_refused(carl, hub, sorter):
     amend(sorter, "interrupted")
     assert "never reached its gate" in carl("push", sorter, REPO).err
-    config = yaml.safe_load((sorter / "config.yaml").read_text())
-    config["preprocessing"]["system_prompt"] = f"Use hf_{'x' * 34}."
-    (sorter / "config.yaml").write_text(yaml.safe_dump(config))
+    surface = sorter / "training_surface_record.json"
+    keyed = json.loads(surface.read_text()) | {"system_prompt": f"Use hf_{'x' * 34}."}
+    surface.write_text(json.dumps(keyed))
     assert carl("push", sorter, REPO, "--force", "--json").error["code"] == "carl.push.secret"
     assert hub.requests == []
 

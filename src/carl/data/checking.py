@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from carl.data.dataset import RowStream, duplicate_key
+from carl.data.doubts import DOUBTFUL
 from carl.data.drops import EXAMPLES, NO_REPLY, Tally
 from carl.data.rows import BadRow, Drop, Row
 from carl.data.seen import Seen
@@ -35,7 +36,7 @@ def usable(stream: RowStream, context: Context) -> Iterator[Row | Drop]:
 
 
 def _only_asks(row: Row) -> bool:
-    return row.reply is None and row.text is None and not row.chosen
+    return not row.teaches
 
 
 def place(item: Row | Drop) -> dict[str, Any]:
@@ -72,7 +73,9 @@ def check(
         report = _survey(stream, tokens, _Repeats(rows), prompts if held_out else None, context)
         overlap = _overlap(held_out, prompts, context) if held_out else None
     notes = [*stream.files.notes, *(held_out.files.notes if held_out else [])]
-    return report | {"eval": overlap, "notes": notes}
+    doubts = [*stream.shape.doubts, *(held_out.shape.doubts if held_out else [])]
+    warnings = [{"code": DOUBTFUL, "message": doubt} for doubt in doubts]
+    return report | {"eval": overlap, "notes": notes, "warnings": warnings}
 
 
 def _survey(

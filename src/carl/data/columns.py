@@ -1,6 +1,7 @@
 """Which column holds which part of a row."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from carl.data.messages import is_conversation
@@ -54,6 +55,17 @@ def parse_columns(flag: str | None) -> dict[str, str | None]:
     return given
 
 
+@contextmanager
+def held_out_columns(setting: str) -> Iterator[None]:
+    """Around the reading of held-out rows, whose columns may not be those of the training rows."""
+    try:
+        yield
+    except InputError as error:
+        if error.code == "carl.data.columns":
+            error.hint = f"{error.hint} For this file alone, name them with {setting}."
+        raise
+
+
 def _usage(message: str, hint: str) -> InputError:
     return InputError("carl.usage.invalid", message, hint)
 
@@ -78,8 +90,10 @@ def match_columns(example: Mapping[str, Any], given: Given, file: str) -> dict[s
             "Name it with --columns rejected=COLUMN, or give the chosen ones as completion=COLUMN.",
         )
     if not columns.keys() & {"messages", "prompt", "chosen", "text"}:
-        spare = (name[:60] for name in names if name_key(name) not in ("id", "answer"))
-        first, second, *_ = [*spare, "COLUMN", "COLUMN"]
+        spare = [name for name in names if name_key(name) not in ("id", "answer")]
+        # Of the first two, the longer is more likely the prompt, as in `label,text`.
+        likely = sorted(spare[:2], key=lambda name: -len(str(example[name] or "")))
+        first, second, *_ = [*(name[:60] for name in likely), "COLUMN", "COLUMN"]
         raise InputError(
             "carl.data.columns",
             f"Can't tell which column of {file} is the prompt. It has: {listed}.",

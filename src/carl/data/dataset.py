@@ -24,6 +24,7 @@ class Dataset:
     dropped: list[Drop] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     """What was chosen or passed over: a split, a sheet, a title."""
+    doubts: list[str] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -98,4 +99,4 @@ def load_dataset(
     total = len(dataset.rows) + len(dataset.dropped)
     if refusal := Tally(dataset.dropped).refusal(source, total):
         raise refusal
-    return replace(dataset, notes=stream.files.notes)
+    return replace(dataset, notes=stream.files.notes, doubts=stream.shape.doubts)

@@ -43,7 +43,7 @@ class Encoder:
     def examples(self, row: Row, max_length: int | None = None) -> list[Example]:
         """What supervised training sees of a row, cut to `max_length`."""
         row = row.taught
-        if row.text is None and row.reply is None:
+        if not row.teaches:
             raise BadRow("no reply to train on")
         try:
             examples = (

@@ -19,6 +19,7 @@ MEDIA = frozenset(
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_base64")
 )
 MARKS = MEDIA | {*LABELS, *FLAGS, *WEIGHTS}
+MOSTLY = 0.75
 
 # OpenAI, Axolotl, ms-swift and torchtune each have a word for a turn that is only context.
 _TRAINS = ("weight", "train", "training", "loss", "loss_mask", "step_loss_mask")
@@ -75,12 +76,20 @@ def names_a_class(labelled: Iterable[tuple[Any, str | None]]) -> bool:
     labels = {label for label, _ in seen}
     verdicts = {x for x in labels if x in _FALSE + _TRUE + _BAD + _GOOD or _number(x) in (-1, 0, 1)}
     if not labels or labels != verdicts:
-        return bool(labels) and "false" not in labels
+        # A stray word such as "unsure" doesn't make classes of the rest. Another number does.
+        judged = sum(count for (label, _), count in seen.items() if label in verdicts)
+        stray_words = all(_number(label) is None for label in labels - verdicts)
+        mostly_verdicts = stray_words and judged >= MOSTLY * seen.total()
+        return not mostly_verdicts and "false" not in labels
     if all(label == _word(reply).rstrip(".") for label, reply in seen):
         return True
     # One reply for each label, over and over: `negative` is 0 and `positive` is 1.
     numbered = all(_number(label) is not None for label in labels)
     return numbered and len(seen) == len(labels) > 1 and min(seen.values()) >= 3
+
+
+def is_against(label: Any) -> bool:
+    return _is_off(label) or _word(label) in _BAD
 
 
 def objection(name: str, value: Any, *, is_class: bool) -> str | None:
@@ -92,4 +101,4 @@ def objection(name: str, value: Any, *, is_class: bool) -> str | None:
         return NO_WEIGHT if _is_off(value) else None
     if key in FLAGS:
         return BAD_EXAMPLE if _is_on(value) else None
-    return BAD_EXAMPLE if not is_class and (_is_off(value) or _word(value) in _BAD) else None
+    return BAD_EXAMPLE if not is_class and is_against(value) else None

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.data import checking
-from carl.data.columns import parse_columns
+from carl.data.columns import held_out_columns, parse_columns
 from carl.data.dataset import RowStream
+from carl.data.doubts import DOUBTFUL
 from carl.data.drops import Tally
 from carl.data.request import Request
 from carl.data.rows import Drop
@@ -44,6 +45,9 @@ def check(
     held_out: Annotated[
         str | None, About("Report its prompts that are also in FILE.", "--eval", "FILE")
     ] = None,
+    eval_columns: Annotated[
+        str | None, About("As --columns, if those of --eval differ.", metavar="PART=COLUMN,...")
+    ] = None,
     model: Annotated[
         str | None, About("Count and show this model's tokens.", metavar="MODEL")
     ] = None,
@@ -57,7 +61,11 @@ def check(
     flags_for_tokens = {"system_prompt": system_prompt, "max_length": max_length}
     request = Request.of(context.cwd, flags | flags_for_tokens)
     stream = RowStream(request.source, request.columns)
-    held = RowStream(request.held_out, request.columns) if request.held_out else None
+    held = None
+    if request.held_out:
+        own = request.eval_columns if eval_columns is None else parse_columns(eval_columns or None)
+        with held_out_columns("--eval-columns"):
+            held = RowStream(request.held_out, request.columns if own is None else own)
     tokens = None
     if request.model:
         from carl.data.token_report import TokenReport
@@ -117,6 +125,8 @@ def _lines(stream: RowStream, dropped: Tally, context: Context) -> Iterator[str]
         raise refusal
     for note in stream.files.notes:
         context.emit(Event("info", note))
+    for doubt in stream.shape.doubts:
+        context.emit(Event("warning", doubt, {"code": DOUBTFUL}))
     if stream.shape.name == "prompts" and (unused := stream.shape.unused):
         message = (
             f"No column was taken for replies. If one of {', '.join(unused[:10])} holds them, "

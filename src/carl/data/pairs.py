@@ -10,6 +10,7 @@ from carl.data.values import as_text, unpacked
 
 IDENTICAL = "chosen and rejected replies that are the same"
 _DIFFERENT_PROMPTS = "chosen and rejected replies to different prompts"
+_MESSAGES_OPENING = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 _SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
 
 
@@ -37,6 +38,8 @@ def to_side(value: Any) -> list[Message]:
         return to_turns(inner if isinstance(inner, list) else [inner])
     if value == [] or not (text := as_text(value)):
         return []
+    if isinstance(inner, str) and _MESSAGES_OPENING.match(inner):
+        raise BadRow("a list of messages that can't be read")
     return transcript(value) or [said("assistant", text)]
 
 

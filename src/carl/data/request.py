@@ -25,6 +25,8 @@ class Request:
     max_length: int | None = None
     truncate: bool = False
     chat_template: str = "auto"
+    eval_columns: dict[str, str | None] | None = None
+    """None is the same as `columns`."""
 
     @classmethod
     def of(cls, cwd: Path, flags: Mapping[str, Any]) -> "Request":
@@ -60,9 +62,6 @@ def _from_project(cwd: Path) -> Request:
     config = read_yaml(folder / CONFIG_NAME)
     if not (train := _text(config, "data", "train")):
         raise _invalid(config, ("data", "train"), "is required")
-    named = _at(config, ("data", "columns")) or {}
-    if not isinstance(named, dict) or named.keys() - PARTS.keys():
-        raise _invalid(config, ("data", "columns"), f"takes the keys {', '.join(PARTS)}")
     length = _text(config, "preprocessing", "max_length")
     if length and not _is_length(length):
         raise _invalid(config, ("preprocessing", "max_length"), _NO_LENGTH)
@@ -74,7 +73,7 @@ def _from_project(cwd: Path) -> Request:
     all_weights = "lora" in (_at(config, ("model",)) or {}) and not _at(config, ("model", "lora"))
     return Request(
         locate(train, folder),
-        {part: _text(config, "data", "columns", part) for part in named},
+        _columns(config, "columns") or {},
         held_out and locate(held_out, folder),
         model,
         _text(config, "model", "revision"),
@@ -82,7 +81,16 @@ def _from_project(cwd: Path) -> Request:
         int(length) if length else None,
         _text(config, "preprocessing", "overlong") == "truncate",
         "model" if template == "auto" and all_weights else template,
+        _columns(config, "eval_columns"),
     )
+
+
+def _columns(config: Document, key: str) -> dict[str, str | None] | None:
+    if (named := _at(config, ("data", key))) is None:
+        return None
+    if not isinstance(named, dict) or named.keys() - PARTS.keys():
+        raise _invalid(config, ("data", key), f"takes the keys {', '.join(PARTS)}")
+    return {part: _text(config, "data", key, part) for part in named}
 
 
 def _is_length(text: str) -> bool:

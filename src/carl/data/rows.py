@@ -52,6 +52,12 @@ class Row:
         return self.messages if self.reply is None else self.messages[:-1]
 
     @property
+    def teaches(self) -> bool:
+        """Whether SFT has something to learn from it, be that only an earlier turn."""
+        earlier = (m["role"] == "assistant" and m.get("weight") != 0 for m in self.messages[1:])
+        return self.reply is not None or self.text is not None or bool(self.chosen) or any(earlier)
+
+    @property
     def taught(self) -> "Row":
         """The row as SFT sees it: a pair with no reply of its own teaches its chosen one."""
         if not self.chosen or self.reply is not None:

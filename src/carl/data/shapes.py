@@ -6,6 +6,7 @@ from typing import Any
 from carl.data import marks, pairs
 from carl.data.columns import Given, assign, match_columns
 from carl.data.columns import parse_columns as parse_columns
+from carl.data.doubts import doubts
 from carl.data.messages import is_conversation, is_turn, said, to_tools, to_turns
 from carl.data.readers import Record
 from carl.data.rows import BadRow, Message, Row
@@ -29,17 +30,23 @@ class Shape:
         self.columns = match_columns(self._example, given, file) if self._example else {}
         self._layouts: dict[tuple[str, ...], tuple[dict[str, str], list[str]]] = {}
         reply = self.columns.get("completion") or self.columns.get("answer") or ""
+        # With no reply in the row, a label can't be a verdict on one.
+        only_asks = self.columns.keys() <= {"prompt", "input", "system", "tools"}
+        only_asks = only_asks and not any(_last_words(record, "") for record in opening)
         self._classes = {
             name
             for name in self._example
             if name_key(name) in marks.LABELS
-            and marks.names_a_class((r.value.get(name), _last_words(r, reply)) for r in opening)
+            if only_asks
+            or marks.names_a_class((r.value.get(name), _last_words(r, reply)) for r in opening)
         }
         filled = sum(as_text(record.value.get(reply)) is not None for record in opening)
         self.expects_replies = (
             bool(reply) and "prompt" in self.columns and 2 * filled >= len(opening)
         )
         """Most rows have something in the column for replies, so a blank there is a gap."""
+        found = doubts(opening, self.columns, given, self.unused, self._classes)
+        self.doubts = [f"In {file}, {doubt}" for doubt in found]
 
     @property
     def name(self) -> str | None:

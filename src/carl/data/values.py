@@ -107,7 +107,9 @@ def unpacked(value: Any) -> Any:
     except (ValueError, RecursionError):
         try:
             with warnings.catch_warnings(action="ignore"):
-                inner = DECODER.decode(json.dumps(ast.literal_eval(value.strip())))
+                # An array of objects is written by NumPy with line breaks in place of commas.
+                python = re.sub(r"\}\r?\n +\{", "}, {", value.strip())
+                inner = DECODER.decode(json.dumps(ast.literal_eval(python)))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value
     return value if fault_in(inner) else inner

@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from carl.runtime import registry
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CANDIDATE, RECORD, Run
 from carl_core.errors import InputError
+from carl_core.files import read_lines
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Side:
     scorer: str | None = None
     """Known only for a run."""
     max_new_tokens: int | None = None
+    tokens: dict[str, int] = field(default_factory=dict)
+    """For a loss: how many tokens each row's is the mean of."""
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
@@ -52,6 +55,13 @@ def compare(
             "carl.eval.unpaired",
             f"{before.name} was scored by {before.scorer}, and {after.name} by {after.scorer}.",
             f"Score both in one way: `carl eval run {after.name} --like {before.name}`.",
+        )
+    if any(after.tokens.get(name, count) != count for name, count in before.tokens.items()):
+        raise InputError(
+            "carl.eval.unpaired",
+            f"{before.name} and {after.name} split the replies into different tokens, so their "
+            "losses for each token can't be compared.",
+            "Compare them by a scorer of their text, such as exact or file.py:function.",
         )
     if len(limits := {before.max_new_tokens, after.max_new_tokens} - {None}) > 1:
         message = f"Replies were cut at different lengths: {' and '.join(map(str, limits))} tokens."
@@ -105,8 +115,12 @@ def _of_run(run: Run, file: str) -> Side:
             f"Score it with `carl eval run {run.id} --data FILE`, and compare that run.",
         )
     name = f"{run.id} (before training)" if file == BASELINE else run.id
-    limit = run.config()["eval"]["max_new_tokens"]
-    return Side(name, _scores(run.path / file), result["scorer"], limit)
+    settings, scorer, scores = run.config()["eval"], result["scorer"], _scores(run.path / file)
+    if scorer == "regex" and settings["pattern"]:
+        scorer += f" '{settings['pattern']}'"
+    lines = read_lines(run.path / file)[0]
+    tokens = {line["id"]: line["tokens"] for line in lines if line.get("tokens")}
+    return Side(name, scores, scorer, settings["max_new_tokens"], tokens)
 
 
 def _scores(path: Path) -> dict[str, float | None]:
@@ -118,7 +132,8 @@ def _scores(path: Path) -> dict[str, float | None]:
         values = {key.strip().casefold(): value for key, value in record.value.items()}
         if values.get("id") in (None, "") or "score" not in values:
             raise _unreadable(f"{where} has no `id`, or no `score`.")
-        if (name := str(values["id"])) in scores:
+        # pandas writes 1 as 1.0 in a column that has a gap.
+        if (name := re.sub(r"\A(\d+)\.0\Z", r"\1", str(values["id"]))) in scores:
             raise _unreadable(f"{where}: the id '{name}' is there twice.")
         scores[name] = _number(values["score"], where)
     if not scores:

@@ -41,6 +41,8 @@ class Result:
     phi: float | None = None
     discontinuity: float | None = None
     chosen_loss: float | None = None
+    tokens: int | None = None
+    """How many a loss is the mean of."""
 
 
 def trace_of(completion: Completion, vocabulary: int) -> coherence.Trace:
@@ -114,7 +116,7 @@ class Evaluator:
     def _score(self, rows: Sequence[Row], results: list[Result]) -> list[Score]:
         if not isinstance(self.measure, str):
             return score_each(self.measure, self._generate(rows, results, self.max_new_tokens))
-        values = self._margins(rows, results) if self.measure == PREFERENCE else self._losses(rows)
+        values = (self._margins if self.measure == PREFERENCE else self._losses)(rows, results)
         return [Score(v) if math.isfinite(v) else Score(None, "missing") for v in values]
 
     def _sampled(self, rows: Sequence[Row]) -> list[int]:
@@ -142,9 +144,11 @@ class Evaluator:
             attempts.append(Attempt(self.encoder.shown(row), result.completion, completion.tokens))
         return attempts
 
-    def _losses(self, rows: Sequence[Row]) -> list[float]:
+    def _losses(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
         """Each row's mean loss on the tokens that training would cover."""
         by_row = [self.encoder.examples(row, self.encoder.chat.context) for row in rows]
+        for result, examples in zip(results, by_row, strict=True):
+            result.tokens = sum(len(example.targets) for example in examples)
         return [-fmean(logprobs) for logprobs in self._logprobs(by_row)]
 
     def _margins(self, rows: Sequence[Row], results: list[Result]) -> list[float]:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +13,7 @@ from carl.evals import comparing, score_files, standalone
 from carl.evals.scorers import CHECKS, LIKELIHOODS
 from carl.evals.user_scorer import load_scorer, split_reference
 from carl.runtime import registry
-from carl.runtime.models import find_model, started_from
+from carl.runtime.models import as_it_began, find_model, started_from
 from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError, nearest
@@ -46,10 +47,6 @@ def _scorer(name: str, pattern: str | None, cwd: Path) -> str:
 
 def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
     source = find_model(context.cwd, given["model"], context.warn_of)
-    if given["before"]:
-        if not source.run:
-            raise _usage("--before needs a run.", "Give the id of the run in place of the model.")
-        source = started_from(source.run)
     like = source.run
     if given["like"]:
         like = registry.find(context.cwd, given["like"], context.warn_of, trained=True)
@@ -77,7 +74,8 @@ def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
 def _run_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
     request = _request(context, arguments)
     effects: set[Effect] = {"read", "write"}
-    if request.source.is_remote or is_remote(str(request.data)):
+    start = started_from(request.source.run) if request.source.run else request.source
+    if (start if arguments["before"] else request.source).is_remote or is_remote(str(request.data)):
         effects.add("network")
     return effects | ({"exec"} if split_reference(request.scorer or "") else set())
 
@@ -101,12 +99,14 @@ def run_eval(
     columns: ColumnNames = None,
     pattern: Pattern = None,
     system_prompt: Annotated[
-        str | None, About("By default, the run's. '' is none.", metavar="TEXT")
+        str | None, About("By default, the run's. '' adds none.", metavar="TEXT")
     ] = None,
     max_new_tokens: Annotated[int | None, About("The longest reply.", metavar="N")] = None,
     device: Device = None,
 ) -> dict[str, Any]:
     request = _request(context, locals())
+    if before:
+        request = replace(request, source=as_it_began(request.source))
     return standalone.evaluate(request, setting("device", context.cwd, device), context)
 
 
@@ -117,7 +117,7 @@ def _score_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect
     return effects | ({"network"} if is_remote(locate(arguments["file"], context.cwd)) else set())
 
 
-@operation(_score_effects)
+@operation(_score_effects, exit_code=lambda result: 1 if result["mean"] is None else 0)
 def score(
     context: Context,
     file: Annotated[str, About("Rows that hold `completion` and `answer`.", positional=True)],

@@ -1,6 +1,7 @@
 """Scoring completions that were made elsewhere."""
 
 import json
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer, score_each
 from carl.evals.user_scorer import describe_failure
 from carl_core.errors import InputError
 from carl_core.files import write_lines
+from carl_core.hashing import hash_value
 
 PARTS = {
     "completion": ("completion", "prediction", "response", "output"),
@@ -32,15 +34,20 @@ def score(
     if output and output.exists():
         raise InputError("carl.usage.invalid", f"{output} already exists.", "Choose another name.")
     ids: list[Any] = []
+    repeats: Counter[str] = Counter()
     values, failures, unparsed = [], [], 0
-    for name, line, found in _scored(source, scorer, named):
-        ids.append(len(ids) if name is None else name)
+    for parts, line, found in _scored(source, scorer, named):
+        # Made from what was asked, so that files of other rows can't be paired with this one.
+        asked = hash_value([_text(parts.get("prompt")), _text(parts.get("answer"))])[:16]
+        repeats[asked] += 1
+        ids.append(f"{asked}-{repeats[asked]}" if parts.get("id") is None else parts["id"])
         values.append(found.value)
         unparsed += found.status == "unparsed"
         if found.value is None:
             cause = describe_failure(found.error, scorer.name) if found.error else "None or NaN"
             failures.append({"line": line, "error": cause})
     if output:
+        output.parent.mkdir(parents=True, exist_ok=True)
         lines = zip(ids, values, strict=True)
         write_lines(output, ({"id": name, "score": value} for name, value in lines))
     known = [value for value in values if value is not None]
@@ -58,18 +65,23 @@ def score(
 
 def _scored(
     source: str, scorer: Scorer, named: Mapping[str, str | None]
-) -> Iterator[tuple[Any, int, Score]]:
+) -> Iterator[tuple[dict[str, Any], int, Score]]:
     records = iter(read_records(source))
     opening = list(islice(records, BATCH))
     names = dict.fromkeys(key for each in opening if isinstance(each, Record) for key in each.value)
     columns = _match(names, named, scorer, short_name(source))
     records = chain(opening, records)
     while batch := list(islice(records, BATCH)):
-        attempts = [_attempt(each, columns) for each in batch]
+        attempts = [_attempt(each, columns, scorer) for each in batch]
         scores = iter(score_each(scorer, [a for a in attempts if isinstance(a, Attempt)]))
         for record, attempt in zip(batch, attempts, strict=True):
-            name = record.value.get(columns.get("id", "")) if isinstance(record, Record) else None
-            yield name, record.line, next(scores) if isinstance(attempt, Attempt) else attempt
+            found = next(scores) if isinstance(attempt, Attempt) else attempt
+            yield _parts(record, columns), record.line, found
+
+
+def _parts(record: Record | Drop, columns: Mapping[str, str]) -> dict[str, Any]:
+    values = record.value if isinstance(record, Record) else {}
+    return {part: values.get(name) for part, name in columns.items()}
 
 
 def _match(
@@ -97,12 +109,17 @@ def _match(
     return columns
 
 
-def _attempt(record: Record | Drop, columns: Mapping[str, str]) -> Attempt | Score:
+def _attempt(record: Record | Drop, columns: Mapping[str, str], scorer: Scorer) -> Attempt | Score:
     if isinstance(record, Drop):
         return Score(None, "error", ValueError(record.reason))
-    parts = {part: record.value.get(name) for part, name in columns.items()}
+    parts = _parts(record, columns)
     if (text := _text(parts["completion"])) is None:
         return Score(None, "error", ValueError("no completion"))
+    listed = isinstance(parts.get("answer"), list) and not _are_messages(parts["answer"])
+    if listed and isinstance(scorer, BuiltIn) and scorer.name != "json":
+        # It could mean any of them or all of them.
+        cause = "an answer that is a list, which needs the json scorer or one of your own"
+        return Score(None, "error", ValueError(cause))
     prompt, answer = parts.get("prompt"), _text(parts.get("answer"))
     conversational = _are_messages(prompt)
     asked = prompt if conversational else [{"role": "user", "content": _text(prompt) or ""}]

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any, Literal, Protocol
 
 from carl.data.rows import Row, normalise
-from carl.evals.numbers import final_number
+from carl.evals.numbers import final_number, is_formula
 
+THOUGHT_END = "</think>"
 LOSS, PREFERENCE = "loss", "preference"
 LIKELIHOODS = (LOSS, PREFERENCE)
 """These are measured on the model rather than on its text, so neither is a `Scorer`."""
@@ -68,13 +69,24 @@ def _exact(text: str, gold: str | None) -> bool:
     return _plain(text) == _plain(_required(gold))
 
 
+_SPACED_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
+"""Of a script whose words stand apart: not Thai, Lao, Chinese, Japanese or Korean."""
+
+
 def _contains(text: str, gold: str | None) -> bool:
-    whole = rf"(?<!\w)(?<!\d[.,]){re.escape(_plain(_required(gold)))}(?!\w|[.,]\d)"
-    return re.search(whole, normalise(text)) is not None
+    wanted = _plain(_required(gold))
+    before = f"(?<!{_SPACED_LETTER})" * bool(re.match(_SPACED_LETTER, wanted))
+    after = f"(?!{_SPACED_LETTER})" * bool(re.match(_SPACED_LETTER, wanted[-1:]))
+    # 5 is not in 4.5, 1/5 or -5.
+    before += r"(?<!\d[.,/])(?<!^-)(?<!\W-)" * wanted[:1].isdigit()
+    after += r"(?![.,/]\d)" * wanted[-1:].isdigit()
+    return re.search(before + re.escape(wanted) + after, normalise(text)) is not None
 
 
 def _numeric(text: str, gold: str | None) -> bool | None:
-    if (expected := final_number(_required(gold))) is None:
+    if is_formula(gold := _required(gold)):
+        raise UnusableGold("an answer that is a formula and not a number")
+    if (expected := final_number(gold)) is None:
         raise UnusableGold("an answer with no number in it")
     return None if (given := final_number(text)) is None else given == expected
 
@@ -96,9 +108,10 @@ def _json(text: str, gold: str | None) -> bool | None:
         expected = None if gold is None else _canonical_json(gold)
     except ValueError as error:
         raise UnusableGold("an answer that is not JSON") from error
-    fenced = re.search(r"```(?:json)?\s*(.*?)```", text, re.DOTALL)
+    fenced = re.search(r"```(?:json)?(.*)```", text, re.DOTALL | re.IGNORECASE)
+    bare = text.lstrip().startswith(("{", "[", '"'))
     try:
-        given = _canonical_json(fenced[1] if fenced else text)
+        given = _canonical_json(text if bare or not fenced else fenced[1].partition("\n```")[0])
     except (ValueError, RecursionError):
         return None
     return expected in (None, given)
@@ -144,8 +157,12 @@ class BuiltIn:
         return [self._score(attempt) for attempt in attempts]
 
     def _score(self, attempt: Attempt) -> Score:
+        text, gold = attempt.text, attempt.row.gold
+        if self.name != "regex":
+            # A model's thinking is not its answer.
+            text, gold = text.rpartition(THOUGHT_END)[2], gold and gold.rpartition(THOUGHT_END)[2]
         try:
-            right = self.check(attempt.text, attempt.row.gold)
+            right = self.check(text, gold)
         except UnusableGold as error:
             return Score(None, "error", error)
         return Score(0.0, "unparsed") if right is None else Score(float(right))

@@ -8,9 +8,10 @@ from typing import Any
 import yaml
 
 from carl.data.dataset import Dataset, load_dataset
+from carl.data.doubts import DOUBTFUL
 from carl.data.encoding import Encoder
-from carl.data.splits import without_overlap
-from carl.evals import measures
+from carl.data.rows import BadRow, Row
+from carl.evals import lineage, measures
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam, describe_rows, rows_hash
 from carl.evals.gate import cut_off_warning, profile
@@ -18,7 +19,7 @@ from carl.evals.scorers import LOSS
 from carl.runtime import registry
 from carl.runtime.extras import require_extra
 from carl.runtime.journal import Journal
-from carl.runtime.models import ModelSource
+from carl.runtime.models import ModelSource, ancestry
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CANDIDATE, CONFIG, EVALUATION, FORMAT, SURFACE, Run, now
 from carl_core import __version__
@@ -48,7 +49,10 @@ class Request:
             return self
         config, given = self.like.config(), self
         if given.system_prompt is None:
-            given = replace(given, system_prompt=config["preprocessing"]["system_prompt"])
+            # The run's own rows already hold any that came from its data.
+            from_data = self.like.surface().get("system_prompt") if self.data else None
+            usual = config["preprocessing"]["system_prompt"] or from_data
+            given = replace(given, system_prompt=usual)
         if self.data is not None:
             # Other rows may be of another kind, so they choose their own scorer.
             return given
@@ -67,7 +71,11 @@ class Request:
 
 def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     context.emit(Event("activity", "Reading the data"))
-    dataset, columns, doubts = _rows(request, context)
+    dataset, columns = _rows(request, context)
+    if request.own_rows and request.like:
+        dataset = _tested_by(request.like, dataset)
+    dataset, doubts = _unseen(request, dataset, context)
+    doubts += [(DOUBTFUL, doubt) for doubt in dataset.doubts]
     if not (scorer := request.scorer or measures.scorer_for(dataset.rows)):
         raise InputError(
             "carl.data.columns",
@@ -81,17 +89,17 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     encoder = Encoder(open_chat(source), request.system_prompt)
     exam = Exam.of(dataset, encoder, scorer, request.pattern, request.max_new_tokens)
     exam = exam.fitted("eval", context.poll)
-    if exam.dataset.dropped and not (request.own_rows and len(exam.rows) == len(dataset.rows)):
-        doubts["carl.data.dropped"] = f"Left out: {exam.dataset.describe_drops()}."
+    if exam.dataset.dropped:
+        doubts.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))
     if doubt := exam.doubt():
-        doubts["carl.eval.gold_fails"] = doubt
+        doubts.append(("carl.eval.gold_fails", doubt))
     context.emit(Event("activity", f"Loading {source.name}"))
     policy = open_policy(source, encoder.chat, device)
     request = replace(request, source=source, scorer=scorer, columns=columns)
     journal = Journal(_create(request, exam, policy.describe(), context), context)
     for note in dataset.notes:
         journal.say("info", note)
-    for code, message in doubts.items():
+    for code, message in doubts:
         journal.warn(code, message)
 
     def poll() -> None:
@@ -113,35 +121,27 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     return journal.run.read() | summary
 
 
-def _rows(request: Request, context: Context) -> tuple[Dataset, Columns, dict[str, str]]:
-    """The rows, the columns that were named to read them, and warnings by code."""
+def _rows(request: Request, context: Context) -> tuple[Dataset, Columns]:
+    """The rows, and the columns that were named to read them."""
     assert request.data
-    choices = [request.columns or {}]
-    if request.columns is None and request.like:
-        theirs = _columns_of(request.like)
-        choices = [theirs] if request.own_rows else [theirs, {}]
-    for columns in choices:
-        if request.system_prompt and not request.own_rows:
-            columns = {"system": None, **columns}
-        try:
-            dataset = load_dataset(request.data, columns, context.poll).without_duplicates()
-            break
-        except InputError as error:
-            if error.code != "carl.data.columns" or len(choices) == 1 or not any(columns.values()):
-                raise
-    if request.own_rows and request.like:
-        dataset = _tested_by(request.like, dataset)
-    run = request.source.run
-    doubts: dict[str, str] = {}
-    if run and not (request.own_rows and run == request.like):
-        dataset = _unseen_by(run, dataset, doubts, context)
-    return dataset, columns, doubts
+    source, like = request.data, request.like
 
+    def load(columns: Columns) -> tuple[Dataset, Columns]:
+        return load_dataset(source, columns, context.poll).without_duplicates(), columns
 
-def _columns_of(run: Run) -> Columns:
-    config = run.config()
-    unwanted = {"system": None} if config["preprocessing"]["system_prompt"] else {}
-    return {**unwanted, **config["data"]["columns"]}
+    if request.columns is not None or like is None:
+        unwanted = {"system": None} if request.system_prompt else {}
+        return load({**unwanted, **(request.columns or {})})
+    theirs = like.named_columns("test")
+    try:
+        return load(theirs)
+    except InputError as error:
+        if request.own_rows:
+            error.hint = f"Run {like.id} was tested on these rows. If they have moved, pass --data."
+        if request.own_rows or error.code != "carl.data.columns" or not any(theirs.values()):
+            raise
+    # The run's own column names don't fit this file.
+    return load({part: None for part, name in theirs.items() if name is None})
 
 
 def _tested_by(run: Run, dataset: Dataset) -> Dataset:
@@ -157,32 +157,31 @@ def _tested_by(run: Run, dataset: Dataset) -> Dataset:
     return found
 
 
-def _unseen_by(run: Run, dataset: Dataset, doubts: dict[str, str], context: Context) -> Dataset:
-    """Without the prompts that the run trained on, which would flatter it."""
-    described = run.surface()["data"]
-    held = {line["id"] for line in read_lines(run.path / BASELINE)[0]}
-    for name, trained in described.items():
-        if name in ("test", "dev", "retain"):
-            continue
-        try:
-            seen = load_dataset(trained["path"], trained["columns"], context.poll)
-            problem = "It has changed." if seen.sha256 != trained["sha256"] else None
-        except InputError as error:
-            problem = error.message
-        if problem:
-            doubts["carl.eval.overlap_unknown"] = (
-                f"Can't tell whether these rows were trained on, from {trained['path']}. {problem}"
-            )
-            continue
-        rows = [row for row in seen.rows if row.id not in held]
-        dataset = without_overlap(dataset, rows, "the run's training data")
-    if not dataset.rows:
+def _unseen(
+    request: Request, dataset: Dataset, context: Context
+) -> tuple[Dataset, list[tuple[str, str]]]:
+    """Without the prompts that were trained on, which would flatter the model. And warnings."""
+    source, like = request.source, request.like
+    runs = ancestry(context.cwd, source.adapter, source.base)
+    if request.own_rows:
+        # These must stay the rows that the run was tested on, or the two couldn't be compared.
+        seen = lineage.seen_by([run for run in runs if run != like], context.poll)
+        return dataset, list(seen.cautions(dataset.rows))
+    # So that a model scored `--like` a run gets the same rows as the run does.
+    runs += ancestry(context.cwd, str(like.path / "adapter")) if like else []
+    seen = lineage.seen_by(dict.fromkeys(runs), context.poll)
+
+    def check(row: Row) -> None:
+        if row.prompt_key in seen.keys:
+            raise BadRow("a prompt that is also in the run's training data")
+
+    if not (dataset := dataset.keeping(check)).rows:
         raise InputError(
             "carl.data.too_few_rows",
-            f"Run {run.id} was trained on every prompt in {dataset.name}.",
-            "Give rows that it hasn't seen; with no --data, its own test rows are used.",
+            f"The model was trained on every prompt in {dataset.name}.",
+            "Give rows that it hasn't seen; with no --data, a run's own test rows are used.",
         )
-    return dataset
+    return dataset, list(seen.cautions(dataset.rows))
 
 
 def _create(request: Request, exam: Exam, engine: dict[str, Any], context: Context) -> Run:

@@ -9,8 +9,10 @@ from pathlib import Path
 from carl.runtime import registry
 from carl.runtime.runs import RECORD, Run
 from carl_core.errors import CarlError, InputError
+from carl_core.hashing import hash_file
 
 ADAPTER_CONFIG = "adapter_config.json"
+EXPORT_RECORD = "carl_export.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class ModelSource:
     quantize: str | None = None
     system_prompt: str | None = None
     run: Run | None = None
+    documents: bool = False
+    """It was trained on plain text, with no chat format."""
 
     @property
     def is_remote(self) -> bool:
@@ -65,8 +69,8 @@ def trained_by(run: Run) -> ModelSource:
 
 def started_from(run: Run) -> ModelSource:
     """The model as it was before the run, which is the run's baseline."""
-    config = run.config()
-    model, engine = config["model"], run.surface()["engine"] or {}
+    config, surface = run.config(), run.surface()
+    model, engine = config["model"], surface["engine"] or {}
     return ModelSource(
         model["start_adapter"] or model["base"],
         model["base"],
@@ -74,9 +78,50 @@ def started_from(run: Run) -> ModelSource:
         model["start_adapter"],
         model["dtype"],
         model["quantize"],
-        config["preprocessing"]["system_prompt"],
+        surface.get("system_prompt") or config["preprocessing"]["system_prompt"],
         run,
+        documents="text" in surface["data"]["train"]["columns"],
     )
+
+
+def as_it_began(source: ModelSource) -> ModelSource:
+    """For `--before`: `started_from`, once its local weights are shown to be the same."""
+    if not source.run:
+        raise InputError(
+            "carl.usage.invalid", "--before needs a run.", "Give one in place of the model."
+        )
+    for file, digest in source.run.surface()["model_files"].items():
+        if not Path(file).is_file() or hash_file(Path(file)) != digest:
+            raise InputError(
+                "carl.model.changed",
+                f"{file} has changed since run {source.run.id} began.",
+                "Put it back as it was.",
+            )
+    return started_from(source.run)
+
+
+def ancestry(cwd: Path, *folders: str | None) -> list[Run]:
+    """The runs that made these adapters or models, or what those came from."""
+    found: dict[Path, Run] = {}
+    waiting = list(folders)
+    while waiting:
+        if (run := _maker(cwd, waiting.pop())) and run.path not in found:
+            found[run.path], model = run, run.config()["model"]
+            waiting += [model["base"], model["start_adapter"]]
+    return list(found.values())
+
+
+def _maker(cwd: Path, name: str | None) -> Run | None:
+    if not name or not (folder := Path(name)).is_absolute():
+        return None
+    if folder.name in ("adapter", "model") and (folder.parent / RECORD).is_file():
+        return Run(folder.parent)
+    if not (folder / EXPORT_RECORD).is_file():
+        return None
+    # Searched rather than parsed: a damaged record only means that the run is not known.
+    record = (folder / EXPORT_RECORD).read_text(encoding="utf-8", errors="replace")
+    runs = registry.known_runs(cwd, everywhere=True)
+    return next((run for run in runs if f'"run_id": "{run.id}"' in record), None)
 
 
 def _in_folder(folder: Path) -> ModelSource:

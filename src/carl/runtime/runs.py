@@ -63,6 +63,14 @@ class Run:
     def surface(self) -> dict[str, Any]:
         return self._parsed(SURFACE, json.loads, ValueError)
 
+    def named_columns(self, rows: str) -> dict[str, str | None]:
+        """Those that its `train` or its `test` rows were read with."""
+        config = self.config()
+        data = config["data"]
+        own = data.get("eval_columns") if rows == "test" and data["eval"] else None
+        unwanted = {"system": None} if config["preprocessing"]["system_prompt"] else {}
+        return {**unwanted, **(data["columns"] if own is None else own)}
+
     def _parsed(
         self, name: str, parse: Callable[[str], dict[str, Any]], fault: type[Exception]
     ) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
 from carl.runtime.extras import require_extra
-from carl.runtime.models import find_model, started_from
+from carl.runtime.models import as_it_began, find_model
 from carl.runtime.operation import About, Context, Device, Effect, Event, operation
 from carl.runtime.settings import setting
 from carl_core.coherence import phi_of
@@ -36,7 +36,7 @@ def infer(
     phi: Annotated[bool, About("Colour each token by how sure the model was.")] = False,
     before: Annotated[bool, About("Ask the model that the run started from.")] = False,
     system_prompt: Annotated[
-        str | None, About("By default, the run's. '' is none.", metavar="TEXT")
+        str | None, About("By default, the run's. '' adds none.", metavar="TEXT")
     ] = None,
     raw: Annotated[bool, About("Continue the text as a document, with no chat format.")] = False,
     max_new_tokens: Annotated[int, About("The longest reply.", metavar="N")] = 512,
@@ -49,17 +49,16 @@ def infer(
         (not prompt.strip(), "The prompt is empty.", 'Try carl infer last "a question".'),
         (max_new_tokens < 1, "--max-new-tokens must be at least 1.", "Try 256."),
         (not 0 <= temperature < math.inf, "--temperature must be 0 or more.", "Try 0.7."),
-        (before and not source.run, "--before needs a run.", "Give the id of one."),
     ):
         if wrong:
             raise InputError("carl.usage.invalid", message, hint)
     require_extra("train")
     from carl.engine.opening import open_chat, open_policy, resolved
 
-    source = resolved(started_from(source.run) if before and source.run else source)
+    source = resolved(as_it_began(source) if before else source)
     chat = open_chat(source)
     system_prompt = source.system_prompt if system_prompt is None else system_prompt
-    asked = _tokens(Encoder(chat, system_prompt), prompt, raw=raw)
+    asked = _tokens(Encoder(chat, system_prompt), prompt, raw=raw or source.documents)
     policy = open_policy(source, chat, setting("device", context.cwd, device))
     stream = _Stream(chat, policy.vocabulary, context)
     sampling = Sampling(max_new_tokens, temperature, seed)

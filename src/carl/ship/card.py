@@ -61,6 +61,10 @@ def cautions(source: ModelSource, kind: str) -> dict[str, str]:
     elif not gate["passed"]:
         how = "worse" if gate["verdict"] == "worse" else "not shown to be better"
         found["carl.push.unproven"] = f"This model is {how} than the one it started from."
+    if any(warning["code"] == "carl.eval.seen_before" for warning in record["warnings"]):
+        found["carl.eval.seen_before"] = (
+            "The model that this run started from had been trained on some of its test rows."
+        )
     if kind == "adapter" and not hub_id(source.base):
         found["carl.push.local_base"] = (
             "This adapter is of no use without its base model, a local folder that is not "
@@ -96,8 +100,8 @@ def _evidence(gate: dict[str, Any] | None) -> Iterator[str]:
     )
     outcome = "passed" if gate["passed"] else "failed" if gate["fails_run"] else "was not passed"
     yield (
-        "Both models were scored on the same rows, which were not trained on. A positive gain is "
-        f"good, whatever the measure. The gate {outcome}."
+        "Both models were scored on the same rows, which this run did not train on. A positive "
+        f"gain is good, whatever the measure. The gate {outcome}."
     )
     if gate["reasons"]:
         yield "\n".join(f"- {plain(_without_quotations(each))}" for each in gate["reasons"])

@@ -3,9 +3,10 @@
 import json
 from pathlib import Path
 
+from carl.runtime.models import EXPORT_RECORD
 from carl_core.errors import InputError
 
-RECORD = "carl_export.json"
+RECORD = EXPORT_RECORD
 FORMAT = 1
 
 

@@ -61,7 +61,8 @@ def choose(
 
 def _conversations(run: Run) -> Iterator[Messages]:
     sets = run.surface()["data"]
-    rows = RowStream((sets.get("test") or sets["train"])["path"], run.config()["data"]["columns"])
+    name = "test" if "test" in sets else "train"
+    rows = RowStream(sets[name]["path"], run.named_columns(name))
     for row in islice(rows, ROWS_TRIED):
         if not isinstance(row, Row):
             continue

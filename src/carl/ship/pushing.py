@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
-from carl.runtime.models import ModelSource, find_model
+from carl.runtime.models import ModelSource, find_model, started_from
 from carl.runtime.operation import About, Context, Device, Effect, Event, operation
 from carl.runtime.runs import Run
 from carl.runtime.settings import setting
@@ -41,7 +41,8 @@ def push(
     device: Device = None,
 ) -> dict[str, Any]:
     source = find_model(context.cwd, run, context.warn_of)
-    record = _allowed(source, force=force).read()
+    trained = _allowed(source, force=force)
+    record = trained.read()
     choices = settle(context, source, format, precision, llama_cpp)
     _check_uploadable(choices, record)
     from carl.ship import card, hub
@@ -49,6 +50,12 @@ def push(
 
     hub.check_name(repo)
     target = None if dry_run else hub.Repository(repo, public=public, overwrite=overwrite)
+    if (target.id if target else repo).casefold() == started_from(trained).base.casefold():
+        raise InputError(
+            "carl.usage.invalid",
+            f"{repo} is the run's own base model, which the upload would replace.",
+            "Choose another repository.",
+        )
     builder = Builder(choices, context, setting("device", context.cwd, device))
     repo, commit, text = target.id if target else repo, None, None
     with TemporaryDirectory(prefix="carl-push-") as scratch:

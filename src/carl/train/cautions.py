@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from carl.data.doubts import DOUBTFUL
 from carl.evals.measures import doubt_about_gold
 from carl.evals.scorers import BuiltIn
 from carl.train.plan import Plan
@@ -17,6 +18,8 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
                 "carl.data.dropped",
                 f"Dropped {name} rows of {rows.name}: {rows.describe_drops()}.",
             )
+    doubts = dict.fromkeys(doubt for rows in plan.sets.values() for doubt in rows.doubts)
+    yield from ((DOUBTFUL, doubt) for doubt in doubts)
     if "test" in plan.sets and (count := len(plan.sets["test"].rows)) < MIN_ROWS:
         yield (
             "carl.eval.few_rows",
@@ -102,6 +105,8 @@ def _unused(given: Config, plan: Plan) -> Iterator[str]:
         yield "training.beta, since there is no DPO stage (GRPO's KL weight is training.kl)"
     if all(stage.data for stage in plan.stages):
         yield "the training rows of data.train, since every stage has data of its own"
+    if given.data.eval_columns and not (given.data.eval or given.data.dev):
+        yield "data.eval_columns, since the held-out rows are split from data.train"
     if given.data.dev and "dev" not in plan.sets:
         yield "data.dev, since training.eval_every is not set"
     if given.eval.pattern and "regex" not in plan.config.scorer_names():

@@ -25,6 +25,9 @@ def method_for(config: Config, rows: Sequence[Row]) -> Any:
         return "dpo"
     replies = any(row.reply is not None or row.text is not None for row in rows)
     if not replies and not (config.training.rewards or config.eval.scorer):
+        # Conversations that end on the user's turn still have their earlier replies.
+        if any(row.teaches for row in rows):
+            return "sft"
         raise invalid(
             "The rows have prompts but no replies, and there is no reward to train with.",
             "Name the replies with --columns answer=COLUMN, or set training.rewards for GRPO.",

@@ -5,8 +5,10 @@ import sys
 from functools import partial
 from typing import Any
 
+from carl.evals.lineage import seen_by
 from carl.runtime import registry
 from carl.runtime.journal import RESULT_KEYS, Journal
+from carl.runtime.models import ancestry
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import CONFIG, SURFACE, Run, now
 from carl.train import provenance
@@ -24,7 +26,11 @@ NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
 def plan_for(config: Config, context: Context) -> Plan:
     context.emit(Event("activity", "Reading the data"))
     plan = make_plan(config, context.poll)
-    plan.warnings = [{"code": code, "message": text} for code, text in cautions(config, plan)]
+    found = list(cautions(config, plan))
+    if "test" in plan.sets:
+        earlier = ancestry(context.cwd, config.model.base, config.model.start_adapter)
+        found += seen_by(earlier, context.poll).cautions(plan.sets["test"].rows)
+    plan.warnings = [{"code": code, "message": text} for code, text in found]
     return plan
 
 

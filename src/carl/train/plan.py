@@ -15,6 +15,7 @@ from carl.evals.exam import Exam, describe_rows, keeping_enough
 from carl.evals.scorers import LIKELIHOODS, LOSS, PREFERENCE, Scorer
 from carl.evals.user_scorer import load_scorer
 from carl.runtime.extras import require_extra
+from carl.runtime.models import ADAPTER_CONFIG
 from carl.runtime.validation import invalid
 from carl.train import defaults, sets
 from carl.train.schema import Config, Controls, Lora, Stage
@@ -93,6 +94,12 @@ def _open_chat(config: Config) -> "Chat":
     from carl.engine.chat import Chat
 
     model, settings = config.model, config.preprocessing
+    if Path(model.base, ADAPTER_CONFIG).is_file() or re.fullmatch("last|[0-9a-f]{10}", model.base):
+        raise invalid(
+            f"model.base is '{model.base}', which names a run or an adapter, not a whole model.",
+            "To train it further, give its base as the model, and its folder as "
+            "model.start_adapter. `carl run show RUN` shows both.",
+        )
     chat = Chat(_existing(model.base), model.revision, saved=model.start_adapter)
     settings.chat_template = chat.choose_template(settings.chat_template, lora=bool(model.lora))
     return chat

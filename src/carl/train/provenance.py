@@ -26,6 +26,7 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
             "stages": [stage.seed for stage in plan.stages],
         },
         "data": plan.describe_data(),
+        "system_prompt": _shared_system_prompt(plan),
         "code": {str(file): hash_file(file) for file, _ in references if file.is_file()},
         "model_files": _model_files(plan),
         "git": _git(cwd),
@@ -51,6 +52,14 @@ def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for name, value in then[part].items()
         if now[part].get(name) != value
     ]
+
+
+def _shared_system_prompt(plan: Plan) -> str | None:
+    """The one that every training row had, be it from the config or from the data."""
+    rows = (plan.encoder.shown(row) for stage in plan.stages for row in plan.rows(stage))
+    openings = (row.messages[0] if row.messages else {} for row in rows)
+    prompts = {turn["content"] if turn.get("role") == "system" else None for turn in openings}
+    return prompts.pop() if len(prompts) == 1 else None
 
 
 def _changed(code: str, file: str) -> InputError:

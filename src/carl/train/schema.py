@@ -115,6 +115,7 @@ class Data(Block):
     eval: Text | None = None
     dev: Text | None = None
     columns: Columns = Field(default_factory=Columns)
+    eval_columns: Columns | None = None
     eval_fraction: ProperShare = 0.2
     dev_fraction: ProperShare = 0.1
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from carl.data.columns import held_out_columns
 from carl.data.dataset import Dataset, load_dataset
 from carl.data.rows import BadRow, Row
 from carl.data.splits import split_off, without_overlap
@@ -17,11 +18,15 @@ class Loader:
         self._poll = poll
         # A column that happens to be called `system` must not displace the run's system prompt.
         self._unwanted = {"system": None} if config.preprocessing.system_prompt else {}
-        self._usual = config.data.columns
+        self._usual, self._for_eval = config.data.columns, config.data.eval_columns
 
     def __call__(self, source: str, columns: Columns | None = None) -> Dataset:
         named = (self._usual if columns is None else columns).model_dump()
         return load_dataset(source, self._unwanted | named, self._poll)
+
+    def held_out(self, source: str) -> Dataset:
+        with held_out_columns("data.eval_columns"):
+            return self(source, self._for_eval)
 
     def of_any_shape(self, source: str, columns: Columns | None) -> Dataset:
         """For a file that may or may not have the columns of the main one."""
@@ -50,12 +55,12 @@ def validates(stages: Sequence[Stage]) -> bool:
 def gather(config: Config, stages: list[Stage], train: Dataset, load: Loader) -> dict[str, Dataset]:
     data, held = config.data, {}
     if data.eval:
-        held["test"] = load(data.eval)
+        held["test"] = load.held_out(data.eval)
     elif evaluates(config):
         train, held["test"] = split_off(train, data.eval_fraction, MOST_SPLIT_TEST)
     if validates(stages) and data.dev:
         tested = held["test"].rows if held else []
-        held["dev"] = without_overlap(load(data.dev), tested, "the test data")
+        held["dev"] = without_overlap(load.held_out(data.dev), tested, "the test data")
     elif validates(stages):
         train, held["dev"] = split_off(train, data.dev_fraction, MOST_SPLIT_DEV)
     if retain := config.eval.retain:

@@ -51,10 +51,14 @@ def compare(
     n, gain = len(gains), fmean(gains)
     if (scores := {*baseline, *candidate}) <= {0, 1}:
         low, high = _pass_fail_interval(gains)
+    elif len(scores) == 2:
+        # Pass or fail on another scale, such as 0 or 100.
+        step = max(scores) - min(scores)
+        low, high = (step * end for end in _pass_fail_interval([round(g / step) for g in gains]))
     else:
         # Where most rows didn't move, those that did say little about how far one can.
-        mostly_tied = gains.count(0) > n / 2
-        low, high = _continuous_interval(gains, (max(scores) - min(scores)) * mostly_tied)
+        reach = max(0, max(scores)) - min(0, min(scores)) if gains.count(0) > n / 2 else 0
+        low, high = _continuous_interval(gains, reach)
 
     verdict: Verdict = "inconclusive"
     if n >= MIN_ROWS and low > min_gain:
@@ -125,7 +129,7 @@ def _continuous_interval(gains: Sequence[float], least_extreme: float = 0) -> tu
     n, mean = len(gains), fmean(gains)
     if n < 2:
         return -math.inf, math.inf
-    extreme = max(least_extreme, *(abs(gain - mean) for gain in gains))
+    extreme = max(least_extreme, max(gains) - mean, mean - min(gains))
     spread = (math.fsum((gain - mean) ** 2 for gain in gains) + 2 * extreme**2) / (n - 1)
     t = _t_quantile(n - 1)
     reach = t * math.sqrt(spread / n)

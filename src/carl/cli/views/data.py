@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.text import Text
 
-from carl.cli.views.parts import Arguments, Parts, View, field, text
+from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings
 
 OPEN, CLOSE = "«", "»"
 MOST_REASONS = 20
@@ -33,6 +33,7 @@ def _checked(report: dict[str, Any], arguments: Arguments) -> Parts:
         yield from _held_out(held)
     for note in report["notes"]:
         yield field("Note", note)
+    yield from warnings(report)
     if report["tokens"]:
         yield from _tokens(report["tokens"])
     elif report["first_row"]:

@@ -53,7 +53,7 @@ def _without_nulls(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        key: item if key == "columns" else _without_nulls(item)
+        key: item if key.endswith("columns") else _without_nulls(item)
         for key, item in value.items()
         if item is not None or key in MEANS_OFF
     }

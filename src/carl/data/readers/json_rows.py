@@ -9,7 +9,7 @@ from carl.data.readers.json_scanner import Malformed, Scanner
 from carl.data.readers.records import Reading, Record, Records, unreadable
 from carl.data.readers.streams import lines
 from carl.data.rows import Drop
-from carl.data.values import DECODER, TOO_DEEP, fault_in
+from carl.data.values import DECODER, TOO_DEEP, fault_in, name_key
 
 _GIVE_ROWS = "Give one array of objects, or one object on each line."
 
@@ -78,7 +78,12 @@ class _Outline:
                 'Write it by rows. In pandas, that is to_json(orient="records", lines=True).',
             )
         plain = [key for key in self.keys if key not in self.tables]
-        if any(map(reading.expects, plain)) or any(key in reading.named for key in self.tables):
+        # Columns that the user named, and that aren't here, must be further in.
+        named_inside = reading.named and reading.named.isdisjoint(map(name_key, self.keys))
+        is_row = any(map(reading.expects, plain)) or any(
+            key in reading.named for key in self.tables
+        )
+        if is_row and not named_inside:
             return None
         if len(self.tables) > 1:
             raise unreadable(

@@ -73,7 +73,11 @@ def choose(
         )
     if len(splits) > 1 and not split:
         others = [name for name in splits if name != wanted]
-        note(f"Only the train split of {source} is read. It also has: #{', #'.join(others)}.")
+        skipped = _some([name for other in others for name in splits[other]])
+        note(
+            f"Only the train split of {source} is read. It also has: #{', #'.join(others)}. "
+            f"Add #* to read those too ({skipped})."
+        )
     return files
 
 

@@ -1,0 +1,65 @@
+"""Which prompts a model was trained on, by the runs that it descends from."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from carl.data.dataset import load_dataset
+from carl.data.rows import Row
+from carl.runtime.runs import BASELINE, Run
+from carl_core.errors import InputError
+from carl_core.files import read_lines
+
+HELD_OUT = ("test", "dev", "retain")
+
+
+@dataclass
+class Seen:
+    keys: set[str] = field(default_factory=set)
+    """As `Row.prompt_key`."""
+    unknown: list[str] = field(default_factory=list)
+    """For each file that can no longer tell, a message."""
+
+    def cautions(self, rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
+        """Codes and messages, for rows that are taken as held out."""
+        yield from (("carl.eval.overlap_unknown", message) for message in self.unknown)
+        if count := sum(row.prompt_key in self.keys for row in rows):
+            yield (
+                "carl.eval.seen_before",
+                f"{count} of the {len(rows)} test rows were trained on by a run that this model "
+                "descends from, so its scores on them are flattered.",
+            )
+
+
+def seen_by(runs: Iterable[Run], poll: Callable[[], None]) -> Seen:
+    seen = Seen()
+    for run in runs:
+        rows = list(_read(run, seen.unknown, poll))
+        tested = {line["id"] for line in read_lines(run.path / BASELINE)[0]}
+        # A prompt that was tested was taken out of every file that was trained on.
+        held = {row.prompt_key for _, row in rows if row.id in tested}
+        trained = (row for name, row in rows if name not in HELD_OUT)
+        seen.keys |= {key for row in trained for key in row.seen_prompt_keys} - held
+    return seen
+
+
+def _read(run: Run, unknown: list[str], poll: Callable[[], None]) -> Iterator[tuple[str, Row]]:
+    described = run.surface()["data"]
+    for name, rows in described.items():
+        if name in HELD_OUT and (name != "test" or rows["path"] == described["train"]["path"]):
+            continue
+        try:
+            dataset = load_dataset(rows["path"], _columns(run, name, rows["columns"]), poll)
+        except InputError as error:
+            problem: str | None = error.message
+        else:
+            problem = "It has changed." if dataset.sha256 != rows["sha256"] else None
+            yield from ((name, row) for row in dataset.rows)
+        if problem and name not in HELD_OUT:
+            unknown.append(
+                f"Can't tell what run {run.id} trained on from {rows['path']}. {problem}"
+            )
+
+
+def _columns(run: Run, name: str, taken: dict[str, str]) -> dict[str, str | None]:
+    # The main files are read just as they were, so that their rows have the ids that were stored.
+    return run.named_columns(name) if name in ("train", "test") else dict(taken)
