@@ -144,9 +144,6 @@ class Chat:
             tokens += (end,)
         return Example.of(tokens[:1], tokens[1:])
 
-    def length(self, text: str) -> int:
-        return len(self._encode(text))
-
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text, special ones included. A split character goes with its last token."""
         pieces, start, said = [], 0, 0
