@@ -70,10 +70,14 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
     groups = {"": root}
     for group, summary in index.GROUPS.items():
         groups[group] = typer.Typer(help=summary, **options)
-        root.add_typer(groups[group], name=group)
+        above, _, word = group.rpartition(".")
+        groups[above].add_typer(groups[group], name=word)
     for name, entry in index.OPERATIONS.items():
+        if not entry.command:
+            continue
         path = name.split(".")
         parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
+        parameters = [each for each in parameters if not each.about.secret]
         group, _, verb = name.rpartition(".")
         register = groups[group].command(verb, cls=_Command, help=entry.summary)
         register(_command(name, parameters, keep))

@@ -51,7 +51,7 @@ def _dispatch(words: Sequence[str], as_json: bool) -> int:
             "`carl --help` lists the commands.",
         )
     # `carl` and `carl run` alone are requests for help.
-    vague = not asked.words or (len(asked.words) == 1 and asked.words[0] in index.GROUPS)
+    vague = not asked.words or ".".join(asked.words) in index.GROUPS
     parsed = binding.parse([*asked.words, "--help"] if vague and not as_json else asked.words)
     return _perform(*parsed, as_json) if parsed else 0
 
@@ -61,6 +61,8 @@ def _perform(name: str, arguments: dict[str, Any], as_json: bool) -> int:
     for parameter in operation.parameters:
         if parameter.about.piped and arguments.get(parameter.name) == "-":
             arguments[parameter.name] = terminal.read_stdin()
+        if parameter.about.secret:
+            arguments[parameter.name] = terminal.read_secret(parameter.about.help)
     if operation.stops_safely:
         terminal.stop_safely_on_signals(context)
     else:

@@ -1,14 +1,20 @@
 """A result as text, through its operation's view."""
 
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
 
-from carl.cli.views import curation, data, runs, scoring, shipping
-from carl.cli.views.parts import Arguments
+from carl.cli import views
+from carl.cli.views.parts import Arguments, View
 
-VIEWS = runs.VIEWS | data.VIEWS | curation.VIEWS | scoring.VIEWS | shipping.VIEWS
+VIEWS: dict[str, View] = {
+    name: view
+    for module in iter_modules(views.__path__)
+    for name, view in getattr(import_module(f"{views.__name__}.{module.name}"), "VIEWS", {}).items()
+}
 
 
 def render(name: str, result: Any, arguments: Arguments, stream: TextIO) -> str:

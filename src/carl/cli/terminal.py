@@ -47,6 +47,14 @@ def read_stdin() -> str:
     return sys.stdin.read().removesuffix("\n")
 
 
+def read_secret(prompt: str) -> str:
+    if sys.stdin is not None and sys.stdin.isatty():
+        from getpass import getpass
+
+        return getpass(f"{prompt} ")
+    return read_stdin().removesuffix("\r")
+
+
 def discard(descriptor: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, descriptor)

@@ -18,6 +18,36 @@ MIGRATIONS = (
             test_set TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (test_set, run_id)
         )""",
     ),
+    (
+        """CREATE TABLE steps (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, chain TEXT NOT NULL,
+            actor TEXT NOT NULL, action TEXT NOT NULL, outcome TEXT NOT NULL, parent TEXT,
+            step TEXT NOT NULL
+        )""",
+        "CREATE INDEX steps_by_chain ON steps (chain, number)",
+        "CREATE INDEX steps_by_parent ON steps (parent) WHERE parent IS NOT NULL",
+        "CREATE TABLE unfinished (id TEXT PRIMARY KEY, process TEXT NOT NULL, step TEXT NOT NULL)",
+        "CREATE TABLE consent (flag TEXT PRIMARY KEY, given INTEGER NOT NULL)",
+        "CREATE TABLE policy (only INTEGER PRIMARY KEY CHECK (only = 1), sha256 TEXT NOT NULL)",
+        """CREATE TABLE identities (
+            id TEXT PRIMARY KEY, claims TEXT NOT NULL, revoked INTEGER NOT NULL DEFAULT 0
+        )""",
+        """CREATE TABLE allowances (
+            id TEXT PRIMARY KEY, session TEXT NOT NULL, effects TEXT NOT NULL,
+            seconds REAL NOT NULL, seconds_used REAL NOT NULL DEFAULT 0,
+            microdollars INTEGER NOT NULL, microdollars_used INTEGER NOT NULL DEFAULT 0,
+            revoked INTEGER NOT NULL DEFAULT 0
+        )""",
+        """CREATE TABLE approvals (
+            id TEXT PRIMARY KEY, digest TEXT NOT NULL, status TEXT NOT NULL, expires REAL NOT NULL,
+            request TEXT NOT NULL, decided_by TEXT, comment TEXT
+        )""",
+        "CREATE INDEX approvals_by_digest ON approvals (digest)",
+        """CREATE TABLE handles (
+            ref TEXT PRIMARY KEY, kind TEXT NOT NULL, owner TEXT NOT NULL, expires REAL,
+            revoked INTEGER NOT NULL DEFAULT 0, record TEXT NOT NULL
+        )""",
+    ),
 )
 
 
@@ -26,6 +56,9 @@ def transaction() -> Iterator[sqlite3.Connection]:
     """Holds the write lock, so what is read inside stays true until the end."""
     path = user_state() / "carl.db"
     path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        # Steps hold users' prompts and paths.
+        path.touch(mode=0o600)
     try:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
             _use_wal(db)

@@ -17,6 +17,7 @@ EXTRAS = {
     "gguf": ("gguf",),
     "quantize": ("bitsandbytes",),
     "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
+    "watch": ("opentelemetry", "prometheus_client"),
 }
 
 

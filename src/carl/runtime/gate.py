@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from carl.runtime import index
+from carl.runtime import index, trace
 from carl.runtime.operation import Context, Effect, Event, Operation
 from carl.runtime.spool import Spool
 from carl_core.errors import InputError
+from carl_core.steps import Chain
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,18 @@ def run(
 ) -> Any:
     operation = index.load(name)
     complete = _with_defaults(name, operation, arguments)
-    request = Request(name, complete, frozenset(operation.effects(context, complete)))
+    request = Request(
+        name,
+        complete,
+        frozenset(getattr(e, "effect", e) for e in operation.effects(context, complete)),
+    )
     for check in checks:
         check(request)
-    return operation.function(context, **complete)
+    context.chain = Chain(actor=context.principal.label, keep=trace.keep)
+    with context.chain.step(name, complete) as draft:
+        context.chain = context.chain.within(draft.id)
+        draft.output = operation.function(context, **complete)
+    return draft.output
 
 
 def call(name: str, /, *, on_event: Callable[[Event], None] | None = None, **arguments: Any) -> Any:

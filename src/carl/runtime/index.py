@@ -11,6 +11,8 @@ class Entry(NamedTuple):
     package: str
     attribute: str
     summary: str
+    command: bool = True
+    """False for one that is of no use in a process that ends at once."""
 
 
 OPERATIONS = {
@@ -29,6 +31,12 @@ OPERATIONS = {
     "run.show": Entry("runtime", "show_run", "Show a run's status, result and warnings."),
     "run.logs": Entry("runtime", "run_logs", "Print a run's log."),
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
+    # Who may do what.
+    # The ledger.
+    # Sentinels.
+    # Data and secret handles.
+    # Process handles.
+    # Watching.
 }
 
 GROUPS = {

@@ -4,12 +4,35 @@ import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
+from carl.runtime.principal import IDENTITY_VARIABLE, Principal, inherited_tokens, person
 from carl_core.errors import CarlError, Interrupted
+from carl_core.steps import Chain, Coherence
 
-Effect = Literal["read", "write", "train", "exec", "network", "spend"]
+Effect = Literal[
+    "read", "write", "train", "exec", "network", "spend", "publish", "secret", "approve", "govern"
+]
+"""`secret` is the use of one. `govern` changes the rules: policy, consent, identities, secrets."""
+EFFECTS: tuple[Effect, ...] = get_args(Effect)
+
+
+@dataclass(frozen=True)
+class Use:
+    """An effect, and what it is on. A read or a write with no path is of CARL's own records."""
+
+    effect: Effect
+    path: Path | None = None
+    host: str | None = None
+    private: bool = False
+    """The host may be on this machine or its own network."""
+    dollars: Decimal = Decimal(0)
+    seconds: float = 0
+    """How long the work may go on after the operation has returned."""
+    consent: str | None = None
+    """A flag that must be on."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +45,12 @@ class Event:
     time: float = field(default_factory=time.time)
 
 
+@dataclass(frozen=True)
+class Answer:
+    approved: bool
+    comment: str | None = None
+
+
 @dataclass
 class Context:
     """What a front door gives an operation."""
@@ -30,6 +59,23 @@ class Context:
     emit: Callable[[Event], None] = lambda event: None
     stop_requested: bool = False
     """Set by the front door. An operation that `stops_safely` polls it."""
+    tokens: tuple[str, ...] = field(default_factory=inherited_tokens)
+    """Who is asking. With none, it is the person."""
+    ask: Callable[[dict[str, Any]], Answer | None] | None = None
+    """Puts a request for approval to someone. None, from it or for it, leaves the request open."""
+
+    # The gate sets these while an operation runs.
+    principal: Principal = field(default_factory=person)
+    chain: Chain = field(default_factory=Chain)
+    """For steps taken within the operation's own."""
+    give_back: Callable[[float], None] = lambda seconds: None
+    """Returns to the allowance what was left of `Use.seconds`. It may be kept and called later."""
+    hand_over: Callable[[str, Mapping[str, Any]], None] = lambda name, arguments: None
+    """Lets a child process make this one call under the approval that the operation had."""
+
+    def inherited(self) -> dict[str, str]:
+        """What every child process's environment must hold."""
+        return {IDENTITY_VARIABLE: " ".join(self.tokens)} if self.tokens else {}
 
     def poll(self) -> None:
         if self.stop_requested:
@@ -50,6 +96,8 @@ class About:
     positional: bool = False
     piped: bool = False
     """On the command line, `-` stands for what is on stdin."""
+    secret: bool = False
+    """It is never recorded. The command line takes it from stdin or a prompt, never as a word."""
 
 
 ColumnNames = Annotated[
@@ -70,14 +118,24 @@ class Parameter:
         return self.default is inspect.Parameter.empty
 
 
+Effects = Callable[[Context, Mapping[str, Any]], Iterable[Effect | Use]]
+"""The gate checks each as it is yielded, so yield a file's `Use` before looking inside the file."""
+
+
 @dataclass(frozen=True)
 class Operation:
     function: Callable[..., Any]
-    effects: Callable[[Context, Mapping[str, Any]], Iterable[Effect]]
+    effects: Effects
     exit_code: Callable[[Any], int]
     """For a result that is complete but is still a no, such as a failed eval gate."""
     stops_safely: bool
     """It polls `Context.stop_requested`, so Ctrl-C should set that flag instead of raising."""
+    looks_at_record: bool
+    """It only shows steps or blocks, so when the person runs it, it adds no step of its own."""
+    gives_token: bool
+    """Its result is an identity token, which must reach an agent unmasked."""
+    coherence: Callable[[Any], Coherence | None]
+    """What the result says of a model's coherence, for the step."""
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -91,11 +149,16 @@ class Operation:
 
 
 def operation(
-    effects: set[Effect] | Callable[[Context, Mapping[str, Any]], Iterable[Effect]],
+    effects: set[Effect] | Effects,
     *,
     exit_code: Callable[[Any], int] = lambda result: 0,
     stops_safely: bool = False,
+    looks_at_record: bool = False,
+    gives_token: bool = False,
+    coherence: Callable[[Any], Coherence | None] = lambda result: None,
 ) -> Callable[[Callable[..., Any]], Operation]:
     """Declare `function(context, **arguments)`. Its effects may depend on the arguments."""
     effects_of = effects if callable(effects) else lambda context, arguments: effects
-    return lambda function: Operation(function, effects_of, exit_code, stops_safely)
+    return lambda function: Operation(
+        function, effects_of, exit_code, stops_safely, looks_at_record, gives_token, coherence
+    )

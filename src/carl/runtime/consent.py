@@ -1,0 +1,23 @@
+"""What the user has agreed to. Everything starts off."""
+
+from carl.runtime.database import transaction
+
+FLAGS = {
+    "telemetry": "Steps may be sent to another machine: who did what, when, and how it ended.",
+    "telemetry_content": "Steps that are sent may hold their redacted input and output.",
+}
+
+
+def flags() -> dict[str, bool]:
+    with transaction() as db:
+        stored = dict(db.execute("SELECT flag, given FROM consent"))
+    return {flag: bool(stored.get(flag)) for flag in FLAGS}
+
+
+def given(flag: str) -> bool:
+    return flags()[flag]
+
+
+def record(flag: str, *, on: bool) -> None:
+    with transaction() as db:
+        db.execute("INSERT OR REPLACE INTO consent VALUES (?, ?)", (flag, on))

@@ -1,0 +1,80 @@
+"""Steps, in the database."""
+
+import json
+import sqlite3
+
+from carl.runtime.database import transaction
+from carl_core.errors import CarlError, InputError
+from carl_core.files import to_json
+from carl_core.steps import FORMAT, Step
+
+
+def keep(step: Step) -> None:
+    with transaction() as db:
+        insert(db, step)
+
+
+def insert(db: sqlite3.Connection, step: Step) -> None:
+    db.execute(
+        "INSERT OR IGNORE INTO steps (id, chain, actor, action, outcome, parent, step) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (
+            step.id,
+            step.chain,
+            step.actor,
+            step.action.encode(errors="backslashreplace").decode(),
+            step.outcome,
+            step.parent,
+            to_json(step.to_dict()),
+        ),
+    )
+
+
+def steps(limit: int | None = None, **equal_to: str | None) -> list[Step]:
+    """The last `limit`, in the order they ended. Filter by chain, actor, action, outcome, parent."""
+    wanted = {column: value for column, value in equal_to.items() if value is not None}
+    where = " AND ".join(f"{column} = ?" for column in wanted) or "1"
+    query = f"SELECT step FROM steps WHERE {where} ORDER BY number DESC LIMIT ?"
+    with transaction() as db:
+        rows = db.execute(query, (*wanted.values(), -1 if limit is None else limit)).fetchall()
+    return [parse(text) for (text,) in reversed(rows)]
+
+
+def since(number: int, limit: int = 1000) -> list[tuple[int, Step]]:
+    """For a reader that follows along: the steps after this one, each with its own number."""
+    query = "SELECT number, step FROM steps WHERE number > ? ORDER BY number LIMIT ?"
+    with transaction() as db:
+        rows = db.execute(query, (number, limit)).fetchall()
+    return [(at, parse(text)) for at, text in rows]
+
+
+def find(reference: str, chain: str | None = None) -> Step:
+    """By id, unique prefix or `last`; with `chain`, only among its steps."""
+    with transaction() as db:
+        within = "(:chain IS NULL OR chain = :chain)"
+        query = f"SELECT step FROM steps WHERE {within} AND id >= :id AND id < :id || 'g' LIMIT 2"
+        if reference == "last":
+            query = f"SELECT step FROM steps WHERE {within} ORDER BY number DESC LIMIT 1"
+        rows = db.execute(query, {"chain": chain, "id": reference or "?"}).fetchall()
+    if not rows:
+        raise InputError(
+            "carl.trace.not_found", f"There is no step '{reference}'.", "See `carl trace list`."
+        )
+    if len(rows) > 1:
+        raise InputError(
+            "carl.trace.ambiguous",
+            f"Several steps' ids start with '{reference}'.",
+            "Give more of the id.",
+        )
+    return parse(rows[0][0])
+
+
+def parse(text: str) -> Step:
+    stored = json.loads(text)
+    if stored["format"] > FORMAT:
+        raise CarlError(
+            "carl.format.too_new",
+            f"A step has format {stored['format']}, and this CARL knows up to {FORMAT}.",
+            "Upgrade CARL.",
+        )
+    return Step.from_dict(stored)
