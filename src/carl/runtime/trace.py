@@ -31,7 +31,7 @@ def insert(db: sqlite3.Connection, step: Step) -> None:
 
 
 def steps(limit: int | None = None, **equal_to: str | None) -> list[Step]:
-    """The last `limit`, in the order they ended. Filter by chain, actor, action, outcome, parent."""
+    """The last `limit`, as they ended. Filter by chain, actor, action, outcome or parent."""
     wanted = {column: value for column, value in equal_to.items() if value is not None}
     where = " AND ".join(f"{column} = ?" for column in wanted) or "1"
     query = f"SELECT step FROM steps WHERE {where} ORDER BY number DESC LIMIT ?"
