@@ -1,0 +1,1 @@
+"""Spans, metrics and presence, all made from steps."""
