@@ -1,0 +1,1 @@
+"""Data handles: files, bytes and downloads, read in bounded pieces."""

@@ -1,0 +1,1 @@
+"""Secret handles: values that CARL uses and nobody is shown."""
