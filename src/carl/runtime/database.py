@@ -26,6 +26,13 @@ MIGRATIONS = (
         )""",
         "CREATE INDEX steps_by_chain ON steps (chain, number)",
         "CREATE INDEX steps_by_parent ON steps (parent) WHERE parent IS NOT NULL",
+        """CREATE INDEX steps_with_r ON steps (number)
+            WHERE json_extract(step, '$.coherence.kuramoto_r') IS NOT NULL""",
+        "CREATE TABLE requirements (session TEXT PRIMARY KEY, required TEXT NOT NULL)",
+        """CREATE TABLE baselines (
+            session TEXT NOT NULL, project TEXT NOT NULL, baseline BLOB NOT NULL,
+            PRIMARY KEY (session, project)
+        )""",
         "CREATE TABLE unfinished (id TEXT PRIMARY KEY, process TEXT NOT NULL, step TEXT NOT NULL)",
         "CREATE TABLE consent (flag TEXT PRIMARY KEY, given INTEGER NOT NULL)",
         "CREATE TABLE policy (only INTEGER PRIMARY KEY CHECK (only = 1), sha256 TEXT NOT NULL)",

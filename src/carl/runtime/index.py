@@ -37,11 +37,14 @@ OPERATIONS = {
     # Data and secret handles.
     # Process handles.
     # Watching.
+    "presence": Entry("runtime.watching", "presence", "Show how coherent recent steps are."),
+    "metrics.serve": Entry("runtime.watching", "serve_metrics", "Serve metrics for Prometheus."),
 }
 
 GROUPS = {
     "data": "Check, convert and curate datasets.",
     "eval": "Score models and completions, and compare the scores.",
+    "metrics": "Let Prometheus watch steps, runs and coherence.",
     "run": "List, inspect and stop runs.",
 }
 

@@ -1,5 +1,79 @@
-"""Whether steps are exported."""
+"""Whether steps are exported. With no collector configured, this imports nothing more."""
+
+import atexit
+import logging
+import os
+import threading
+from typing import TYPE_CHECKING
+
+from carl_core.errors import as_carl_error
+from carl_core.steps import forward_to
+
+if TYPE_CHECKING:
+    from carl.runtime.watching.sender import Sender
+
+_lock = threading.Lock()
+_tried = False
+_sender: "Sender | None" = None
 
 
 def install() -> None:
-    """Called at the start of every operation."""
+    """Called at the start of every operation. Whatever goes wrong is one warning."""
+    global _tried, _sender
+    if _tried or not (endpoint := _endpoint()):
+        return
+    with _lock:
+        if _tried:
+            return
+        _tried = True
+        try:
+            _sender = _start(endpoint)
+        except Exception as cause:  # noqa: BLE001 - watching must never break the work
+            error = as_carl_error(cause)
+            logging.getLogger("carl").warning(
+                "No spans are sent. %s %s [%s]", error.message, error.hint, error.code
+            )
+            return
+        forward_to(_sender.offer)
+        atexit.register(stop)
+
+
+def stop() -> None:
+    """Send what is waiting, briefly. After this, `install` reads the environment again."""
+    global _tried, _sender
+    sender, _sender, _tried = _sender, None, False
+    if sender:
+        atexit.unregister(stop)
+        forward_to(None)
+        sender.close()
+
+
+def _otlp(name: str) -> str:
+    specific = os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", "").strip()
+    return specific or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "").strip()
+
+
+def _endpoint() -> str | None:
+    if not (endpoint := _otlp("ENDPOINT")):
+        return None
+    exporters = (os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower().replace(",", " ").split()
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true" or "otlp" not in exporters:
+        return None
+    whole = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "").strip()
+    return whole or f"{endpoint.removesuffix('/')}/v1/traces"
+
+
+def _start(endpoint: str) -> "Sender":
+    from carl.runtime.extras import require_extra
+    from carl_core.errors import InputError
+
+    if (protocol := _otlp("PROTOCOL")) not in ("", "http/protobuf"):
+        raise InputError(
+            "carl.watch.protocol",
+            f"The OTLP protocol {protocol!r} isn't supported.",
+            "Set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf, and use the collector's port 4318.",
+        )
+    require_extra("watch")
+    from carl.runtime.watching.sender import Sender
+
+    return Sender(endpoint)
