@@ -33,6 +33,10 @@ OPERATIONS = {
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
     # Who may do what.
     # The ledger.
+    "ledger.status": Entry("runtime.ledger", "status", "Show the ledger's size, key and head."),
+    "ledger.show": Entry("runtime.ledger", "show", "List the latest blocks, or show one."),
+    "ledger.verify": Entry("runtime.ledger", "verify", "Check the ledger, or an export of one."),
+    "ledger.export": Entry("runtime.ledger", "export", "Write the ledger for others to verify."),
     # Sentinels.
     # Data and secret handles.
     # Process handles.
@@ -46,6 +50,7 @@ GROUPS = {
     "eval": "Score models and completions, and compare the scores.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "run": "List, inspect and stop runs.",
+    "ledger": "Read, verify and export the signed record of what was done.",
 }
 
 

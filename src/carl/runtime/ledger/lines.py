@@ -61,6 +61,10 @@ def key_text(key: Ed25519PrivateKey) -> str:
     return key.public_key().public_bytes_raw().hex()
 
 
+def is_key(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-f]{64}", text))
+
+
 def public_key(text: str) -> Ed25519PublicKey:
     return Ed25519PublicKey.from_public_bytes(bytes.fromhex(text))
 
