@@ -10,6 +10,9 @@ import yaml
 from hypothesis import settings
 
 from carl.cli.entry import main
+from carl.runtime import gate
+from carl.runtime.operation import Answer, Context
+from carl.runtime.spool import Spool
 from tests import tiny
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -97,3 +100,33 @@ def project(scratch, tiny_model):
 
     configure()
     return configure
+
+
+@dataclass
+class Agent:
+    token: str
+    session: str
+    approve: bool = False
+
+    def context(self, **fields):
+        ask = (lambda request: Answer(True, tokens=())) if self.approve else None
+        return Context(**{"tokens": (self.token,), "ask": ask, **fields})
+
+    def call(self, name, /, **arguments):
+        result = gate.run(name, arguments, self.context())
+        return result.values() if isinstance(result, Spool) else result
+
+
+@pytest.fixture
+def agent():
+    """Makes agents that are bound to the working folder, with an allowance if given `minutes`."""
+
+    def make(name="bot", can=("*",), minutes=None, purposes=("train", "exec"), approve=False):
+        made = gate.call("identity.issue", name=name, can=can)
+        if minutes:
+            gate.call(
+                "allowance.grant", session=made["session"], purposes=purposes, minutes=minutes
+            )
+        return Agent(made["access_token"], made["session"], approve)
+
+    return make

@@ -32,7 +32,7 @@ def test_help(carl, words):
     assert all(verb in shown.out for verb in ("demo", "train", "run"))
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize("name", [name for name in OPERATIONS if OPERATIONS[name].command])
 def test_every_operation_is_a_subcommand_with_json(carl, name):
     assert "--json" in carl(*name.split("."), "--help").out
 
@@ -204,13 +204,14 @@ def test_effects_follow_from_the_arguments_and_a_check_can_refuse(project):
     for arguments in (
         {},
         {"dry_run": True},
+        {"dry_run": True, "no_estimate": True},
         {"settings": ["training.rewards=r.py:f"]},
         {"model": "a/b"},
     ):
         with pytest.raises(Refused):
             gate.run("train", arguments, Context(), [refuse])
     usual = {"read", "write", "train"}
-    assert seen == [usual, {"read"}, usual | {"exec"}, usual | {"network"}]
+    assert seen == [usual, {"read", "train"}, {"read"}, usual | {"exec"}, usual | {"network"}]
     assert api.call("run.list") == []
 
 

@@ -1,7 +1,7 @@
 """Operations as Typer commands. Only the one that was asked for is imported."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, get_origin
 
 import typer
@@ -9,6 +9,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from carl.runtime import index
 from carl.runtime.operation import Parameter
+from carl.runtime.principal import inherited_tokens
 from carl_core.errors import InputError
 
 HELP = "Post-train a language model, and find out whether it really got better."
@@ -67,11 +68,12 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
         "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
     }
     root = typer.Typer(help=HELP, epilog=EPILOG, **options)
-    groups = {"": root}
+    groups, offered = {"": root}, _offered(words)
     for group, summary in index.GROUPS.items():
         groups[group] = typer.Typer(help=summary, **options)
         above, _, word = group.rpartition(".")
-        groups[above].add_typer(groups[group], name=word)
+        shown = any(name.startswith(f"{group}.") for name in offered)
+        groups[above].add_typer(groups[group], name=word, hidden=not shown)
     for name, entry in index.OPERATIONS.items():
         if not entry.command:
             continue
@@ -79,9 +81,20 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
         parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
         parameters = [each for each in parameters if not each.about.secret]
         group, _, verb = name.rpartition(".")
-        register = groups[group].command(verb, cls=_Command, help=entry.summary)
+        register = groups[group].command(
+            verb, cls=_Command, help=entry.summary, hidden=name not in offered
+        )
         register(_command(name, parameters, keep))
     return root
+
+
+def _offered(words: Sequence[str]) -> Collection[str]:
+    """An agent's help lists only what it may call."""
+    if not ({"-h", "--help"} & {*words} and inherited_tokens()):
+        return index.OPERATIONS
+    from carl.runtime.access import tokens, tools
+
+    return tools.visible_tools(tokens.narrowest(inherited_tokens()))
 
 
 def _command(

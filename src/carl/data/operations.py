@@ -13,9 +13,11 @@ from carl.data.doubts import DOUBTFUL
 from carl.data.drops import Tally
 from carl.data.request import Request
 from carl.data.rows import Drop
-from carl.data.sources import is_remote, kind_of, locate, short_name
+from carl.data.sources import kind_of, locate, reading, short_name
 from carl.data.values import to_written_json
-from carl.runtime.operation import About, ColumnNames, Context, Effect, Event, operation
+from carl.runtime import uses
+from carl.runtime.operation import About, ColumnNames, Context, Event, Use, operation
+from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.spool import Spool
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
@@ -23,16 +25,13 @@ from carl_core.files import atomic_path
 _SOURCE = "A file, a folder or a Hub dataset."
 
 
-def _check_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect]:
-    yield "read"
+def _check_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    if not arguments["file"] and (project := find_project(context.cwd)):
+        yield Use("read", project / CONFIG_NAME)
     request = Request.of(context.cwd, arguments)
-    if any(map(is_remote, filter(None, (request.source, request.held_out)))):
-        yield "network"
+    yield from reading(request.source, request.held_out)
     if request.model:
-        from carl.runtime.models import find_model
-
-        if find_model(context.cwd, request.model, lambda damage: None).is_remote:
-            yield "network"
+        yield from uses.of_model(context, request.model)
 
 
 @operation(_check_effects, exit_code=lambda report: 0 if report["kept"] else 2)
@@ -77,12 +76,10 @@ def check(
     return checking.check(stream, held, tokens, context)
 
 
-def _convert_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect]:
-    yield "read"
+def _convert_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield from reading(locate(arguments["file"], context.cwd))
     if arguments["output"]:
-        yield "write"
-    if is_remote(locate(arguments["file"], context.cwd)):
-        yield "network"
+        yield Use("write", context.cwd / Path(arguments["output"]).expanduser())
 
 
 @operation(_convert_effects)

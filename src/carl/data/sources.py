@@ -5,9 +5,12 @@ Either may end in `#PART`, which names a split of a folder or a dataset, or a wo
 
 import os.path
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from carl.runtime import uses
+from carl.runtime.operation import Use
 from carl_core.errors import InputError
 
 HUB = "hf://datasets/"
@@ -84,6 +87,12 @@ def kind_of(name: str) -> str | None:
 
 def is_remote(source: str) -> bool:
     return not Path(source).is_absolute()
+
+
+def reading(*sources: str | None) -> Iterator[Use]:
+    """What it takes to read these, as `locate` gives them."""
+    for source in filter(None, sources):
+        yield from uses.reading(source if is_remote(source) else split_selector(source)[0])
 
 
 def short_name(source: str) -> str:

@@ -28,9 +28,9 @@ class Side:
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
-    first = _find(baseline, context)
+    first = find(baseline, context)
     if candidate is not None:
-        return _read(first), _read(_find(candidate, context))
+        return _read(first), _read(find(candidate, context))
     if not isinstance(first, Run) or not (first.path / BASELINE).exists():
         raise InputError(
             "carl.usage.invalid",
@@ -88,7 +88,7 @@ def compare(
     }
 
 
-def _find(reference: str, context: Context) -> Run | Path:
+def find(reference: str, context: Context) -> Run | Path:
     path = (context.cwd / Path(reference).expanduser()).resolve()
     if (path / RECORD).is_file():
         return Run(path)

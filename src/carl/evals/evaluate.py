@@ -40,6 +40,7 @@ class Result:
     stopped: bool | None = None
     phi: float | None = None
     discontinuity: float | None = None
+    kuramoto_r: float | None = None
     chosen_loss: float | None = None
     tokens: int | None = None
     """How many a loss is the mean of."""
@@ -141,6 +142,7 @@ class Evaluator:
             result.completion = self.encoder.chat.text(completion.tokens)
             result.stopped = completion.stopped
             result.phi, result.discontinuity = trace.phi, trace.discontinuity
+            result.kuramoto_r = trace.kuramoto_r
             attempts.append(Attempt(self.encoder.shown(row), result.completion, completion.tokens))
         return attempts
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -10,8 +11,11 @@ from carl.data.rows import normalise
 from carl.evals import paired
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.scorers import LIKELIHOODS
+from carl.runtime.runs import CANDIDATE
 from carl_core.coherence import SIGMA
 from carl_core.comparison import luck
+from carl_core.hashing import hash_file
+from carl_core.steps import Coherence
 
 COLLAPSE_SHARE = 0.95
 COLLAPSE_LEAST_ROWS = 5
@@ -182,10 +186,12 @@ def profile(results: Sequence[Result]) -> dict[str, Any]:
     text, share = _commonest([result.completion or "" for result in generated])
     statuses = Counter(result.status for result in results)
     losses = [result.chosen_loss for result in results if result.chosen_loss is not None]
+    synchrony = [result.kuramoto_r for result in generated if result.kuramoto_r is not None]
     return {
         "chosen_loss": fmean(losses) if losses else None,
         "phi": fmean(result.phi or 0 for result in generated),
         "discontinuity": fmean(result.discontinuity or 0 for result in generated),
+        "kuramoto_r": fmean(synchrony) if synchrony else None,
         "stop_rate": fmean(bool(result.stopped) for result in generated),
         "unparsed": statuses["unparsed"],
         "errors": statuses["error"] + statuses["missing"],
@@ -193,6 +199,21 @@ def profile(results: Sequence[Result]) -> dict[str, Any]:
         "commonest_share": share,
         "collapsed": _collapsed(generated, text, share),
     }
+
+
+def measured_coherence(run: dict[str, Any]) -> Coherence | None:
+    """Of a run's replies to its held-out rows, for the step of the operation that made it."""
+    result = run.get("gate") or run.get("evaluation")
+    if not result:
+        return None
+    seen = result.get("after", result)
+    return Coherence(
+        seen["phi"],
+        seen["kuramoto_r"],
+        probe="held_out",
+        input_digest=result.get("test_set"),
+        output_digest=hash_file(Path(run["run_dir"]) / CANDIDATE),
+    )
 
 
 def cut_off_warning(profiles: dict[str, dict[str, Any]], scorer: str, limit: int) -> str | None:

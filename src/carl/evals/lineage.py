@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from carl.data.dataset import load_dataset
 from carl.data.rows import Row
+from carl.data.sources import reading
+from carl.runtime.operation import Use
 from carl.runtime.runs import BASELINE, Run
 from carl_core.errors import InputError
 from carl_core.files import read_lines
@@ -28,6 +30,13 @@ class Seen:
                 f"{count} of the {len(rows)} test rows were trained on by a run that this model "
                 "descends from, so its scores on them are flattered.",
             )
+
+
+def reads(runs: Iterable[Run]) -> Iterator[Use]:
+    """What `seen_by` opens."""
+    for run in runs:
+        yield Use("read", run.path)
+        yield from reading(*(rows["path"] for rows in run.surface()["data"].values()))
 
 
 def seen_by(runs: Iterable[Run], poll: Callable[[], None]) -> Seen:

@@ -2,19 +2,21 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 from carl.data.shapes import parse_columns
-from carl.data.sources import is_remote, locate
-from carl.evals import comparing, score_files, standalone
+from carl.data.sources import locate, reading
+from carl.evals import comparing, lineage, score_files, standalone
+from carl.evals.gate import measured_coherence
 from carl.evals.scorers import CHECKS, LIKELIHOODS
 from carl.evals.user_scorer import load_scorer, split_reference
-from carl.runtime import registry
-from carl.runtime.models import as_it_began, find_model, started_from
-from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
+from carl.runtime import registry, uses
+from carl.runtime.models import ancestry, as_it_began, find_model
+from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
+from carl.runtime.runs import Run
 from carl.runtime.settings import setting
 from carl_core.errors import InputError, nearest
 
@@ -71,16 +73,22 @@ def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
     ).completed()
 
 
-def _run_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+def _run_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield Use("write")
+    yield from uses.of_model(context, arguments["model"])
+    if arguments["like"]:
+        yield uses.of_run(context, arguments["like"], trained=True)
     request = _request(context, arguments)
-    effects: set[Effect] = {"read", "write"}
-    start = started_from(request.source.run) if request.source.run else request.source
-    if (start if arguments["before"] else request.source).is_remote or is_remote(str(request.data)):
-        effects.add("network")
-    return effects | ({"exec"} if split_reference(request.scorer or "") else set())
+    yield from reading(request.data)
+    like = str(request.like.path / "adapter") if request.like else None
+    yield from lineage.reads(
+        ancestry(context.cwd, request.source.adapter, request.source.base, like)
+    )
+    if reference := split_reference(request.scorer or ""):
+        yield from uses.running(reference[0])
 
 
-@operation(_run_effects, stops_safely=True)
+@operation(_run_effects, stops_safely=True, coherence=measured_coherence)
 def run_eval(
     context: Context,
     model: Annotated[
@@ -110,11 +118,12 @@ def run_eval(
     return standalone.evaluate(request, setting("device", context.cwd, device), context)
 
 
-def _score_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
-    effects: set[Effect] = {"read", "write"} if arguments["output"] else {"read"}
-    if split_reference(arguments["scorer"]):
-        effects.add("exec")
-    return effects | ({"network"} if is_remote(locate(arguments["file"], context.cwd)) else set())
+def _score_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield from reading(locate(arguments["file"], context.cwd))
+    if arguments["output"]:
+        yield Use("write", context.cwd / Path(arguments["output"]).expanduser())
+    if reference := split_reference(arguments["scorer"]):
+        yield from uses.running(context.cwd / reference[0].expanduser())
 
 
 @operation(_score_effects, exit_code=lambda result: 1 if result["mean"] is None else 0)
@@ -143,7 +152,13 @@ def score(
     return score_files.score(source, load_scorer(name, pattern), parse_columns(columns), target)
 
 
-@operation({"read"})
+def _compare_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    for side in filter(None, (arguments["baseline"], arguments["candidate"])):
+        found = comparing.find(side, context)
+        yield from reading(str(found.path if isinstance(found, Run) else found))
+
+
+@operation(_compare_effects)
 def compare(
     context: Context,
     baseline: Annotated[str, About("A run, or JSON Lines of {id, score}.", positional=True)],

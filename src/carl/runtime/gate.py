@@ -1,14 +1,27 @@
-"""The one path by which an operation runs, from every front door."""
+"""The one path by which an operation runs, from every front door.
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+identity → capability → policy → consent → the front door's checks (tier, budget) → approval →
+allowance → run → sentinels → record
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
-from carl.runtime import index, trace
-from carl.runtime.operation import Context, Effect, Event, Operation
+from carl.runtime import index, recording, secret_store, shielding, trace
+from carl.runtime.access.admission import Admission, check_capability, identify
+from carl.runtime.arguments import complete, without_secrets
+from carl.runtime.operation import Answer, Context, Effect, Event, Operation, Use
+from carl.runtime.principal import Principal
 from carl.runtime.spool import Spool
-from carl_core.errors import InputError
-from carl_core.steps import Chain
+from carl.runtime.watching import forwarding
+from carl_core import redaction
+from carl_core.errors import CarlError, as_carl_error
+from carl_core.steps import Chain, Draft, Step
+
+UNKNOWN_AGENT = Principal("agent", "unverified", ())
 
 
 @dataclass(frozen=True)
@@ -16,6 +29,8 @@ class Request:
     name: str
     arguments: Mapping[str, Any]
     effects: frozenset[Effect]
+    uses: tuple[Use, ...]
+    principal: Principal
 
 
 Check = Callable[[Request], None]
@@ -25,20 +40,16 @@ Check = Callable[[Request], None]
 def run(
     name: str, arguments: Mapping[str, Any], context: Context, checks: Sequence[Check] = ()
 ) -> Any:
-    operation = index.load(name)
-    complete = _with_defaults(name, operation, arguments)
-    request = Request(
-        name,
-        complete,
-        frozenset(getattr(e, "effect", e) for e in operation.effects(context, complete)),
-    )
-    for check in checks:
-        check(request)
-    context.chain = Chain(actor=context.principal.label, keep=trace.keep)
-    with context.chain.step(name, complete) as draft:
-        context.chain = context.chain.within(draft.id)
-        draft.output = operation.function(context, **complete)
-    return draft.output
+    # Signal handlers hold on to the context, so it is changed in place and then put back.
+    before = {key: value for key, value in vars(context).items() if key != "stop_requested"}
+    try:
+        return _Passage(name, context, checks).go(arguments)
+    except Exception as error:
+        if context.tokens:
+            raise shielding.masked_error(error) from None
+        raise
+    finally:
+        vars(context).update(before)
 
 
 def call(name: str, /, *, on_event: Callable[[Event], None] | None = None, **arguments: Any) -> Any:
@@ -47,15 +58,156 @@ def call(name: str, /, *, on_event: Callable[[Event], None] | None = None, **arg
     return result.values() if isinstance(result, Spool) else result
 
 
-def _with_defaults(name: str, operation: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = operation.parameters
-    defaults = {each.name: each.default for each in parameters}
-    problems = [f"takes no argument '{key}'" for key in given if key not in defaults]
-    problems += [f"needs '{p.name}'" for p in parameters if p.required and p.name not in given]
-    if problems:
-        raise InputError(
-            "carl.usage.invalid",
-            f"'{name}' {' and '.join(problems)}.",
-            f"Its arguments are: {', '.join(defaults)}.",
+class _Passage:
+    def __init__(self, name: str, context: Context, checks: Sequence[Check]) -> None:
+        self._name, self._context, self._checks = name, context, checks
+        self._draft = Draft(name)
+        self._chain = context.chain
+        self._admission: Admission | None = None
+        self._unrecorded = False
+        self._secrets_known = False
+
+    def go(self, given: Mapping[str, Any]) -> Any:
+        context = self._context
+        with self._recorded():
+            self._prepare()
+            try:
+                context.principal = identify(context)
+            finally:
+                self._join_chain()
+            operation = index.load(self._name)
+            self._draft.input = without_secrets(operation, given)
+            check_capability(context.principal, self._name, context.cwd)
+            arguments = complete(self._name, operation, given)
+            admission = self._admit(operation, arguments)
+            result = self._perform(operation, arguments, admission)
+            self._unrecorded = operation.looks_at_record and not context.tokens
+        masked = context.tokens and not operation.gives_token
+        return shielding.masked_result(result) if masked else result
+
+    def _prepare(self) -> None:
+        context = self._context
+        if context.tokens:
+            context.principal, context.emit = UNKNOWN_AGENT, shielding.masked_events(context.emit)
+        redaction.remember_environment()
+        with self._bookkeeping("Stored secrets can't be masked"):
+            secret_store.remember_all()
+            self._secrets_known = True
+        with self._bookkeeping("Steps can't be exported"):
+            forwarding.install()
+
+    def _join_chain(self) -> None:
+        principal, outer = self._context.principal, self._context.chain
+        id = principal.session or (outer.id if outer.parent else self._draft.id)
+        self._chain = Chain(id, principal.label, recording.keep, outer.parent)
+        self._context.chain = replace(self._chain, keep=trace.keep, parent=self._draft.id)
+
+    def _admit(self, operation: Operation, arguments: dict[str, Any]) -> Admission:
+        context = self._context
+        shown = without_secrets(operation, arguments)
+        admission = self._admission = Admission(self._name, shown, context)
+        declared = self._declared(operation, arguments, admission)
+        for each in declared:
+            admission.add(each if isinstance(each, Use) else Use(each))
+        if not admission.uses:
+            admission.add(Use("read"))
+        effects = frozenset(use.effect for use in admission.uses)
+        request = Request(self._name, arguments, effects, (*admission.uses,), context.principal)
+        for check in self._checks:
+            check(request)
+        admission.obtain_approval(self._pass_on_answer)
+        admission.reserve()
+        return admission
+
+    def _declared(
+        self, operation: Operation, arguments: dict[str, Any], admission: Admission
+    ) -> Iterator[Effect | Use]:
+        try:
+            yield from operation.effects(self._context, arguments)
+        except Exception:
+            # An error may quote a file, so it waits for the approval that reading the file needs.
+            admission.obtain_approval(self._pass_on_answer)
+            raise
+
+    def _pass_on_answer(self, request: str, answer: Answer) -> None:
+        name = "approval.approve" if answer.approved else "approval.reject"
+        answerer = Context(self._context.cwd, tokens=answer.tokens)
+        run(name, {"request": request, "comment": answer.comment}, answerer)
+
+    def _perform(
+        self, operation: Operation, arguments: dict[str, Any], admission: Admission
+    ) -> Any:
+        context, draft = self._context, self._draft
+        effects = {use.effect for use in admission.uses}
+        context.require, context.give_back = admission.require, admission.give_back
+        context.hand_over = lambda name, given: admission.hand_over(
+            name, complete(name, index.load(name), given)
         )
-    return {**defaults, **given}
+        with self._bookkeeping("The ledger can't be written", vital="govern" in effects):
+            if effects != {"read"} or operation.looks_at_record:
+                for step in recording.abandoned():
+                    self._chain.add(step)
+            if effects != {"read"}:
+                recording.announce(self._step(0, recording.KILLED))
+        if context.tokens:
+            from carl.runtime.sentinels import hooks
+
+            hooks.before_step(context)
+        lend = context.tokens and "exec" in effects
+        with (
+            shielding.identity_in_environment(context.tokens) if lend else nullcontext(),
+            admission.watched(stops_safely=operation.stops_safely),
+        ):
+            result = operation.function(context, **arguments)
+        draft.output = "[rows]" if isinstance(result, Spool) else result
+        draft.coherence = operation.coherence(result)
+        draft.details["exit_code"] = operation.exit_code(result)
+        if context.tokens:
+            hooks.after_step(context, self._name, arguments, (*admission.uses,), result)
+        return result
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        began, fault = time.monotonic(), None
+        try:
+            yield
+        except BaseException as error:
+            # A front door exits in this way when nobody reads its output any more.
+            fault = None if isinstance(error, SystemExit) and not error.code else error
+            raise
+        finally:
+            if not self._unrecorded:
+                self._record(time.monotonic() - began, fault)
+
+    def _record(self, duration: float, fault: BaseException | None) -> None:
+        try:
+            self._chain.add(self._step(duration, fault))
+        except (CarlError, OSError) as error:
+            # The work is over. Losing its result or its own error too would help nobody.
+            self._warn("This step is not yet in the record", error)
+
+    def _step(self, duration: float, fault: BaseException | None) -> Step:
+        details = self._admission.details() if self._admission else {}
+        draft = replace(self._draft, details=details | self._draft.details)
+        if fault and (beside := as_carl_error(fault).context) and draft.output is None:
+            draft.output = beside
+        step = self._chain.finish(draft, duration, fault)
+        if self._secrets_known:
+            return step
+        return replace(
+            step, input=None, output=None, error=step.error and {"code": step.error["code"]}
+        )
+
+    @contextmanager
+    def _bookkeeping(self, fault: str, *, vital: bool = False) -> Iterator[None]:
+        """An agent never works unrecorded. The person is warned, and goes on."""
+        try:
+            yield
+        except (CarlError, OSError) as error:
+            if vital or self._context.tokens:
+                raise
+            self._warn(fault, error)
+
+    def _warn(self, fault: str, cause: Exception) -> None:
+        error = as_carl_error(cause)
+        self._context.warn_of(CarlError(error.code, f"{fault}: {error.message}", error.hint))

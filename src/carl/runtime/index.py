@@ -3,8 +3,9 @@
 from importlib import import_module
 from typing import NamedTuple
 
-from carl.runtime.operation import Operation
-from carl_core.errors import InputError, nearest
+from carl.runtime.operation import Effect, Operation
+from carl_core.errors import nearest
+from carl_core.steps import SchemaError
 
 
 class Entry(NamedTuple):
@@ -13,6 +14,16 @@ class Entry(NamedTuple):
     summary: str
     command: bool = True
     """False for one that is of no use in a process that ends at once."""
+    effect: Effect | None = None
+    """One that it always has, if that can tell whom to show it to without importing it."""
+
+    @property
+    def for_agents(self) -> bool:
+        return self.effect != "govern"
+
+
+def _access(attribute: str, summary: str, effect: Effect | None = None) -> Entry:
+    return Entry("runtime.access", attribute, summary, effect=effect)
 
 
 OPERATIONS = {
@@ -32,6 +43,26 @@ OPERATIONS = {
     "run.logs": Entry("runtime", "run_logs", "Print a run's log."),
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
     # Who may do what.
+    "identity.show": _access("show_identity", "Say who you are, and what you may call."),
+    "identity.list": _access("list_identities", "List the agents' identities."),
+    "identity.issue": _access("issue", "Make an identity for an agent.", "govern"),
+    "identity.delegate": _access("delegate", "As an agent, make a narrower identity.", "write"),
+    "identity.revoke": _access("revoke_identity", "End an identity, and stop its work.", "govern"),
+    "approval.list": _access("list_approvals", "Show what waits for approval."),
+    "approval.approve": _access("approve", "Let one call through, once.", "approve"),
+    "approval.reject": _access("reject", "Refuse a request, and say why.", "approve"),
+    "allowance.list": _access("list_allowances", "Show what is left of each allowance."),
+    "allowance.grant": _access("grant", "Give a session minutes or dollars.", "govern"),
+    "allowance.revoke": _access("revoke_allowance", "Take an allowance back.", "govern"),
+    "consent.show": _access("show_consent", "Show what you have agreed to."),
+    "consent.set": _access("set_consent", "Turn a consent flag on or off.", "govern"),
+    "ledger.policy.show": Entry("runtime.access.policy", "show", "Print the policy in force."),
+    "ledger.policy.check": Entry("runtime.access.policy", "check", "Try a policy or a request."),
+    "ledger.policy.set": Entry(
+        "runtime.access.policy", "set_policy", "Put a Cedar policy in force.", effect="govern"
+    ),
+    "trace.list": Entry("runtime", "list_steps", "List the latest steps."),
+    "trace.show": Entry("runtime", "show_step", "Show a step, with those taken within it."),
     # The ledger.
     "ledger.status": Entry("runtime.ledger", "status", "Show the ledger's size, key and head."),
     "ledger.show": Entry("runtime.ledger", "show", "List the latest blocks, or show one."),
@@ -39,7 +70,29 @@ OPERATIONS = {
     "ledger.export": Entry("runtime.ledger", "export", "Write the ledger for others to verify."),
     # Sentinels.
     # Data and secret handles.
+    "handle.open": Entry("handles.data", "open_data", "Make a handle for a file, a URL or bytes."),
+    "handle.read": Entry("handles.data", "read", "Read a range, as text, base64 or JSON."),
+    "handle.head": Entry("handles.data", "head", "Read the first lines or bytes."),
+    "handle.tail": Entry("handles.data", "tail", "Read the last lines or bytes."),
+    "handle.gzip": Entry("handles.data", "gzip", "Compress a handle's bytes into a new handle."),
+    "handle.gunzip": Entry("handles.data", "gunzip", "Unpack a handle's bytes into a new handle."),
+    "handle.digest": Entry("handles.data", "digest", "Hash a handle's bytes."),
+    "handle.write": Entry("handles.data", "write", "Write a handle's bytes to a file."),
+    "handle.describe": Entry("handles.data", "describe", "Show a handle's source, size and type."),
+    "handle.list": Entry("handles.data", "list_handles", "List data handles, newest first."),
+    "handle.revoke": Entry("handles.data", "revoke", "End a handle, and delete what it stored."),
+    "secret.set": Entry("handles.secrets", "set_secret", "Store a secret from stdin or a prompt."),
+    "secret.list": Entry("handles.secrets", "list_secrets", "List secrets, never their values."),
+    "secret.revoke": Entry("handles.secrets", "revoke", "Stop a secret from being used."),
+    "secret.mint": Entry("handles.secrets", "mint", "Make a random secret that nobody is shown."),
+    "secret.copy": Entry("handles.secrets", "copy", "Put a secret on the clipboard for a while."),
     # Process handles.
+    "process.run": Entry("handles.processes", "run", "Run a program within limits, and wait."),
+    "process.spawn": Entry("handles.processes", "spawn", "Start a program, and return.", False),
+    "process.poll": Entry("handles.processes", "poll", "Show a process and its output.", False),
+    "process.wait": Entry("handles.processes", "wait", "Wait for a process to end.", False),
+    "process.stop": Entry("handles.processes", "stop", "End a process and its children.", False),
+    "process.list": Entry("handles.processes", "list_processes", "List processes.", False),
     # Watching.
     "presence": Entry("runtime.watching", "presence", "Show how coherent recent steps are."),
     "metrics.serve": Entry("runtime.watching", "serve_metrics", "Serve metrics for Prometheus."),
@@ -49,18 +102,31 @@ GROUPS = {
     "data": "Check, convert and curate datasets.",
     "eval": "Score models and completions, and compare the scores.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
+    "process": "Run a program with a time limit, in a sandbox if need be.",
     "run": "List, inspect and stop runs.",
+    "handle": "Work with files, downloads and bytes, a piece at a time.",
+    "secret": "Store secrets, and use them without showing them.",
+    "identity": "Make, narrow and end agents' identities.",
+    "approval": "Answer agents' requests.",
+    "allowance": "Let an agent work without asking, within a limit.",
+    "consent": "Say what may leave this machine.",
+    "trace": "Read the steps that operations leave.",
     "ledger": "Read, verify and export the signed record of what was done.",
+    "ledger.policy": "Show, try and set the rules.",
 }
 
 
-def load(name: str) -> Operation:
+def require_known(name: str) -> None:
     if name not in OPERATIONS:
-        raise InputError(
+        raise SchemaError(
             "carl.usage.unknown_command",
             f"There is no operation '{name}'.",
             f"Did you mean '{nearest(name, OPERATIONS, cutoff=0)}'?",
         )
+
+
+def load(name: str) -> Operation:
+    require_known(name)
     entry = OPERATIONS[name]
     found: Operation = getattr(import_module(f"carl.{entry.package}.operations"), entry.attribute)
     return found

@@ -34,11 +34,15 @@ class ModelSource:
         return not Path(self.base).is_absolute()
 
 
+def names_a_run(reference: str) -> bool:
+    return bool(re.fullmatch("last|[0-9a-f]*", reference))
+
+
 def find_model(cwd: Path, reference: str, on_damage: Callable[[CarlError], None]) -> ModelSource:
     folder = (cwd / Path(reference).expanduser()).resolve()
     if reference and reference != "last" and folder.is_dir():
         return _in_folder(folder)
-    if re.fullmatch("last|[0-9a-f]*", reference):
+    if names_a_run(reference):
         return trained_by(registry.find(cwd, reference, on_damage, trained=True))
     if reference[0] in "./~" or folder.exists():
         raise InputError(

@@ -35,6 +35,10 @@ class Use:
     """A flag that must be on."""
 
 
+UNCONFINED = Use("exec", Path("/"))
+"""Code outside a sandbox, which can do whatever the user can."""
+
+
 @dataclass(frozen=True)
 class Event:
     """Progress. `message` stands alone as a plain line; `data` is for richer displays."""
@@ -49,6 +53,8 @@ class Event:
 class Answer:
     approved: bool
     comment: str | None = None
+    tokens: tuple[str, ...] = field(default_factory=inherited_tokens)
+    """Who answers. With none, it is the person."""
 
 
 @dataclass
@@ -68,6 +74,8 @@ class Context:
     principal: Principal = field(default_factory=person)
     chain: Chain = field(default_factory=Chain)
     """For steps taken within the operation's own."""
+    require: Callable[[Use], None] = lambda use: None
+    """Raises if the policy refuses a use that turns up only now, such as a redirect's host."""
     give_back: Callable[[float], None] = lambda seconds: None
     """Returns to the allowance what was left of `Use.seconds`. It may be kept and called later."""
     hand_over: Callable[[str, Mapping[str, Any]], None] = lambda name, arguments: None

@@ -1,16 +1,23 @@
-"""`carl run list`, `show`, `logs` and `stop`."""
+"""`carl run list`, `show`, `logs` and `stop`; `carl trace list` and `show`."""
 
 import time
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from carl.runtime import registry
-from carl.runtime.operation import About, Context, Event, operation
+from carl.runtime import registry, trace, uses
+from carl.runtime.access.places import place_of, real
+from carl.runtime.operation import About, Context, Event, Use, operation
 from carl.runtime.runs import Run
 from carl_core.errors import CarlError, InputError
+from carl_core.steps import Outcome
 
 POLL_SECONDS = 0.2
 RunId = Annotated[str, About("A run's id, a unique prefix of it, or `last`.", positional=True)]
+
+
+def _reads_run(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield uses.of_run(context, arguments["run"])
 
 
 @operation({"read"})
@@ -19,15 +26,17 @@ def list_runs(
     everywhere: Annotated[bool, About("Include other projects' runs.", flag="--all")] = False,
 ) -> list[dict[str, Any]]:
     runs = registry.known_runs(context.cwd, everywhere=everywhere)
+    if bound_to := context.principal.project:
+        runs = [run for run in runs if place_of(real(run.path), bound_to) == "protected"]
     return registry.newest_first(runs, context.warn_of)
 
 
-@operation({"read"})
+@operation(_reads_run)
 def show_run(context: Context, run: RunId) -> dict[str, Any]:
     return registry.find(context.cwd, run, context.warn_of).read()
 
 
-@operation({"read"})
+@operation(_reads_run)
 def run_logs(
     context: Context,
     run: RunId,
@@ -52,7 +61,7 @@ def run_logs(
     return [asdict(event) for event in events]
 
 
-@operation({"write"})
+@operation(lambda context, arguments: ["write", *_reads_run(context, arguments)])
 def stop_run(
     context: Context,
     run: RunId,
@@ -93,3 +102,33 @@ def _kill(run: Run, pid: int, context: Context) -> None:
             f"Process {pid}, which runs {run.id}, belongs to another user.",
             "Stop it without --force, or as that user.",
         ) from error
+
+
+@operation({"read"}, looks_at_record=True)
+def list_steps(
+    context: Context,
+    chain: Annotated[str | None, About("Only this session's.", metavar="ID")] = None,
+    actor: Annotated[str | None, About("Such as agent:NAME.", metavar="WHO")] = None,
+    action: Annotated[str | None, About("Such as data.check.", metavar="OP")] = None,
+    outcome: Annotated[str | None, About(", ".join(get_args(Outcome)), metavar="WORD")] = None,
+    limit: Annotated[int, About("How many of the latest.", metavar="N")] = 20,
+) -> list[dict[str, Any]]:
+    if outcome not in (None, *get_args(Outcome)):
+        hint = f"Choose from {', '.join(get_args(Outcome))}."
+        raise InputError("carl.usage.invalid", f"There is no outcome '{outcome}'.", hint)
+    if not 0 < limit < 2**31:
+        raise InputError("carl.usage.invalid", "--limit must be at least 1.", "Try --limit 50.")
+    chain = context.principal.session or (chain and trace.find_chain(chain))
+    actor = actor if actor is None or ":" in actor else f"agent:{actor}"
+    found = trace.steps(limit, chain=chain, actor=actor, action=action, outcome=outcome)
+    return [step.to_dict() for step in found]
+
+
+@operation({"read"}, looks_at_record=True)
+def show_step(
+    context: Context,
+    step: Annotated[str, About("Its id, a unique prefix, or `last`.", positional=True)] = "last",
+) -> dict[str, Any]:
+    found = trace.find(step, context.principal.session)
+    within = trace.steps(parent=found.id, chain=context.principal.session)
+    return found.to_dict() | {"within": [each.to_dict() for each in within]}

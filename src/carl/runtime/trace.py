@@ -16,7 +16,7 @@ def keep(step: Step) -> None:
 
 def insert(db: sqlite3.Connection, step: Step) -> None:
     db.execute(
-        "INSERT OR IGNORE INTO steps (id, chain, actor, action, outcome, parent, step) "
+        "INSERT OR REPLACE INTO steps (id, chain, actor, action, outcome, parent, step) "
         "VALUES (?, ?, ?, ?, ?, ?, ?)",
         (
             step.id,
@@ -67,6 +67,22 @@ def find(reference: str, chain: str | None = None) -> Step:
             "Give more of the id.",
         )
     return parse(rows[0][0])
+
+
+def find_chain(reference: str) -> str:
+    """By id, unique prefix or `last`."""
+    if reference == "last":
+        return find("last").chain
+    query = "SELECT DISTINCT chain FROM steps WHERE chain >= :id AND chain < :id || '~' LIMIT 2"
+    with transaction() as db:
+        found = [chain for (chain,) in db.execute(query, {"id": reference})]
+    if reference not in found and len(found) != 1:
+        raise InputError(
+            "carl.trace.ambiguous" if found else "carl.trace.not_found",
+            f"'{reference}' names {'more than one' if found else 'no'} chain.",
+            "`carl trace list` shows each step's chain.",
+        )
+    return reference if reference in found else str(found[0])
 
 
 def parse(text: str) -> Step:

@@ -1,30 +1,38 @@
 """`carl infer`: one answer, token by token, in the format that the model was taught."""
 
 import math
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
+from carl.runtime import uses
 from carl.runtime.extras import require_extra
 from carl.runtime.models import as_it_began, find_model
-from carl.runtime.operation import About, Context, Device, Effect, Event, operation
+from carl.runtime.operation import About, Context, Device, Event, operation
 from carl.runtime.settings import setting
-from carl_core.coherence import phi_of
+from carl_core.coherence import phi_of, trace
 from carl_core.errors import InputError
+from carl_core.hashing import hash_value
+from carl_core.steps import Coherence
 
 if TYPE_CHECKING:
     from carl.engine.chat import Chat
 
 
-def _effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
-    source = find_model(context.cwd, arguments["model"], context.warn_of)
-    return {"read", "network"} if source.is_remote else {"read"}
+def _coherence(result: dict[str, Any]) -> Coherence:
+    tokens = result["tokens"]
+    found = trace([each["phi"] for each in tokens], [each["probability"] for each in tokens])
+    return Coherence(
+        found.phi,
+        found.kuramoto_r,
+        probe="completion",
+        output_digest=hash_value(result["completion"]),
+    )
 
 
-@operation(_effects)
+@operation(lambda context, given: uses.of_model(context, given["model"]), coherence=_coherence)
 def infer(
     context: Context,
     model: Annotated[
@@ -64,13 +72,13 @@ def infer(
     sampling = Sampling(max_new_tokens, temperature, seed)
     (completion,) = policy.sample([asked], sampling, lambda found: stream.take(found[0]))
     stream.take(completion, final=True)
-    trace = trace_of(completion, policy.vocabulary)
+    measured = trace_of(completion, policy.vocabulary)
     return {
         "model": source.name,
         "completion": chat.text(completion.tokens),
         "stopped": completion.stopped,
-        "phi": trace.phi,
-        "discontinuity": trace.discontinuity,
+        "phi": measured.phi,
+        "discontinuity": measured.discontinuity,
         "tokens": stream.tokens,
     }
 

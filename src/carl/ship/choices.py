@@ -1,14 +1,16 @@
 """What to export, settled and checked before any work is done."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from carl.data import sources
+from carl.runtime import uses
 from carl.runtime.extras import require_extra
-from carl.runtime.models import ModelSource, find_model, started_from
-from carl.runtime.operation import About, Context, Effect
+from carl.runtime.models import ModelSource, find_model
+from carl.runtime.operation import UNCONFINED, About, Context, Use
 from carl.ship import llama_cpp
 from carl.ship.agreement import TOLERANCES
 from carl_core.errors import InputError
@@ -44,16 +46,24 @@ class Choices:
     quantizer: str | None
 
 
-def effects_of(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+def effects_of(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    """Of building an export, wherever it then goes."""
+    yield from uses.of_model(context, arguments["run"])
     source = find_model(context.cwd, arguments["run"], lambda error: None)
-    effects: set[Effect] = {"read", "write"}
-    rows = [each["path"] for each in source.run.surface()["data"].values()] if source.run else []
-    start = started_from(source.run) if source.run else source
-    if source.is_remote or start.is_remote or any(map(sources.is_remote, rows)):
-        effects.add("network")
+    if source.run:
+        yield from sources.reading(
+            *(each["path"] for each in source.run.surface()["data"].values())
+        )
     if (arguments["format"] or "").lower() == "gguf":
-        effects.add("exec")
-    return effects
+        yield Use("exec")
+        # A program that the caller names could be any program.
+        if place := arguments["llama_cpp"]:
+            yield from (Use("exec", context.cwd / Path(place).expanduser()), UNCONFINED)
+
+
+def default_folder(source: ModelSource, kind: str | None) -> str:
+    """As `settle` would choose, without loading anything."""
+    return f"{_plain_name(source)}-{(kind or ('adapter' if source.adapter else 'merged')).lower()}"
 
 
 def settle(

@@ -1,13 +1,14 @@
 """`carl export`."""
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from carl.runtime.models import find_model
-from carl.runtime.operation import About, Context, Device, operation
+from carl.runtime.models import ModelSource, find_model
+from carl.runtime.operation import About, Context, Device, Use, operation
 from carl.runtime.settings import setting
 from carl.ship import destination
-from carl.ship.choices import Format, LlamaCpp, Precision, effects_of, settle
+from carl.ship.choices import Format, LlamaCpp, Precision, default_folder, effects_of, settle
 from carl_core.files import atomic_path
 
 
@@ -19,7 +20,17 @@ def _exit_code(result: dict[str, Any]) -> int:
     return 3 if result["verification"]["status"] == "failed" else 0
 
 
-@operation(effects_of, exit_code=_exit_code)
+def _folder(context: Context, source: ModelSource, kind: str | None, output: str | None) -> Path:
+    return (context.cwd / Path(output or default_folder(source, kind)).expanduser()).resolve()
+
+
+def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield from effects_of(context, arguments)
+    source = find_model(context.cwd, arguments["run"], lambda error: None)
+    yield Use("write", _folder(context, source, arguments["format"], arguments["output"]))
+
+
+@operation(_effects, exit_code=_exit_code)
 def export(
     context: Context,
     run: Annotated[
@@ -37,9 +48,7 @@ def export(
 ) -> dict[str, Any]:
     source = find_model(context.cwd, run, context.warn_of)
     choices = settle(context, source, format, precision, llama_cpp)
-    folder = (
-        context.cwd / Path(output or f"{choices.name}-{choices.format}").expanduser()
-    ).resolve()
+    folder = _folder(context, source, format, output)
     destination.check(folder, context.cwd, overwrite=overwrite)
     from carl.ship.building import Builder
 

@@ -1,29 +1,28 @@
 """`carl push`."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any
 
 from carl.runtime.models import ModelSource, find_model, started_from
-from carl.runtime.operation import About, Context, Device, Effect, Event, operation
+from carl.runtime.operation import About, Context, Device, Event, Use, operation
 from carl.runtime.runs import Run
 from carl.runtime.settings import setting
+from carl.runtime.uses import hub_host
 from carl.ship.choices import Choices, Format, LlamaCpp, Precision, effects_of, settle
 from carl.ship.llama_cpp import HOW_TO_GET
 from carl_core.errors import InputError, Refused
 from carl_core.files import write_text
+from carl_core.redaction import spans
 
 CARD = "README.md"
-SECRET = re.compile(
-    r"\b(hf_\w{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|AKIA[0-9A-Z]{16})|-----BEGIN [A-Z ]*PRIVATE KEY"
-)
 
 
-def _effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
-    effects = effects_of(context, arguments)
-    return effects if arguments["dry_run"] else effects | {"network"}
+def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield from effects_of(context, arguments)
+    if not arguments["dry_run"]:
+        yield from (Use("network", host=hub_host()), Use("publish", host=hub_host()))
 
 
 @operation(_effects, exit_code=lambda result: 3 if result["status"] == "refused" else 0)
@@ -118,7 +117,7 @@ def _check_uploadable(choices: Choices, record: dict[str, Any]) -> None:
             "Only a verified export is uploaded, and GGUF can't be verified without llama-server.",
             HOW_TO_GET,
         )
-    if SECRET.search(f"{choices.source.system_prompt} {record['name']}"):
+    if spans(f"{choices.source.system_prompt} {record['name']}"):
         raise Refused(
             "carl.push.secret",
             "The run's system prompt or name holds what looks like a key, and both are uploaded.",

@@ -1,5 +1,6 @@
 """Starting, resuming and ending a run, in this process or in one that outlives it."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -140,6 +141,7 @@ def in_background(journal: Journal, device: str, context: Context) -> dict[str, 
             return subprocess.Popen(
                 command,
                 cwd=context.cwd,
+                env=os.environ | context.inherited(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -147,6 +149,7 @@ def in_background(journal: Journal, device: str, context: Context) -> dict[str, 
             ).pid
 
     with journal.recording_failure(partial(_add_next_step, run)):
+        context.hand_over("train", {"resume": run.id, "device": device})
         registry.hand_over(run, spawn)
     return run.read()
 

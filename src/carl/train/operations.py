@@ -1,14 +1,18 @@
 """`carl train` and `carl demo`."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
 from carl.data.shapes import parse_columns
+from carl.data.sources import reading
+from carl.evals import lineage
+from carl.evals.gate import measured_coherence
 from carl.evals.user_scorer import split_reference
-from carl.runtime import registry
-from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
+from carl.runtime import registry, uses
+from carl.runtime.models import ancestry
+from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
@@ -30,20 +34,27 @@ def _exit_code(result: dict[str, Any]) -> int:
     return 3 if result.get("status") == "gate_failed" else 0
 
 
-def _effects_of(config: Config, *, dry_run: bool = False) -> set[Effect]:
-    effects: set[Effect] = {"read"} if dry_run else {"read", "write", "train"}
-    if any(map(split_reference, config.scorer_names())):
-        effects.add("exec")
-    if not all(Path(source).is_absolute() for source in config.sources()):
-        effects.add("network")
-    return effects
+def _effects_of(config: Config, cwd: Path) -> Iterator[Use]:
+    yield from reading(*config.sources())
+    yield from lineage.reads(ancestry(cwd, config.model.base, config.model.start_adapter))
+    for reference in filter(None, map(split_reference, config.scorer_names())):
+        yield from uses.running(reference[0])
 
 
-def _train_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
-    return _effects_of(_configure(context, arguments)[0], dry_run=arguments["dry_run"])
+def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    if arguments["resume"] is not None:
+        yield uses.of_run(context, arguments["resume"], trained=True)
+    elif file := _config_file(context, arguments["config"]):
+        yield Use("read", file)
+    yield from _effects_of(_configure(context, arguments)[0], context.cwd)
+    # A dry run saves nothing, but its estimate comes from real steps.
+    if not (arguments["dry_run"] and arguments["no_estimate"]):
+        yield Use("train")
+    if not arguments["dry_run"]:
+        yield Use("write")
 
 
-@operation(_train_effects, exit_code=_exit_code, stops_safely=True)
+@operation(_train_effects, exit_code=_exit_code, stops_safely=True, coherence=measured_coherence)
 def train(
     context: Context,
     config: Annotated[
@@ -80,13 +91,15 @@ def _demo_config(context: Context, settings: Sequence[str]) -> Config:
     return load_config(DEMO / CONFIG_NAME, [*map(parse_set, settings)], context.cwd)
 
 
-def _demo_effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
-    if arguments["copy_to"]:
-        return {"write"}
-    return _effects_of(_demo_config(context, arguments["settings"]))
+def _demo_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    if folder := arguments["copy_to"]:
+        yield from (Use("write", context.cwd / folder / file.name) for file in DEMO.iterdir())
+        return
+    yield from _effects_of(_demo_config(context, arguments["settings"]), context.cwd)
+    yield from (Use("train"), Use("write"))
 
 
-@operation(_demo_effects, exit_code=_exit_code, stops_safely=True)
+@operation(_demo_effects, exit_code=_exit_code, stops_safely=True, coherence=measured_coherence)
 def demo(
     context: Context,
     settings: Settings = (),

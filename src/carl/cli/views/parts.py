@@ -1,5 +1,6 @@
 """What views are made of. Everything is a `Text`, so nothing in it is ever read as markup."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -15,15 +16,30 @@ View = Callable[[Any, Arguments], Parts]
 COLOURS = {
     "better": "green",
     "completed": "green",
+    "ok": "green",
+    "allow": "green",
+    "approved": "green",
+    "active": "green",
+    "denied": "red",
+    "deny": "red",
+    "rejected": "red",
+    "error": "red",
     "running": "cyan",
     "worse": "red",
     "failed": "red",
     "gate_failed": "red",
 }
+_BREAKS = {ord(each): each.encode("unicode_escape").decode() for each in "\n\t\u2028\u2029"}
 
 
 def text(value: object, style: str = "") -> Text:
     return Text(safe(str(value)), style)
+
+
+def line(value: object, style: str = "") -> Text:
+    """On one line, so that an agent's text can't pass for another part of the record."""
+    shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text(shown.translate(_BREAKS), style)
 
 
 def word(state: str) -> Text:

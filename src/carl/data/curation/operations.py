@@ -1,12 +1,12 @@
 """`carl data curate`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from carl.data.sources import is_remote, locate
+from carl.data.sources import locate, reading
 from carl.runtime.extras import require_extra
-from carl.runtime.operation import About, ColumnNames, Context, Device, Effect, operation
+from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError
 
@@ -17,13 +17,16 @@ DEFAULT_RECIPE = "recipe.yaml"
 OVERRIDES = ("input", "output", "columns")
 
 
-def _effects(context: Context, arguments: Mapping[str, Any]) -> set[Effect]:
+def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    file = _recipe_file(context, arguments["recipe"])
     if arguments["init"]:
-        sources = [locate(arguments["input"], context.cwd)] if arguments["input"] else []
-    else:
-        recipe = _load(context, arguments)
-        sources = [*recipe.sources(), *recipe.models()]
-    return {"read", "write", "network"} if any(map(is_remote, sources)) else {"read", "write"}
+        yield Use("write", file)
+        yield from reading(arguments["input"] and locate(arguments["input"], context.cwd))
+        return
+    yield Use("read", file)
+    recipe = _load(context, arguments)
+    yield from reading(*recipe.sources(), *recipe.models())
+    yield Use("write", Path(recipe.output))
 
 
 @operation(_effects, stops_safely=True)

@@ -1,0 +1,283 @@
+"""One call's way past the gate's checks: capability, policy, consent, allowance and approval."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from carl.runtime import consent, index
+from carl.runtime.access import allowances, approvals, places
+from carl.runtime.access.policy import store
+from carl.runtime.operation import Answer, Context, Use
+from carl.runtime.principal import Principal, person
+from carl.runtime.project import find_project
+from carl_core.errors import CarlError, Refused
+from carl_core.hashing import hash_file, hash_value
+from carl_core.redaction import mask_all
+
+if TYPE_CHECKING:
+    from carl.runtime.access.policy.cedar import Decision
+
+# No policy keeps the person from mending it, from reading the record, or from stopping an agent.
+WAYS_OUT = (
+    *("ledger.policy.show", "ledger.policy.check", "ledger.policy.set"),
+    *("ledger.status", "ledger.show", "ledger.verify", "trace.list", "trace.show"),
+    *("identity.list", "identity.revoke", "allowance.revoke", "run.stop"),
+)
+HASHED_UP_TO = 2**24
+
+Decide = Callable[[str, Answer], object]
+"""Puts the answer to a request through the gate."""
+
+
+def identify(context: Context) -> Principal:
+    if not context.tokens:
+        return person()
+    from carl.runtime.access import tokens
+
+    return tokens.narrowest(context.tokens)
+
+
+def check_capability(principal: Principal, name: str, cwd: Path) -> None:
+    if not principal.is_agent:
+        return
+    if not principal.can(name) or not index.OPERATIONS[name].for_agents:
+        raise Refused(
+            "carl.gate.capability",
+            f"{principal.name} may not call {name}.",
+            "`carl identity show` lists what it may call.",
+        )
+    if not (principal.project and places.real(cwd).is_relative_to(principal.project)):
+        raise Refused(
+            "carl.identity.invalid_target",
+            f"{principal.name} is bound to {principal.project}, and this is {cwd}.",
+            "Work in that folder.",
+        )
+
+
+class Admission:
+    def __init__(self, name: str, arguments: Mapping[str, Any], context: Context) -> None:
+        """`arguments` hold no secret parameter."""
+        self._name, self._arguments, self._context = name, arguments, context
+        self._principal = context.principal
+        self.project = self._principal.project or find_project(context.cwd)
+        self.uses: dict[Use, None] = {}
+        self._to_approve: list[Use] = []
+        self._charged: dict[Use, str] = {}
+        self._approval: dict[str, Any] | None = None
+        self._policy_hash: str | None = None
+
+    @cached_property
+    def _policy(self) -> store.Policy | None:
+        """None if there is nothing to ask it, which keeps Cedar off a person's light commands."""
+        if not self._principal.is_agent and self._name in WAYS_OUT:
+            return None
+        policy = store.in_force()
+        if not (policy.file or self._principal.is_agent):
+            return None
+        self._policy_hash = policy.sha256
+        return policy
+
+    @cached_property
+    def _allowances(self) -> list[allowances.Allowance]:
+        session = self._principal.session
+        return allowances.granted(session) if session else []
+
+    @property
+    def needs_approval(self) -> bool:
+        return bool(self._to_approve)
+
+    def add(self, use: Use) -> None:
+        """Raises if the policy or the user's consent rules it out."""
+        if use in self.uses:
+            return
+        self.uses[use] = None
+        allowance = next((each for each in self._allowances if each.covers(use)), None)
+        decision = self._decide(use, has_allowance=allowance is not None)
+        if decision and decision.verdict == "approval":
+            self._to_approve.append(use)
+        if decision and decision.on_allowance and allowance:
+            self._charged[use] = allowance.id
+
+    def require(self, use: Use) -> None:
+        """For a use that turns up while the operation runs, when it is too late to ask anyone."""
+        if use not in self.uses:
+            self.uses[use] = None
+            decision = self._decide(use, has_allowance=False)
+            if decision and decision.verdict == "approval":
+                raise Refused(
+                    "carl.policy.denied",
+                    f"{self._name} turned out to {self._words(use)}, which needs approval.",
+                    "Ask for that directly.",
+                )
+
+    def _decide(self, use: Use, *, has_allowance: bool) -> "Decision | None":
+        decision = None
+        if self._policy:
+            from carl.runtime.access.policy.cedar import decide
+
+            target = places.target_of(use, self.project)
+            asked = (self._policy, self._principal, self._name, use, target)
+            decision = decide(*asked, has_allowance=has_allowance)
+            if decision.verdict == "deny":
+                why = f"the rule {', '.join(decision.rules)} forbids" if decision.rules else None
+                raise Refused(
+                    "carl.policy.denied",
+                    f"{self._principal.name} may not {self._words(use)}: "
+                    f"{why or 'no rule of the policy permits'} it.",
+                    "`carl ledger policy show` prints the policy.",
+                )
+        if use.consent and not consent.given(use.consent):
+            raise Refused(
+                "carl.consent.required",
+                f"{self._name} needs consent to {use.consent}, which is off.",
+                f"The person can give it: `carl consent set {use.consent} on`.",
+            )
+        return decision
+
+    def obtain_approval(self, decide: Decide) -> None:
+        if not self._to_approve:
+            return
+        loose = self._digest(self._name, self._arguments)
+        answer = approvals.take([self._exact_digest(), loose])
+        if answer is None:
+            asked = approvals.open_request(self._exact_digest(), self._request())
+            if self._context.ask and (given := self._context.ask(asked)):
+                decide(asked["id"], given)
+                # Worked out anew, in case a file was changed while the question was open.
+                answer = approvals.take([self._exact_digest()])
+            if answer is None:
+                raise self._refusal(asked)
+        if answer["status"] != "approved":
+            raise self._refusal(answer)
+        self._approval = answer
+
+    def _refusal(self, request: dict[str, Any]) -> CarlError:
+        if request["status"] == "rejected":
+            error = Refused(
+                "carl.approval.rejected",
+                f"{request['decided_by']} rejected this. {request['comment'] or ''}".strip(),
+                "Do it another way, or leave it.",
+            )
+        else:
+            needs = ", and to ".join(request["needs"][:4])
+            error = Refused(
+                "carl.approval.required",
+                f"{self._principal.name} needs approval to {needs}.",
+                f"Someone else can run `carl approval approve {request['id']}`. "
+                "Then repeat the very same call.",
+            )
+        error.context = {"approval": request}
+        return error
+
+    def _request(self) -> dict[str, Any]:
+        request: dict[str, Any] = mask_all(
+            {
+                "actor": self._principal.label,
+                "session": self._principal.session,
+                "operation": self._name,
+                "arguments": self._arguments,
+                "cwd": str(self._context.cwd),
+                "needs": [self._words(use) for use in self._to_approve],
+                "uses": self.described(),
+            }
+        )
+        return request
+
+    def _digest(self, name: str, arguments: Mapping[str, Any], *more: object) -> str:
+        who = self._principal.id or self._principal.label
+        cwd = str(places.real(self._context.cwd))
+        return hash_value([who, name, json.dumps(arguments, sort_keys=True), cwd, *more])
+
+    def _exact_digest(self) -> str:
+        """A yes is for these files as they are: a config or a reward that is edited loses it."""
+        files = [_fingerprint(use.path) for use in self.uses if use.path and use.effect != "write"]
+        return self._digest(self._name, self._arguments, self.described(), files)
+
+    def hand_over(self, name: str, arguments: Mapping[str, Any]) -> None:
+        if self._approval:
+            request = self._request() | {"operation": name, "arguments": mask_all(arguments)}
+            approvals.hand_over(self._digest(name, arguments), request, self._approval)
+
+    @property
+    def _timed(self) -> set[str]:
+        return {id for use, id in self._charged.items() if use.effect != "spend"}
+
+    def reserve(self) -> None:
+        if self._charged:
+            allowances.reserve(self._charged)
+
+    def give_back(self, seconds: float) -> None:
+        if self._timed:
+            reserved = max(use.seconds for use in self._charged)
+            allowances.charge(self._timed, -min(max(seconds, 0), reserved))
+
+    @contextmanager
+    def watched(self, *, stops_safely: bool) -> Iterator[None]:
+        watching: Any = nullcontext()
+        if self._principal.is_agent:
+            from carl.runtime.access.meter import metered
+
+            watching = metered(self._context, self._timed, stops_safely=stops_safely)
+        with watching:
+            yield
+
+    def described(self) -> list[dict[str, Any]]:
+        return [_described(use) for use in self.uses]
+
+    def details(self) -> dict[str, Any]:
+        """For the step: what it did, and by what right."""
+        approval = self._approval or {}
+        authority = {
+            "identity": self._principal.id,
+            "policy": self._policy_hash,
+            "allowances": sorted({*self._charged.values()}),
+            "approval": approval.get("id"),
+            "approved_by": approval.get("decided_by"),
+        }
+        return {
+            "effects": sorted({use.effect for use in self.uses}),
+            "uses": self.described(),
+            "project": self.project and str(self.project),
+            "authority": {key: value for key, value in authority.items() if value},
+        }
+
+    def _words(self, use: Use) -> str:
+        if places.is_unconfined(use):
+            return "run code outside a sandbox, with all the user's rights"
+        target = places.target_of(use, self.project)
+        words = [_VERBS.get(use.effect, use.effect), target["path"] or target["host"]]
+        words.append(f"${use.dollars}" if use.dollars else "")
+        return " ".join(filter(None, words)) + _PLACES.get(target["place"], "")
+
+
+_VERBS = {
+    "exec": "run code",
+    "network": "reach",
+    "publish": "publish to",
+    "secret": "use a secret",
+    "approve": "answer a request",
+    "govern": "change the rules",
+}
+_PLACES = {
+    "outside": " (outside the project)",
+    "protected": " (kept by CARL or git)",
+    "sensitive": " (it may hold keys)",
+    "state": " (the user's state)",
+    "private": " (a private address)",
+}
+
+
+def _described(use: Use) -> dict[str, Any]:
+    fields = {**vars(use), "path": use.path and str(places.real(use.path))}
+    fields["dollars"] = str(use.dollars) if use.dollars else None
+    return {key: value for key, value in fields.items() if value}
+
+
+def _fingerprint(path: Path) -> object:
+    if not path.is_file():
+        return None
+    status = path.stat()
+    return hash_file(path) if status.st_size <= HASHED_UP_TO else status.st_ctime_ns

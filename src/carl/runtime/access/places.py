@@ -1,0 +1,74 @@
+"""Where a path or a host is, as the policy sees it."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Literal
+
+import carl_core
+from carl.runtime.operation import UNCONFINED, Use
+from carl.runtime.project import find_project, user_state
+
+Place = Literal[
+    "project", "protected", "sensitive", "state", "outside", "machine", "public", "private", "none"
+]
+
+# Whoever writes in these can forge a run, or have git run a command.
+PROTECTED_FOLDERS = {".carl", ".git"}
+SENSITIVE = (".env", ".env.*", ".envrc", ".netrc", "*.pem", "*.key", "id_rsa", "id_ed25519")
+
+
+def target_of(use: Use, project: Path | None) -> dict[str, str]:
+    """The attributes of the policy's resource."""
+    path = real(use.path) if use.path else None
+    place: Place = "private" if use.private else "public" if use.host else "none"
+    if path:
+        place = "machine" if is_unconfined(use) else place_of(path, project)
+    inside = path and project and path.is_relative_to(project)
+    return {
+        "place": place,
+        "path": _text(path),
+        "relative": _text(path.relative_to(project)) if path and project and inside else "",
+        "host": (use.host or "").lower().rstrip("."),
+    }
+
+
+def is_unconfined(use: Use) -> bool:
+    return (use.effect, use.path) == (UNCONFINED.effect, UNCONFINED.path)
+
+
+def real(path: Path) -> Path:
+    """Links followed. Unlike `Path.resolve`, a loop of them is no error."""
+    return Path(os.path.realpath(path))
+
+
+def place_of(path: Path, project: Path | None) -> Place:
+    state = real(user_state())
+    if path.is_relative_to(state / "runs"):
+        # The runs of every folder that is not a project.
+        return "protected" if project and not find_project(project) else "outside"
+    if _is_within(path, state):
+        return "state"
+    if any(_is_within(path, folder) for folder in _program()):
+        return "protected"
+    if project is None or not path.is_relative_to(project):
+        return "outside"
+    relative = Path(str(path.relative_to(project)).casefold())
+    if any(map(relative.match, SENSITIVE)):
+        return "sensitive"
+    environment = real(Path(sys.prefix))
+    installed = project in environment.parents and _is_within(path, environment)
+    return "protected" if installed or PROTECTED_FOLDERS & {*relative.parts} else "project"
+
+
+def _program() -> list[Path]:
+    return [real(Path(__file__)).parents[2], real(Path(carl_core.__file__)).parent]
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    # Some file systems ignore case, so another spelling must not be a way in.
+    return Path(str(path).casefold()).is_relative_to(str(folder).casefold())
+
+
+def _text(path: Path | None) -> str:
+    return str(path or "").encode(errors="backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""The policy: its Cedar files, the version in force, and `carl ledger policy`."""

@@ -1,0 +1,6 @@
+@id("agents-never-change-the-rules")
+forbid (principal is Agent, action == Action::"govern", resource);
+
+@id("agents-never-touch-the-state")
+forbid (principal is Agent, action, resource)
+when { resource.place == "state" };

@@ -1,0 +1,105 @@
+"""Checking a policy, and asking it about one use."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from decimal import ROUND_UP, Decimal
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Literal
+
+import cedarpy
+
+from carl.runtime.access.policy.store import ALWAYS, Policy, broken
+from carl.runtime.operation import Use
+from carl.runtime.principal import Principal
+
+SCHEMA = Path(__file__).with_name("schema.cedarschema")
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_OPERATORS = 100
+"""In one rule. Cedar recurses on each, and too many would overflow the stack."""
+
+_TOKEN = re.compile(
+    r'"(?:[^"\\]|\\.)*+"?|//[^\n\r]*|&&|\|\||\b(?:if|when|unless)\b|[-+*.;()\[\]{}]', re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Decision:
+    verdict: Literal["allow", "approval", "deny"]
+    rules: tuple[str, ...] = ()
+    """Those that decided. A denial with none is for want of a permit."""
+    on_allowance: bool = False
+
+
+def faults(text: str) -> list[str]:
+    """Why this can't be a policy."""
+    if too_much := _past_limits(text):
+        return [too_much]
+    result = cedarpy.validate_policies(text, SCHEMA.read_text(encoding="utf-8"))
+    names = result.id_annotations_by_policy_id
+    return [
+        re.sub(r"`(policy\d+)`", lambda found: f"`{names.get(found[1], found[1])}`", each.error)
+        for each in result.errors
+    ]
+
+
+def _past_limits(text: str) -> str | None:
+    depth = operators = 0
+    for found in _TOKEN.finditer(text):
+        token = found[0]
+        depth += (token in "([{") - (token in ")]}")
+        operators = 0 if token == ";" else operators + (token[0] not in '"/(){}]')
+        if depth > MAX_DEPTH or operators > MAX_OPERATORS:
+            line = text.count("\n", 0, found.start()) + 1
+            limit = f"{MAX_DEPTH} levels" if depth > MAX_DEPTH else f"{MAX_OPERATORS} operators"
+            return f"line {line}: a rule may have at most {limit}"
+    return None
+
+
+@lru_cache(maxsize=4)
+def _parsed(text: str) -> Any:
+    if found := faults(text):
+        raise broken(f"the policy is not valid: {found[0]}")
+    # The fixed rules come last, so that the user's keep the numbers that `faults` gave them.
+    return cedarpy.PolicySet.from_str(f"{text}\n{ALWAYS.read_text(encoding='utf-8')}")
+
+
+def decide(
+    policy: Policy,
+    principal: Principal,
+    operation: str,
+    use: Use,
+    target: Mapping[str, str],
+    *,
+    has_allowance: bool,
+) -> Decision:
+    """The least that the use needs: nothing, the allowance, an approval, or both."""
+    who = {"type": principal.kind.capitalize(), "id": principal.name}
+    what = {"type": "Target", "id": target["path"] or target["host"]}
+    attributes: dict[str, object] = {"name": principal.name}
+    if principal.is_agent:
+        attributes |= {"session": principal.session, "delegated": principal.parent is not None}
+    entities: list[dict[str, Any]] = [
+        {"uid": who, "attrs": attributes, "parents": []},
+        {"uid": what, "attrs": dict(target), "parents": []},
+    ]
+    dollars = use.dollars.quantize(Decimal("0.0001"), ROUND_UP)
+    known = {"operation": operation, "amount": {"__extn": {"fn": "decimal", "arg": f"{dollars}"}}}
+    asked = {"principal": who, "action": {"type": "Action", "id": use.effect}, "resource": what}
+    for approved in (False, True):
+        for allowance in sorted({False, has_allowance}):
+            context = known | {"allowance": allowance, "approved": approved}
+            result = cedarpy.is_authorized(
+                asked | {"context": context}, _parsed(policy.text), entities
+            )
+            found = result.diagnostics
+            # Cedar skips a rule that fails, and skipping a forbid would let this through.
+            if found.errors:
+                raise broken(f"the policy failed on {operation}: {found.errors[0]}")
+            names = found.id_annotations_by_reason
+            rules = tuple(sorted(names.get(rule) or rule for rule in found.reasons))
+            if result.allowed:
+                return Decision("approval" if approved else "allow", rules, allowance)
+    return Decision("deny", rules)

@@ -1,0 +1,33 @@
+@id("person")
+permit (principal is Person, action, resource);
+
+@id("read-the-project")
+permit (principal is Agent, action == Action::"read", resource)
+when { ["project", "protected", "none"].contains(resource.place) };
+
+@id("write-the-project")
+permit (principal is Agent, action == Action::"write", resource)
+when { ["project", "none"].contains(resource.place) };
+
+@id("download")
+permit (principal is Agent, action == Action::"network", resource)
+unless { resource.place == "private" };
+
+@id("within-an-allowance")
+permit (
+    principal is Agent,
+    action in [Action::"train", Action::"exec", Action::"spend", Action::"publish"],
+    resource
+)
+when { context.allowance };
+
+@id("with-approval")
+permit (
+    principal is Agent,
+    action in [
+        Action::"train", Action::"exec", Action::"spend", Action::"publish",
+        Action::"read", Action::"network", Action::"secret"
+    ],
+    resource
+)
+when { context.approved };

@@ -1,0 +1,37 @@
+"""The operations that are worth showing to someone: those that they may be able to call."""
+
+from itertools import product
+
+from carl.runtime.access import places
+from carl.runtime.access.policy import cedar, store
+from carl.runtime.index import OPERATIONS
+from carl.runtime.operation import EFFECTS, Use
+from carl.runtime.principal import Principal
+
+
+def visible_tools(principal: Principal) -> list[str]:
+    if not principal.is_agent:
+        return list(OPERATIONS)
+    policy = store.in_force()
+    held = [name for name, entry in OPERATIONS.items() if entry.for_agents and principal.can(name)]
+
+    def is_possible(name: str) -> bool:
+        # Effects follow from arguments, so only a policy that refuses every one hides a tool.
+        only = OPERATIONS[name].effect
+        uses = (
+            Use(*each) for each in product([only] if only else EFFECTS, [principal.project, None])
+        )
+        return any(
+            cedar.decide(
+                policy,
+                principal,
+                name,
+                use,
+                places.target_of(use, principal.project),
+                has_allowance=True,
+            ).verdict
+            != "deny"
+            for use in uses
+        )
+
+    return list(filter(is_possible, held))

@@ -1,0 +1,68 @@
+"""Keeping an operation's step: always in the trace, and in the ledger unless it only read."""
+
+import json
+import os
+import socket
+from typing import Any
+
+from carl.runtime import trace
+from carl.runtime.database import transaction
+from carl.runtime.runs import describe_process, is_alive
+from carl_core.errors import CarlError
+from carl_core.files import to_json
+from carl_core.steps import Step
+
+KILLED = CarlError(
+    "carl.killed",
+    "The process ended before the operation did, so what it got done is not known.",
+    "Look at the files that it names.",
+)
+
+
+def is_governed(step: Step) -> bool:
+    return step.outcome == "denied" or any(e != "read" for e in step.details.get("effects", ()))
+
+
+def announce(step: Step) -> None:
+    """Before the work: the step that is to stand for it, should this process be killed."""
+    from carl.runtime.ledger import store
+
+    store.check_writable()
+    with transaction() as db:
+        db.execute("INSERT INTO unfinished VALUES (?, ?, ?)", _row(step))
+
+
+def keep(step: Step) -> None:
+    if not is_governed(step):
+        trace.keep(step)
+        return
+    from carl.runtime.ledger import store
+
+    # It stays unfinished until it is signed, so a kill or a full disk only delays its block.
+    try:
+        with transaction() as db:
+            trace.insert(db, step)
+            db.execute("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", _row(step))
+    finally:
+        store.append(step)
+    with transaction() as db:
+        db.execute("DELETE FROM unfinished WHERE id = ?", (step.id,))
+
+
+def abandoned() -> list[Step]:
+    """Take over the steps of processes that died. The caller keeps them."""
+    with transaction() as db:
+        rows = db.execute("SELECT process, step FROM unfinished").fetchall()
+        steps = [trace.parse(step) for process, step in rows if _has_ended(json.loads(process))]
+        db.executemany("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", map(_row, steps))
+    return steps
+
+
+def _has_ended(process: dict[str, Any]) -> bool:
+    # Machines may share a home folder, and each knows only of its own processes.
+    return process["host"] == socket.gethostname() and not is_alive(process)
+
+
+def _row(step: Step) -> tuple[str, str, str]:
+    process = describe_process(os.getpid()) | {"host": socket.gethostname()}
+    return step.id, json.dumps(process), to_json(step.to_dict())
