@@ -25,12 +25,18 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.bench  ## Against TRL, on an idle machine; ARGS="--help" lists the options
+# The ledger's benchmark alone needs neither TRL nor torch.
+BENCH_NEEDS := $(if $(filter-out --only ledger,$(or $(ARGS),all)),.bench,.base)
+bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, and the ledger, on an idle machine; ARGS="--help" lists the options
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(None if sys.version_info >= (3, 11) else "CARL needs Python 3.11 or newer: make PYTHON=python3.11 ...")'
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	@touch $@
 
 $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[train]'

@@ -1,4 +1,4 @@
-"""Seconds a step and peak memory, for CARL and the installed TRL in turn."""
+"""Seconds a step and peak memory, for CARL and the installed TRL in turn; and the ledger."""
 
 import argparse
 import os
@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from benchmarks import ledger
 from benchmarks.measure import Measurement, measure_carl, measure_trl
 from benchmarks.workloads import Workload, workloads
 
@@ -57,7 +58,8 @@ def table_row(workload: Workload, ours: Measurement, theirs: dict[int, Measureme
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(workloads()), help="some workloads")
+    names = [*workloads(), "ledger"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="some workloads")
     parser.add_argument("--problems", type=Path, help="word problems in GSM8K's JSON Lines form")
     parser.add_argument("--carl-steps", type=int, default=5, help="timed steps (default 5)")
     parser.add_argument("--trl-steps", type=int, default=2, help="timed steps a size (default 2)")
@@ -74,10 +76,19 @@ def main() -> None:
         print(
             f"The load average is {load:.1f}; these figures need an idle machine.", file=sys.stderr
         )
+    if "ledger" in options.only:
+        print("ledger: this takes about two minutes", file=sys.stderr, flush=True)
+        machine = f"{platform.machine()}, {os.cpu_count()} cores"
+        table = ledger.table(ledger.measure())
+        print(f"\n{machine}; cryptography {version('cryptography')}\n\n{table}", flush=True)
+    if set(options.only) != {"ledger"}:
+        against_trl(options)
 
+
+def against_trl(options: argparse.Namespace) -> None:
     rows = []
     for workload in workloads(options.problems).values():
-        if workload.name in (options.only or [workload.name]):
+        if workload.name in options.only:
             ours = measure_carl(workload, options.carl_steps)
             report(f"{workload.name}: CARL", ours)
             rows.append(

@@ -66,7 +66,8 @@ class Walk:
                 lines.refuse_newer(line)
             label = lines.label_of(line)
             if reason := self._misplaced(label) if signed and label else self._unsigned(line):
-                self.faults.append(Fault(number, reason))
+                # Not `number`, which goes back after a repeated block.
+                self.faults.append(Fault(self.highest + 1, reason))
             if not (signed and label):
                 self.end, self.highest = Head(number, ""), max(self.highest, number)
                 return
