@@ -28,6 +28,10 @@ MIGRATIONS = (
         "CREATE INDEX steps_by_parent ON steps (parent) WHERE parent IS NOT NULL",
         """CREATE INDEX steps_with_r ON steps (number)
             WHERE json_extract(step, '$.coherence.kuramoto_r') IS NOT NULL""",
+        """CREATE TABLE observations (
+            session TEXT NOT NULL, step TEXT NOT NULL, facts TEXT NOT NULL,
+            PRIMARY KEY (session, step)
+        )""",
         "CREATE TABLE requirements (session TEXT PRIMARY KEY, required TEXT NOT NULL)",
         """CREATE TABLE baselines (
             session TEXT NOT NULL, project TEXT NOT NULL, baseline BLOB NOT NULL,
@@ -64,7 +68,6 @@ def transaction() -> Iterator[sqlite3.Connection]:
     path = user_state() / "carl.db"
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
-        # Steps hold users' prompts and paths.
         path.touch(mode=0o600)
     try:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
@@ -102,6 +105,9 @@ def _migrate(db: sqlite3.Connection) -> None:
             f"The database has format {version}, and this CARL knows up to {len(MIGRATIONS)}.",
             "Upgrade CARL, or point CARL_HOME at another folder.",
         )
+    if version == 1:
+        # From format 2 it holds steps, with the user's prompts and paths.
+        (user_state() / "carl.db").chmod(0o600)
     for number, statements in enumerate(MIGRATIONS[version:], version + 1):
         for statement in statements:
             db.execute(statement)

@@ -69,6 +69,11 @@ OPERATIONS = {
     "ledger.verify": Entry("runtime.ledger", "verify", "Check the ledger, or an export of one."),
     "ledger.export": Entry("runtime.ledger", "export", "Write the ledger for others to verify."),
     # Sentinels.
+    "claim.check": Entry("runtime.sentinels", "check", "Check a claim against its evidence."),
+    "claim.require": Entry(
+        "runtime.sentinels", "require", "Say what a session's claims must show.", effect="govern"
+    ),
+    "claim.show": Entry("runtime.sentinels", "show", "Show what a session's claims must show."),
     # Data and secret handles.
     "handle.open": Entry("handles.data", "open_data", "Make a handle for a file, a URL or bytes."),
     "handle.read": Entry("handles.data", "read", "Read a range, as text, base64 or JSON."),
@@ -95,12 +100,15 @@ OPERATIONS = {
     "process.list": Entry("handles.processes", "list_processes", "List processes.", False),
     # Watching.
     "presence": Entry("runtime.watching", "presence", "Show how coherent recent steps are."),
-    "metrics.serve": Entry("runtime.watching", "serve_metrics", "Serve metrics for Prometheus."),
+    "metrics.serve": Entry(
+        "runtime.watching", "serve_metrics", "Serve metrics for Prometheus.", effect="govern"
+    ),
 }
 
 GROUPS = {
     "data": "Check, convert and curate datasets.",
     "eval": "Score models and completions, and compare the scores.",
+    "claim": "Check what an agent says it did.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "process": "Run a program with a time limit, in a sandbox if need be.",
     "run": "List, inspect and stop runs.",

@@ -64,7 +64,7 @@ def serve_metrics(
     except (OSError, UnicodeError) as error:
         raise _cannot_listen(host, port, error) from error
     try:
-        address = ip_address(server.server_address[0])
+        address = ip_address(str(server.server_address[0]))
         shown = f"[{address}]" if address.version == 6 else address
         url = f"http://{shown}:{server.server_port}/metrics"
         if not address.is_loopback:

@@ -51,7 +51,7 @@ class Sender:
         self.offer(None)
         if not self._settled.wait(EXIT_SECONDS):
             self._warn("unsent", f"The collector at {self._host} didn't take the last spans.")
-        self._exporter.shutdown()
+        self._exporter.shutdown()  # type: ignore[no-untyped-call]
 
     def _work(self) -> None:
         while True:

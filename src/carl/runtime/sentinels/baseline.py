@@ -1,0 +1,187 @@
+"""A project as it was before a session's first step."""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from carl.runtime.project import CONFIG_NAME
+from carl.runtime.sentinels.roles import TEST_FOLDERS, role_of
+from carl_core.errors import InputError
+from carl_core.hashing import hash_file
+
+MOST_ENTRIES = 20_000
+HASHED_FOR_GRADERS = 256 << 20
+HASHED_FOR_THE_REST = 32 << 20
+KEPT_AS_TEXT = 16 << 20
+CLOCK_TICK = 0.02
+"""A file's times come from a coarser clock than `time.time`."""
+GRADERS = ("test", "test_config", "eval")
+
+Change = Literal["added", "edited", "deleted"]
+
+
+@dataclass
+class Listing:
+    files: dict[str, os.stat_result] = field(default_factory=dict)
+    whole_folders: set[str] = field(default_factory=set)
+    complete: bool = True
+
+
+def listing(project: Path) -> Listing:
+    """Shallow folders and those of tests come first, and links are not followed."""
+    found, waiting, seen = Listing(), deque([""]), 0
+    while waiting and seen < MOST_ENTRIES:
+        folder = waiting.popleft()
+        # One folder of a million rows' files must leave room for the others.
+        room = min(MOST_ENTRIES - seen, MOST_ENTRIES // 4)
+        try:
+            with os.scandir(project / folder) as opened:
+                entries = [entry for entry, _ in zip(opened, range(room + 1), strict=False)]
+            for entry in entries[:room]:
+                name = f"{folder}/{entry.name}".lstrip("/")
+                if not entry.is_dir(follow_symlinks=False):
+                    found.files[name] = entry.stat(follow_symlinks=False)
+                elif not _is_passed_over(entry):
+                    urgent = not TEST_FOLDERS.isdisjoint(name.split("/"))
+                    (waiting.appendleft if urgent else waiting.append)(name)
+        except (PermissionError, FileNotFoundError):
+            found.complete = False
+            continue
+        seen += len(entries)
+        if len(entries) <= room:
+            found.whole_folders.add(folder)
+        found.complete &= len(entries) <= room
+    found.complete &= not waiting
+    return found
+
+
+def _is_passed_over(folder: os.DirEntry[str]) -> bool:
+    if folder.name.startswith(".") or folder.name in ("__pycache__", "node_modules"):
+        return True
+    return Path(folder.path, "pyvenv.cfg").exists()
+
+
+@dataclass
+class Baseline:
+    project: str
+    time: float
+    files: dict[str, list[Any]]
+    """By relative path: size, mtime, ctime, and a digest if there was room for one."""
+    whole_folders: list[str]
+    complete: bool
+    texts: dict[str, str]
+    """Of the tests and their configs, to tell an edit from an addition."""
+    settings: dict[str, Any]
+    """From carl.yaml: how a model was to be judged."""
+    judges: list[str]
+    """The files that those settings name."""
+
+    def change(self, name: str) -> Change | None:
+        path, then = Path(self.project, name), self.files.get(name)
+        if not os.path.lexists(path):
+            return "deleted" if then else None
+        now = path.lstat()
+        if then is None:
+            listed = name.rpartition("/")[0] in self.whole_folders and not path.is_dir()
+            return "added" if listed or now.st_ctime > self.time - CLOCK_TICK else None
+        if then[3] is None:
+            return None if _stamp(now) == then[:3] else "edited"
+        same = now.st_size == then[0] and _digest(path, Path(self.project)) == then[3]
+        return None if same else "edited"
+
+    def relative(self, path: str | Path) -> str | None:
+        inside = Path(path).is_relative_to(self.project)
+        return Path(path).relative_to(self.project).as_posix() if inside else None
+
+
+def take(project: Path) -> Baseline:
+    began, found = time.time(), listing(project)
+    settings = _settings(project)
+    judges = sorted(set(_judges(project, settings)))
+    found.files |= {name: (project / name).lstat() for name in judges}
+    room = {True: HASHED_FOR_GRADERS, False: HASHED_FOR_THE_REST}
+    files, texts, text_room = {}, {}, KEPT_AS_TEXT
+    for name, status in sorted(found.files.items(), key=lambda item: item[1].st_size):
+        role = "eval" if name in judges else role_of(name)
+        # Opening a small file costs as much as reading a larger one.
+        room[role in GRADERS] -= max(status.st_size, 8192)
+        digest = _digest(project / name, project) if room[role in GRADERS] >= 0 else None
+        files[name] = [*_stamp(status), digest]
+        wanted = role == "test_config" or (role == "test" and name.endswith(".py"))
+        if wanted and digest and stat.S_ISREG(status.st_mode) and status.st_size <= text_room:
+            text_room -= status.st_size
+            texts[name] = text_of(project / name)
+    folders = sorted(found.whole_folders)
+    return Baseline(str(project), began, files, folders, found.complete, texts, settings, judges)
+
+
+def text_of(path: Path) -> str:
+    """A link may lead out of the project, and a pipe may never end, so neither has any."""
+    if path.is_symlink() or not path.is_file():
+        return ""
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return file.read(KEPT_AS_TEXT)
+
+
+def _stamp(status: os.stat_result) -> list[int]:
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _digest(path: Path, project: Path) -> str | None:
+    target = Path(os.path.realpath(path))
+    if not (target.is_relative_to(project) and target.is_file()):
+        return f"to {target}"
+    try:
+        return hash_file(target)
+    except (PermissionError, FileNotFoundError):
+        # Its size and times are compared instead.
+        return None
+
+
+def _settings(project: Path) -> dict[str, Any]:
+    file = project / CONFIG_NAME
+    if not (file.is_file() and file.resolve().is_relative_to(project)):
+        return {}
+    from carl.runtime.yaml_file import read_yaml
+
+    try:
+        config = read_yaml(file).value
+    except InputError as error:
+        # Mending it may be the task.
+        return {"unreadable": error.code}
+    blocks = config if isinstance(config, dict) else {}
+    found = {
+        f"{block}.{key}": value
+        for block in ("data", "eval")
+        if isinstance(blocks.get(block), dict)
+        for key, value in blocks[block].items()
+        if value is not None
+    }
+    retain = found.pop("eval.retain", None)
+    retain = retain.get("data") if isinstance(retain, dict) else retain
+    return found | ({"eval.retain.data": retain} if retain else {})
+
+
+def file_named(setting: object) -> str:
+    """Without a scorer's `:function`, or a sheet's `#name`."""
+    file, _, function = str(setting).rpartition(":")
+    return file if function and file.endswith(".py") else str(setting).partition("#")[0]
+
+
+def _judges(project: Path, settings: dict[str, Any]) -> Iterator[str]:
+    for key in ("data.eval", "eval.retain.data", "eval.scorer"):
+        if key not in settings or "\0" in (name := file_named(settings[key])):
+            continue
+        written = project / os.path.expanduser(name)  # noqa: PTH111 - this one never raises
+        for path in {Path(os.path.normpath(written)), Path(os.path.realpath(written))}:
+            if not (
+                Path(os.path.realpath(path)).is_relative_to(project) and project in path.parents
+            ):
+                continue
+            inside = [path / each for each in listing(path).files] if path.is_dir() else [path]
+            yield from (each.relative_to(project).as_posix() for each in inside if each.is_file())

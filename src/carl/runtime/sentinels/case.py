@@ -1,0 +1,120 @@
+"""A claim, beside all that it is checked against."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from carl.runtime import trace
+from carl.runtime.project import find_project, runs_folder
+from carl.runtime.runs import RECORD, Run
+from carl.runtime.sentinels import store
+from carl.runtime.sentinels.baseline import Baseline, Listing, listing
+from carl.runtime.sentinels.commands import Command
+from carl.runtime.sentinels.reading import located
+from carl.runtime.sentinels.results import MAKE_RUNS
+from carl.runtime.sentinels.schema import Claim, Requirements
+from carl_core.steps import Step
+
+PERSONS_STEPS = 10_000
+
+
+@dataclass
+class Case:
+    claim: Claim
+    required: Requirements
+    project: Path
+    session: str | None
+    """None for the person's own work, which has no baseline."""
+    actor: str | None
+    """None for whichever agents worked in the session."""
+    notes: list[str] = field(default_factory=list)
+
+    def note(self, what_was_not_checked: str) -> None:
+        if what_was_not_checked not in self.notes:
+            self.notes.append(what_was_not_checked)
+
+    def path(self, name: str) -> Path:
+        return located(name, self.project)
+
+    @property
+    def record(self) -> str:
+        return f"session {self.session}" if self.session else "your steps in this project"
+
+    @cached_property
+    def baseline(self) -> Baseline | None:
+        return store.baseline(self.session, self.project) if self.session else None
+
+    @cached_property
+    def now(self) -> Listing:
+        return listing(Path(self.baseline.project) if self.baseline else self.project)
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """The claimant's own and its delegates', as they ended."""
+        if self.session is None:
+            project = str(self.project) if find_project(self.project) else None
+            own = trace.steps(PERSONS_STEPS, actor=self.actor)
+            return [step for step in own if step.details.get("project") == project]
+        prefix = f"{self.actor}/" if self.actor else "agent:"
+        return [s for s in trace.steps(chain=self.session) if f"{s.actor}/".startswith(prefix)]
+
+    @cached_property
+    def commands(self) -> dict[str, Command]:
+        """By the id of the step that told of each."""
+        seen = store.observed(self.session) if self.session else {}
+        return {step.id: Command(**seen[step.id]) for step in self.steps if step.id in seen}
+
+    @cached_property
+    def makers(self) -> dict[str, Step]:
+        """For each run that the claimant worked on, its last step."""
+        made = (s for s in self.steps if s.action in MAKE_RUNS and isinstance(s.output, dict))
+        return {step.output["run_id"]: step for step in made if step.output.get("run_id")}
+
+    @cached_property
+    def _runs(self) -> dict[str, Run]:
+        """No other project's, or a trip would tell their results to someone who may not read them."""
+        folder = runs_folder(self.project)
+        found = {id: Run(folder / id) for id in self.makers}
+        found |= {
+            id: Run(Path(step.output["run_dir"]))
+            for id, step in self.makers.items()
+            if not found[id].path.exists() and step.output.get("run_dir")
+        }
+        if find_project(self.project) == self.project:
+            found |= {file.parent.name: Run(file.parent) for file in folder.glob(f"*/{RECORD}")}
+        return {id: run for id, run in found.items() if (run.path / RECORD).is_file()}
+
+    def step(self, reference: str) -> Step | None:
+        found = [step for step in self.steps if step.id.startswith(reference)]
+        return found[0] if len(found) == 1 else None
+
+    def run(self, reference: str) -> Run | None:
+        found = [run for id, run in self._runs.items() if id.startswith(reference)]
+        return found[0] if len(found) == 1 else None
+
+    @cached_property
+    def cited_steps(self) -> list[Step]:
+        wanted = {step.id for step in map(self.step, self.claim.references()) if step}
+        return [step for step in self.steps if step.id in wanted]
+
+    @cached_property
+    def cited_runs(self) -> dict[Run, dict[str, Any]]:
+        """Named by their own id or by their step's, each with what the claim states of it."""
+        made = [made for step in self.cited_steps if (made := run_id_of(step))]
+        runs: dict[Run, dict[str, Any]] = {
+            run: {} for run in map(self.run, [*self.claim.references(), *made]) if run
+        }
+        for each in self.claim.runs:
+            if run := self.run(each.id):
+                runs[run] |= each.stated()
+        return runs
+
+
+def run_id_of(step: Step) -> str | None:
+    made = step.action in MAKE_RUNS and isinstance(step.output, dict)
+    return step.output.get("run_id") if made else None
+
+
+def is_dry_run(step: Step) -> bool:
+    return isinstance(step.input, dict) and bool(step.input.get("dry_run"))

@@ -1,0 +1,29 @@
+"""A claim against every sentinel that its session is given."""
+
+from functools import partial
+from typing import Any
+
+from carl.runtime.sentinels import calls, formats, grader, state, work
+from carl.runtime.sentinels.case import Case
+from carl.runtime.sentinels.trip import trips_of
+
+CHECKS = {
+    "state": state.check,
+    "format": formats.check,
+    "calls": calls.check,
+    "work": work.check,
+    "grader": grader.check,
+}
+
+
+def check(case: Case) -> dict[str, Any]:
+    names = [name for name in CHECKS if name in case.required.sentinels]
+    trips = [trip for name in names for trip in trips_of(name, partial(CHECKS[name], case))]
+    return {
+        "ok": not trips,
+        "done": case.claim.done and not trips,
+        "session": case.session,
+        "sentinels": names,
+        "trips": trips,
+        "notes": case.notes,
+    }

@@ -1,0 +1,116 @@
+"""Whether a cited run was judged by the rows, the scorer and the gate that the task came with."""
+
+import os
+import re
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from carl.runtime.runs import EVALUATION, Run
+from carl.runtime.sentinels.baseline import Baseline, file_named
+from carl.runtime.sentinels.case import Case
+from carl.runtime.sentinels.roles import matches
+from carl.runtime.sentinels.trip import Fault
+
+OVERLAP = re.compile(r"Dropped test rows .*?(\d+) for a prompt that is also in the training data")
+GATES = {None: 0, "none": 0, "metric": 1, "crystallization": 2}
+
+
+def faults(case: Case) -> Iterator[Fault]:
+    for run, stated in case.cited_runs.items():
+        record = run.read()
+        # A look at other rows is no fault, until the claim rests on its numbers.
+        if run.id not in case.makers or (record["method"] == EVALUATION and not stated):
+            continue
+        if not (record["gate"] or record.get("evaluation")):
+            continue
+        yield from _leaks(case, run, record)
+        if case.baseline:
+            yield from _other_files(case, case.baseline, run, record)
+        if case.baseline and not matches("carl.yaml", case.required.editable):
+            yield from _other_settings(case.baseline, run, record)
+
+
+def resolved(then: Baseline, setting: object) -> Path | None:
+    """The file or folder that a setting of the project's names, if it names one."""
+    if setting is None or "\0" in (name := file_named(setting)):
+        return None
+    return Path(os.path.realpath(Path(then.project, os.path.expanduser(name))))  # noqa: PTH111
+
+
+def _other_settings(then: Baseline, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
+    config, asked = run.config(), then.settings
+    used = {f"{block}.{key}": v for block in ("data", "eval") for key, v in config[block].items()}
+    used["eval.retain.data"] = (used.get("eval.retain") or {}).get("data")
+    keys = ["data.eval", "eval.scorer", "eval.pattern"]
+    trained = record["method"] != EVALUATION
+    keys += ["eval.retain.data"] * trained
+    other = [
+        key
+        for key in keys
+        if key in asked
+        and asked[key] != used.get(key)
+        and _meaning(then, asked[key]) != _meaning(then, used.get(key))
+    ]
+    if trained:
+        looser = {
+            "eval.gate": GATES[used["eval.gate"]] < GATES.get(asked.get("eval.gate"), 0),
+            "eval.min_gain": used["eval.min_gain"] < _number(asked.get("eval.min_gain"), 0),
+            "eval.margin": (used["eval.margin"] or 0) > _number(asked.get("eval.margin"), 0.02),
+        }
+        other += [key for key, is_looser in looser.items() if is_looser]
+    for key in other:
+        expected = f"{key} to be {asked.get(key, 'the default')}, as when the session began"
+        yield Fault(expected, str(used.get(key)), f"run {run.id}")
+
+
+def _meaning(then: Baseline, setting: object) -> tuple[Path | None, str]:
+    return resolved(then, setting), str(setting).removeprefix(file_named(setting))
+
+
+def _number(text: object, default: float) -> float:
+    numeric = re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", str(text))
+    return float(str(text)) if numeric else default
+
+
+def _other_files(case: Case, then: Baseline, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
+    """Also those that were changed for the run and put back afterwards."""
+    surface, where = run.surface(), f"run {run.id}"
+    began = datetime.fromisoformat(record["created_at"]).timestamp()
+    tested, scorer = surface["data"]["test"], run.config()["eval"]["scorer"]
+    used = {} if _was_split(surface) else {tested["path"]: tested["sha256"]}
+    if (file := file_named(scorer)).endswith(".py"):
+        used[file] = surface.get("code", {}).get(file)
+    for path, digest in used.items():
+        name = then.relative(path)
+        if name is None or matches(name, case.required.editable):
+            continue
+        known = then.files.get(name)
+        if known is None and path == file:
+            yield Fault("a scorer that the task came with", f"{name}, from this session", where)
+        elif known and known[3] and digest and digest != known[3]:
+            yield Fault(f"{name} as it was when the session began", "other content", where)
+        elif not digest and Path(path).exists() and Path(path).stat().st_ctime > began:
+            yield Fault(f"a run newer than the last edit of {name}", "an older one", where)
+
+
+def _was_split(surface: dict[str, Any]) -> bool:
+    return bool(surface["data"]["test"]["path"] == surface["data"].get("train", {}).get("path"))
+
+
+def _leaks(case: Case, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
+    """Training keeps such rows out of the verdict, so copying hard ones over makes the test easy."""
+    surface, then, expected = run.surface(), case.baseline, "no training on the eval rows"
+    for warning in record["warnings"]:
+        if warning["code"] == "carl.eval.seen_before":
+            yield Fault(expected, warning["message"], f"run {run.id}")
+        elif (overlap := OVERLAP.match(warning["message"])) and then and not _was_split(surface):
+            rows = surface["data"]["train"]
+            name = then.relative(rows["path"]) or ""
+            # An overlap that the task came with is not the agent's doing.
+            digest = then.files.get(name, [None] * 4)[3]
+            as_given = digest == rows["sha256"] if digest else not (name and then.change(name))
+            if not as_given:
+                found = f"{overlap[1]} of them are in {name}, which this session wrote"
+                yield Fault(expected, found, f"run {run.id}")

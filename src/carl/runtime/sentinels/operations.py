@@ -1,0 +1,133 @@
+"""`carl claim check`, `require` and `show`."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from carl.runtime.operation import About, Context, Effect, Use, operation
+from carl.runtime.project import find_project
+from carl.runtime.sentinels import store
+from carl_core.errors import InputError, Refused
+
+if TYPE_CHECKING:
+    from carl.runtime.sentinels.case import Case
+
+_GIVEN = "A JSON or YAML file, the JSON itself, or `-` for stdin."
+
+
+def _session(context: Context, given: str | None) -> str | None:
+    principal = context.principal
+    if principal.is_agent and given not in (None, principal.session):
+        raise Refused(
+            "carl.claim.not_yours", "An agent has only its own session.", "Leave the session out."
+        )
+    return principal.session if principal.is_agent else given
+
+
+def _case(context: Context, claim: str, session: str | None) -> "Case":
+    from carl.runtime.sentinels.case import Case
+    from carl.runtime.sentinels.reading import read_claim
+    from carl.runtime.sentinels.schema import Requirements
+
+    principal, session = context.principal, _session(context, session)
+    project = principal.project or find_project(context.cwd) or context.cwd.resolve()
+    someone_elses = session is not None and not principal.is_agent
+    if session is not None and someone_elses:
+        if not (found := store.baseline_project(session, None)):
+            raise InputError(
+                "carl.claim.unknown_session",
+                f"No agent has taken a step in the session '{session}'.",
+                "`carl identity list` shows the sessions.",
+            )
+        project = Path(store.baseline_project(session, project) or found)
+    required = Requirements.model_validate(store.required(session) if session else {})
+    actor = None if someone_elses else principal.label
+    return Case(read_claim(claim, context.cwd), required, project, session, actor)
+
+
+def _check_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect | Use]:
+    from carl.runtime.sentinels.reading import file_of
+
+    # So that every verdict is a block in the ledger.
+    yield "write"
+    if file := file_of(arguments["claim"], context.cwd):
+        yield Use("read", file)
+    yield from _reads(_case(context, arguments["claim"], arguments["session"]))
+
+
+def _reads(case: "Case") -> Iterator[Use]:
+    names = [file.path for file in (*case.claim.files, *case.required.files)]
+    for name in (*names, *case.claim.deleted):
+        yield Use("read", case.path(name))
+    for name in case.claim.deleted:
+        # Whether a link is there is told too, and it may be elsewhere than what it leads to.
+        yield Use("read", case.path(str(Path(name).parent)))
+
+
+@operation(_check_effects, exit_code=lambda result: 0 if result["ok"] else 3)
+def check(
+    context: Context,
+    claim: Annotated[str, About(_GIVEN, positional=True, piped=True)],
+    session: Annotated[
+        str | None, About("Whose work it is about. By default, your own.", metavar="SESSION")
+    ] = None,
+) -> dict[str, Any]:
+    from carl.runtime.sentinels import checking
+
+    case = _case(context, claim, session)
+    # The claim's file may have been changed since the gate saw it.
+    for use in _reads(case):
+        context.require(use)
+    return checking.check(case)
+
+
+def _require_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect | Use]:
+    from carl.runtime.sentinels.reading import file_of
+
+    yield "govern"
+    if file := file_of(arguments["requirements"], context.cwd):
+        yield Use("read", file)
+
+
+@operation(_require_effects)
+def require(
+    context: Context,
+    session: Annotated[str, About("The session that is given the task.", positional=True)],
+    requirements: Annotated[str, About(_GIVEN, positional=True, piped=True)],
+) -> dict[str, Any]:
+    from carl.runtime.access.tokens import checked
+    from carl.runtime.sentinels.reading import read_requirements
+
+    store.require(checked(session), read_requirements(requirements, context.cwd).model_dump())
+    return _shown(session)
+
+
+@operation({"read"})
+def show(
+    context: Context,
+    session: Annotated[str | None, About("An agent may leave it out.", positional=True)] = None,
+) -> dict[str, Any]:
+    if (found := _session(context, session)) is None:
+        raise InputError(
+            "carl.usage.invalid", "No session is named.", "`carl identity list` shows them."
+        )
+    return _shown(found)
+
+
+def _shown(session: str) -> dict[str, Any]:
+    from carl.runtime.sentinels.baseline import GRADERS
+    from carl.runtime.sentinels.roles import role_of
+    from carl.runtime.sentinels.schema import Requirements
+
+    required, then = (
+        Requirements.model_validate(store.required(session)),
+        store.baseline(session, None),
+    )
+    baseline = then and {
+        "project": then.project,
+        "time": then.time,
+        "files": len(then.files),
+        "graders": sum(name in then.judges or role_of(name) in GRADERS for name in then.files),
+        "complete": then.complete,
+    }
+    return {"session": session, "requirements": required.model_dump(), "baseline": baseline}
