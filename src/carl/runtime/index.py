@@ -86,9 +86,11 @@ OPERATIONS = {
     "handle.describe": Entry("handles.data", "describe", "Show a handle's source, size and type."),
     "handle.list": Entry("handles.data", "list_handles", "List data handles, newest first."),
     "handle.revoke": Entry("handles.data", "revoke", "End a handle, and delete what it stored."),
-    "secret.set": Entry("handles.secrets", "set_secret", "Store a secret from stdin or a prompt."),
+    "secret.set": Entry(
+        "handles.secrets", "set_secret", "Store a secret from stdin or a prompt.", effect="govern"
+    ),
     "secret.list": Entry("handles.secrets", "list_secrets", "List secrets, never their values."),
-    "secret.revoke": Entry("handles.secrets", "revoke", "Stop a secret from being used."),
+    "secret.revoke": Entry("handles.secrets", "revoke", "End a secret's use.", effect="govern"),
     "secret.mint": Entry("handles.secrets", "mint", "Make a random secret that nobody is shown."),
     "secret.copy": Entry("handles.secrets", "copy", "Put a secret on the clipboard for a while."),
     # Process handles.

@@ -12,7 +12,6 @@ from carl.runtime.access import allowances, approvals, places
 from carl.runtime.access.policy import store
 from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
-from carl.runtime.project import find_project
 from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_file, hash_value
 from carl_core.redaction import mask_all
@@ -62,7 +61,7 @@ class Admission:
         """`arguments` hold no secret parameter."""
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
-        self.project = self._principal.project or find_project(context.cwd)
+        self.project = places.project_of(context)
         self.uses: dict[Use, None] = {}
         self._to_approve: list[Use] = []
         self._charged: dict[Use, str] = {}
@@ -240,7 +239,7 @@ class Admission:
         return {
             "effects": sorted({use.effect for use in self.uses}),
             "uses": self.described(),
-            "project": self.project and str(self.project),
+            "project": str(self.project),
             "authority": {key: value for key, value in authority.items() if value},
         }
 

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.runtime import consent
-from carl.runtime.access import allowances, approvals, tokens
+from carl.runtime.access import allowances, approvals, places, tokens
 from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import About, Context, Event, operation
-from carl.runtime.project import find_project
 from carl_core.errors import InputError, nearest
 from carl_core.steps import new_id
 
@@ -80,8 +79,7 @@ def issue(
     ] = None,
     minutes: Minutes = 24 * 60,
 ) -> dict[str, Any]:
-    here = find_project(context.cwd) or context.cwd
-    folder = context.cwd / Path(project).expanduser() if project else here
+    folder = context.cwd / Path(project).expanduser() if project else places.project_of(context)
     made = tokens.issue(name, can or ["*"], folder, session or new_id(), _seconds(minutes))
     note = f"Agent {name} is bound to {made['project']}, in session {made['session']}."
     context.emit(Event("info", f"{note} A process with this token in CARL_IDENTITY is that agent."))

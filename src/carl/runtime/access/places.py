@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 import carl_core
-from carl.runtime.operation import UNCONFINED, Use
+from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.project import find_project, user_state
 
 Place = Literal[
@@ -16,6 +16,11 @@ Place = Literal[
 # Whoever writes in these can forge a run, or have git run a command.
 PROTECTED_FOLDERS = {".carl", ".git"}
 SENSITIVE = (".env", ".env.*", ".envrc", ".netrc", "*.pem", "*.key", "id_rsa", "id_ed25519")
+
+
+def project_of(context: Context) -> Path:
+    """An agent's is the folder that it is bound to. Outside any, the person's is where they are."""
+    return context.principal.project or real(find_project(context.cwd) or context.cwd)
 
 
 def target_of(use: Use, project: Path | None) -> dict[str, str]:

@@ -1,10 +1,11 @@
 """Checking a policy, and asking it about one use."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_UP, Decimal
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -37,12 +38,27 @@ def faults(text: str) -> list[str]:
     """Why this can't be a policy."""
     if too_much := _past_limits(text):
         return [too_much]
-    result = cedarpy.validate_policies(text, SCHEMA.read_text(encoding="utf-8"))
-    names = result.id_annotations_by_policy_id
-    return [
-        re.sub(r"`(policy\d+)`", lambda found: f"`{names.get(found[1], found[1])}`", each.error)
-        for each in result.errors
+    schema = cedarpy.Schema.from_str(SCHEMA.read_text(encoding="utf-8"))
+    if not (errors := cedarpy.validate_policies(text, schema).errors):
+        return []
+    # Cedar names no line, so each rule is tried alone.
+    found = [
+        f"line {line}: {own[0].error.removeprefix('for policy `policy0`, ')[:300]}"
+        for line, rule in _rules(text)
+        if (own := cedarpy.validate_policies(rule, schema).errors)
     ]
+    return found or [errors[0].error]
+
+
+def _rules(text: str) -> Iterator[tuple[int, str]]:
+    """Each with the line where it begins."""
+    ends = [found.end() for found in _TOKEN.finditer(text) if found[0] == ";"]
+    line = 1
+    for start, end in pairwise([0, *ends, len(text)]):
+        rule = text[start:end]
+        code = re.sub(r"\A(?:\s|//[^\n]*)*+", "", rule)
+        yield line + rule.count("\n") - code.count("\n"), rule
+        line += rule.count("\n")
 
 
 def _past_limits(text: str) -> str | None:
@@ -62,7 +78,7 @@ def _past_limits(text: str) -> str | None:
 def _parsed(text: str) -> Any:
     if found := faults(text):
         raise broken(f"the policy is not valid: {found[0]}")
-    # The fixed rules come last, so that the user's keep the numbers that `faults` gave them.
+    # The fixed rules come last, so that a rule with no @id is known by its place in the file.
     return cedarpy.PolicySet.from_str(f"{text}\n{ALWAYS.read_text(encoding='utf-8')}")
 
 

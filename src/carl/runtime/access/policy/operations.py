@@ -11,7 +11,6 @@ from carl.runtime.access.policy import cedar, store
 from carl.runtime.index import require_known
 from carl.runtime.operation import EFFECTS, About, Context, Effect, Event, Use, operation
 from carl.runtime.principal import Principal, person
-from carl.runtime.project import find_project
 from carl_core.errors import InputError
 
 
@@ -92,7 +91,7 @@ def check(
         return result
     if operation:
         require_known(operation)
-    project = context.principal.project or places.real(find_project(context.cwd) or context.cwd)
+    project = places.project_of(context)
     name = principal.removeprefix("agent:")
     agent = Principal("agent", name, session="", parent="parent" if "/" in name else None)
     who = person() if principal in ("person", person().label) else agent
