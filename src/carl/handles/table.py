@@ -12,6 +12,8 @@ from carl_core.vault import Handle, Holder
 
 FORMAT = 1
 Record = dict[str, Any]
+ANYONE = Holder("", may_use_any=True)
+"""For CARL's own bookkeeping."""
 _ENDED = "json_extract(record, '$.ended')"
 
 

@@ -58,20 +58,22 @@ def load(place: Place, *, prompt: bool) -> bytes:
 
 def _keep_in_keyring(account: str, key: str) -> str | None:
     import keyring
+    from keyring.core import load_env
 
     try:
-        chosen = keyring.get_keyring()
+        chosen = load_env() or keyring.get_keyring()
         # Below 1 are the backends that keep nothing, or keep it in a file of their own.
         usable = [each for each in getattr(chosen, "backends", [chosen]) if each.priority >= 1]
         if not usable:
             return None
         usable[0].set_password(SERVICE, account, key)
-        if usable[0].get_password(SERVICE, account) != key:
-            return None
+        name = f"{type(usable[0]).__module__}.{type(usable[0]).__name__}"
+        # Masking needs the key at every command, so it must come back with no prompt.
+        kept = _from_keyring({"id": account, "backend": name}, prompt=False)
     except Exception as error:  # noqa: BLE001 - each backend has errors of its own
         logging.getLogger("carl").warning("The keyring doesn't work: %r", error)
         return None
-    return f"{type(usable[0]).__module__}.{type(usable[0]).__name__}"
+    return name if kept == key else None
 
 
 def _from_keyring(place: Place, prompt: bool) -> str | None:

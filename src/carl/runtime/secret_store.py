@@ -1,11 +1,10 @@
-"""Secrets' values, encrypted in one file. Their names and owners are in the vault."""
+"""Secrets' values, encrypted in one file. Who may use them, and until when, is in the vault."""
 
 import fcntl
 import json
-import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,11 +26,8 @@ def store_file() -> Path:
     return user_state() / "secrets" / "store.json"
 
 
-def remember_all(*, strict: bool = False) -> None:
-    """Mask every stored secret from now on. It never prompts.
-
-    If they can't be read, as with a locked keyring, that is a warning; with `strict`, an error.
-    """
+def remember_all() -> None:
+    """Mask every stored secret from now on. It never prompts: a locked keyring is an error."""
     global _remembered
     path = store_file()
     try:
@@ -41,16 +37,13 @@ def remember_all(*, strict: bool = False) -> None:
     version = (path, found.st_ino, found.st_mtime_ns, found.st_size)
     if version == _remembered:
         return
-    try:
-        contents = read()
-        for value in _opened(contents, list(contents["values"]), prompt=False):
-            redaction.remember(value)
-    except CarlError as error:
-        if strict:
-            raise
-        logging.getLogger("carl").warning("Stored secrets are not masked. %s %s", error, error.hint)
-    else:
-        _remembered = version
+    contents = read()
+    if _current(contents) != contents["values"]:
+        with _editing() as contents:
+            contents["values"] = _current(contents)
+    for value in _opened(contents, list(contents["values"]), prompt=False):
+        redaction.remember(value)
+    _remembered = version
 
 
 def read() -> Contents:
@@ -71,7 +64,7 @@ def read() -> Contents:
     )
 
 
-def add(value: str, ttl: float | None) -> str:
+def add(name: str, value: str, ttl: float | None) -> str:
     """Returns the id under which it is kept."""
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
@@ -83,6 +76,7 @@ def add(value: str, ttl: float | None) -> str:
         contents["key"] = contents["key"] or secret_key.create()
         cipher = AESGCM(secret_key.load(contents["key"], prompt=True))
         contents["values"][slot] = {
+            "name": name,
             "sealed": (nonce + cipher.encrypt(nonce, value.encode(), slot.encode())).hex(),
             "until": None if ttl is None else time.time() + ttl + MASKED_SECONDS,
         }
@@ -102,9 +96,14 @@ def retire(slot: str) -> None:
             kept["until"] = min(kept["until"] or float("inf"), time.time() + MASKED_SECONDS)
 
 
-def erase(slot: str) -> None:
+def erase(name: str, but: Collection[str] = ()) -> int:
+    """Every value that has had this name. Returns how many there were."""
     with _editing() as contents:
-        contents["values"].pop(slot, None)
+        values = contents["values"]
+        slots = [slot for slot, kept in values.items() if kept["name"] == name and slot not in but]
+        for slot in slots:
+            del values[slot]
+    return len(slots)
 
 
 @contextmanager
@@ -125,13 +124,19 @@ def _editing() -> Iterator[Contents]:
     with locked("store"):
         contents = read()
         yield contents
-        now = time.time()
-        contents["values"] = {
-            slot: kept for slot, kept in contents["values"].items() if (kept["until"] or now) >= now
-        }
         with atomic_path(store_file()) as scratch:
             scratch.touch(mode=0o600)
             scratch.write_text(json.dumps(contents), encoding="utf-8")
+
+
+def _current(contents: Contents) -> Contents:
+    now = time.time()
+    try:
+        return {
+            at: kept for at, kept in contents["values"].items() if (kept["until"] or now) >= now
+        }
+    except (AttributeError, KeyError, TypeError) as error:
+        raise _damaged() from error
 
 
 def _opened(contents: Contents, slots: list[str], *, prompt: bool) -> list[str]:

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import re
+import threading
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -13,16 +14,20 @@ from urllib.parse import quote, quote_plus
 MASK = "[secret]"
 SHORTEST = 6
 """A shorter value would match ordinary text, so it can't be masked."""
+SHORTEST_LINE = 16
+"""Of a secret with several lines, which a tool may indent or print one at a time."""
 
 CREDENTIAL = re.compile(
     r"(?<![A-Za-z0-9])(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{30,}|gh[pousr]_\w{30,}|github_pat_\w{30,}"
     r"|A[KS]IA[0-9A-Z]{16}|AIza[\w-]{35}|xox[abprs]-[\w-]{20,})"
     r"|(?<![\w-])eyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]{16,}"
-    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----[\w\s+/=\\]*(?:-----END [A-Z ]{0,20}KEY-----)?"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
+    # Its headers, as in `DEK-Info: AES-128-CBC,...`, hold single dashes.
+    r"(?:[\w\s+/=\\:,.]++|-(?!-))*+(?:-----END [A-Z ]{0,32}-----)?"
 )
 _LABELLED = re.compile(
     r"(?i)(://[^/\s:@]{0,256}:)[^/\s@]{1,256}(?=@)"
-    r"|([?&](?:[\w-]{0,32}[_-])?(?:token|key|apikey|secret|password|signature|sig)=)[^&\s\"']+"
+    r"|([?&](?:[\w-]{0,32}[_-])?(?:token|key|apikey|secret|password|signature|sig)=)[^&\s\"'\\]+"
     r"|(\bauthorization: {0,4}(?:bearer|basic) )[\w.~+/=-]+"
 )
 _SECRET_NAME = re.compile(
@@ -31,6 +36,7 @@ _SECRET_NAME = re.compile(
 )
 
 _spellings: tuple[str, ...] = ()
+_lock = threading.RLock()
 
 
 def is_secret_name(name: str) -> bool:
@@ -41,10 +47,13 @@ def is_secret_name(name: str) -> bool:
 def remember(secret: str) -> None:
     """Mask this value from now on, in this process, also where it is encoded."""
     global _spellings
-    if len(secret) >= SHORTEST and secret not in _spellings:
-        found = {each for each in _encodings(secret) if len(each) >= SHORTEST}
-        # Longest first, so that a secret which holds another is masked whole.
-        _spellings = tuple(sorted({*_spellings, *found}, key=len, reverse=True))
+    if len(secret.strip()) < SHORTEST:
+        return
+    lines = {line for line in map(str.strip, secret.splitlines()) if len(line) >= SHORTEST_LINE}
+    found = {*_encodings(secret), *_encodings(secret.strip()), *lines}
+    with _lock:
+        if new := {each for each in found if len(each) >= SHORTEST}.difference(_spellings):
+            _spellings = tuple(sorted([*_spellings, *new], key=_size, reverse=True))
 
 
 def remember_environment() -> None:
@@ -56,13 +65,19 @@ def remember_environment() -> None:
 
 def longest_spelling() -> int:
     """How far past each end of a slice to look, so that a secret which it cuts is still found."""
-    return len(_spellings[0].encode(errors="replace")) if _spellings else 0
+    return _size(_spellings[0]) if _spellings else 0
+
+
+def _size(spelling: str) -> int:
+    return len(spelling.encode(errors="replace"))
 
 
 def _encodings(secret: str) -> Iterator[str]:
     raw = secret.encode(errors="replace")
     yield from (secret, json.dumps(secret)[1:-1], quote(raw), quote(raw, ""), quote_plus(raw))
-    yield from (raw.hex(), raw.hex().upper())
+    yield from (raw.hex(), raw.hex().upper(), json.dumps(secret, ensure_ascii=False)[1:-1])
+    # As Python's errors quote it; and in UTF-16, read as if it were UTF-8.
+    yield from (repr(secret)[1:-1], repr(raw)[2:-1], "\0".join(secret))
     for encode in (base64.b64encode, base64.urlsafe_b64encode):
         yield encode(raw).decode()
         for shift in range(3):
@@ -78,8 +93,10 @@ def spans(text: str) -> list[tuple[int, int]]:
     for spelling in _spellings:
         at = text.find(spelling)
         while at >= 0:
-            found.append((at, at + len(spelling)))
-            at = text.find(spelling, at + 1)
+            found.append((at, end := at + len(spelling)))
+            # On to the last that overlaps it, or a run of one letter would match at every place.
+            overlapping = text.rfind(spelling, at + 1, end + len(spelling) - 1)
+            at = overlapping if overlapping >= 0 else text.find(spelling, end)
     joined: list[tuple[int, int]] = []
     for start, end in sorted(found):
         if joined and start < joined[-1][1]:
@@ -90,11 +107,17 @@ def spans(text: str) -> list[tuple[int, int]]:
 
 
 def mask(text: str) -> str:
+    return _masked_start(text, len(text))
+
+
+def _masked_start(text: str, length: int) -> str:
+    """Secrets are looked for past the cut, or the start of one could be left."""
     parts, done = [], 0
-    for start, end in spans(text):
-        parts += [text[done:start], MASK]
-        done = end
-    return "".join([*parts, text[done:]])
+    for start, end in spans(text[: length + max(longest_spelling(), 4096)]):
+        if start < length:
+            parts += [text[done:start], MASK]
+            done = end
+    return "".join([*parts, text[done:length]])
 
 
 def mask_all(value: Any) -> Any:
@@ -126,9 +149,8 @@ def _cut(value: object, length: int, items: int, depth: int) -> Any:
         return f"[{len(value)} bytes]"
     if not isinstance(value, Mapping | list | tuple | set | frozenset):
         text = str(value)
-        # Masked before it is cut, or the start of a secret could be left.
-        shown = mask(text[: length + max(longest_spelling(), 4096)])
-        return shown if len(shown) <= length else f"{shown[:length]}[… of {len(text)} characters]"
+        shown = _masked_start(text, length)
+        return shown if len(text) <= length else f"{shown}[… of {len(text)} characters]"
     if not depth:
         return f"[{len(value)} items]"
     if isinstance(value, Mapping):

@@ -2,18 +2,18 @@
 
 import time
 
-from carl.handles.table import Record, Table, holder
+from carl.handles.table import ANYONE, Record, Table, holder
 from carl.runtime import secret_store
 from carl.runtime.operation import Context
-from carl_core.vault import Handle, Holder, Vault
+from carl_core.errors import InputError
+from carl_core.vault import Handle, Vault
 
 VAULT = Vault("secret", Table("secret"), release=lambda record: secret_store.retire(record["slot"]))
-_ANYONE = Holder("", may_use_any=True)
 
 
 def named(name: str) -> list[Handle[Record]]:
     """Whoever's they are, oldest first. At most the last is live."""
-    return [each for each in VAULT.handles(_ANYONE) if each.label == name]
+    return [each for each in VAULT.handles(ANYONE) if each.label == name]
 
 
 def is_live(handle: Handle[Record]) -> bool:
@@ -27,4 +27,9 @@ def resolve(reference: str) -> str:
 
 def reveal(context: Context, reference: str, purpose: str = "reveal") -> str:
     """The value, by name or handle, for CARL's own code. The operation must declare `secret`."""
-    return secret_store.value_of(VAULT.use(resolve(reference), holder(context), purpose)["slot"])
+    try:
+        record = VAULT.use(resolve(reference), holder(context), purpose)
+    except InputError as error:
+        error.hint = "`carl secret list` shows the names, and `carl secret set NAME` stores one."
+        raise
+    return secret_store.value_of(record["slot"])

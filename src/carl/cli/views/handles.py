@@ -1,0 +1,120 @@
+"""`carl handle` and `carl secret`."""
+
+import json
+import time
+from typing import Any
+
+from rich.table import Table
+
+from carl.cli.terminal import safe_json
+from carl.cli.views.parts import Arguments, Parts, View, field, text
+
+Result = dict[str, Any]
+
+
+def _when(moment: float | None) -> str:
+    return "never" if moment is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(moment))
+
+
+def _made(result: Result, arguments: Arguments) -> Parts:
+    # The reference alone, for `h=$(carl handle open FILE)`.
+    yield text(result["handle"])
+
+
+def _described(result: Result, arguments: Arguments) -> Parts:
+    yield field("Handle", result["handle"])
+    yield field("Source", f"{result['source']}: {result['label']}")
+    yield field("Content", f"{result['size']:,} bytes, {result['type']}")
+    yield field("SHA-256", result["sha256"] or "not taken yet")
+    yield field("Owner", result["owner"])
+    yield field("Expires", _when(result["expires"]))
+
+
+def _excerpt(result: Result, arguments: Arguments) -> Parts:
+    if result["format"] == "json":
+        lines = json.dumps(result["value"], indent=2, ensure_ascii=False)
+        yield text(safe_json(lines))
+        return
+    yield _lines(result["content"])
+    if gap := result["omitted"]:
+        how = f"--start {gap['start']} --length {gap['end'] - gap['start']}"
+        yield text(f"[… the rest: carl handle read {result['handle']} {how}]", "dim")
+        yield _lines(result["tail"])
+
+
+def _read(result: Result, arguments: Arguments) -> Parts:
+    yield from _excerpt(result, arguments)
+    if arguments.get("length") is None and result.get("end", 0) < result.get("size", 0):
+        yield text(f"[… of {result['size']:,} bytes; go on with --start {result['end']}]", "dim")
+
+
+def _lines(content: str) -> Any:
+    return text(content.replace("\r\n", "\n").removesuffix("\n"))
+
+
+def _digest(result: Result, arguments: Arguments) -> Parts:
+    yield text(result["digest"])
+
+
+def _written(result: Result, arguments: Arguments) -> Parts:
+    yield text(f"Wrote {result['size']:,} bytes to {result['file']}.")
+
+
+def _table(rows: list[Result], first: str, last: str, none: str) -> Parts:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column(first, no_wrap=True)
+    for heading in ("state", "expires", "owner", last):
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        cells = (row[first], row["state"], _when(row["expires"]), row["owner"], row[last])
+        table.add_row(*map(text, cells))
+    yield table if rows else text(none)
+
+
+def _handles(result: list[Result], arguments: Arguments) -> Parts:
+    return _table(result, "handle", "label", "No handles. `carl handle open FILE` makes one.")
+
+
+def _secrets(result: list[Result], arguments: Arguments) -> Parts:
+    return _table(result, "name", "handle", "No secrets. `carl secret set NAME` stores one.")
+
+
+def _revoked(result: Result, arguments: Arguments) -> Parts:
+    yield text(f"{result['handle']} is {result['state']}.")
+
+
+def _stored(result: Result, arguments: Arguments) -> Parts:
+    until = f", until {_when(result['expires'])}" if result["expires"] else ""
+    yield text(f"Stored {result['name']} as {result['handle']}{until}.")
+
+
+def _secret_revoked(result: Result, arguments: Arguments) -> Parts:
+    value = "is erased" if result["forgotten"] else "is kept only to be masked; --forget erases it"
+    yield text(f"{result['name']} is {result['state']}. Its value {value}.")
+    yield text("If a service issued it, revoke it there too.")
+
+
+def _copied(result: Result, arguments: Arguments) -> Parts:
+    seconds = result["clear_after"]
+    stays = f"for {seconds:g} s" if seconds else "until you copy something else"
+    yield text(f"{result['name']} is on the clipboard {stays}.")
+
+
+VIEWS: dict[str, View] = {
+    "handle.open": _made,
+    "handle.read": _read,
+    "handle.head": _excerpt,
+    "handle.tail": _excerpt,
+    "handle.gzip": _made,
+    "handle.gunzip": _made,
+    "handle.digest": _digest,
+    "handle.write": _written,
+    "handle.describe": _described,
+    "handle.list": _handles,
+    "handle.revoke": _revoked,
+    "secret.set": _stored,
+    "secret.mint": _made,
+    "secret.list": _secrets,
+    "secret.revoke": _secret_revoked,
+    "secret.copy": _copied,
+}
