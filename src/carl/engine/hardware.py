@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 import torch
 
+from carl.runtime import children
 from carl_core.errors import InputError
 
 CPU_TOKEN_BUDGET = 1024
@@ -89,5 +90,6 @@ def _driver_version() -> str | None:
     if not (program := shutil.which("nvidia-smi")):
         return None
     query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    environment = children.environment()
+    answer = subprocess.run(query, capture_output=True, text=True, env=environment, check=False)
     return answer.stdout.partition("\n")[0] if answer.returncode == 0 else None

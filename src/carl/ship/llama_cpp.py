@@ -18,6 +18,7 @@ from typing import Any
 
 from carl.engine.export.types import Reference, Reloaded, Replay, Unloadable
 from carl.engine.types import Tokens
+from carl.runtime import children
 from carl_core.errors import CarlError, InputError
 
 HOW_TO_GET = (
@@ -161,8 +162,8 @@ def _run(*command: str) -> subprocess.CompletedProcess[str]:
 
 def _environment() -> dict[str, str]:
     """Without secrets, or the user's own server settings, which could swap the template."""
-    unwanted = re.compile("^LLAMA_|TOKEN|KEY|SECRET|PASS", re.IGNORECASE)
-    return {name: value for name, value in os.environ.items() if not unwanted.search(name)}
+    given = children.environment()
+    return {name: value for name, value in given.items() if not name.startswith("LLAMA_")}
 
 
 def _complaint(log: str) -> str:

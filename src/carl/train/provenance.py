@@ -1,5 +1,6 @@
 """training_surface_record.json: what it takes to do a run again, and to tell what has changed."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.evals.user_scorer import split_reference
+from carl.runtime import children
 from carl.runtime.runs import FORMAT
 from carl.train.plan import Plan
 from carl_core import __version__
@@ -87,10 +89,36 @@ def _git(cwd: Path) -> dict[str, Any] | None:
     if not (git := shutil.which("git")):
         return None
 
+    # A repository's config can name commands, and looking at it mustn't run them.
+    environment = children.environment() | {"GIT_NO_LAZY_FETCH": "1", "GIT_ALLOW_PROTOCOL": ""}
+    command = [
+        git,
+        "--no-optional-locks",
+        "-c",
+        "core.fsmonitor=",
+        "-c",
+        "core.hooksPath=/dev/null",
+    ]
+
     def ask(*arguments: str) -> subprocess.CompletedProcess[bytes]:
-        return subprocess.run([git, *arguments], cwd=cwd, capture_output=True, check=False)
+        return subprocess.run(
+            [*command, *arguments],
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            check=False,
+        )
 
     if (head := ask("rev-parse", "--verify", "HEAD")).returncode:
         return None
-    changes = ask("--no-optional-locks", "status", "--porcelain", "--untracked-files=no")
-    return {"commit": head.stdout.decode().strip(), "dirty": bool(changes.stdout)}
+    commit = head.stdout.decode().strip()
+    filters = ask("config", "--null", "--name-only", "--get-regexp", r"^filter\.").stdout
+    if b"=" in filters:
+        # Such a filter can't be named after -c, so it can't be turned off.
+        return {"commit": commit, "dirty": None}
+    for name in filter(None, filters.split(b"\0")):
+        command += ["-c", f"{os.fsdecode(name)}="]
+    # A submodule's files would be looked at under its own config.
+    changes = ask("status", "--porcelain", "--untracked-files=no", "--ignore-submodules=dirty")
+    return {"commit": commit, "dirty": None if changes.returncode else bool(changes.stdout)}

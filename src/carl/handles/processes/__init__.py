@@ -1,0 +1,1 @@
+"""Child processes: supervised, limited and, where it can be done, isolated."""

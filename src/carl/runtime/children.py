@@ -1,0 +1,39 @@
+"""The environment of a child process: whose it is, and no secret."""
+
+import os
+import re
+
+from carl.runtime.operation import Context
+from carl_core import redaction
+
+_SECRET_NAME = re.compile(
+    r"(?i)TOKEN(?!IZER)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|MNEMONIC|WEBHOOK|ASKPASS"
+    r"|(?:KEYS?|PASS|_PWD)(?:_|$)|(?:^|_)(?:AUTH|AUTHORIZATION|PAT|JWT|DSN|HEADERS)(?:_|$)"
+    r"|CONNECTION_STRING|^(?:OP|BW)_SESSION|^GIT_CONFIG_(?:COUNT|VALUE_|PARAMETERS)"
+    # Whoever reaches one of these can use the keys behind it.
+    r"|^(?:SSH_AGENT_PID|GPG_AGENT_INFO|GNOME_KEYRING_.*|DBUS_SESSION_BUS_ADDRESS|KRB5CCNAME"
+    r"|XAUTHORITY|CARL_IDENTITY)$"
+)
+_URL_WITH_USER = re.compile(r"://[^/\s@]+@")
+_HARMLESS = re.compile(
+    r"PATH|HOME|USER|LOGNAME|SHELL|TMPDIR|TERM|TZ|NO_COLOR|LANG|LANGUAGE|LC_[A-Z]+"
+    r"|(?:DY)?LD_LIBRARY_PATH|VIRTUAL_ENV|CONDA_PREFIX|PYENV_(?:ROOT|VERSION)"
+    r"|PYTHON(?:UNBUFFERED|DONTWRITEBYTECODE|HASHSEED|UTF8|IOENCODING)"
+    r"|[A-Z]+_NUM_THREADS|CUDA_VISIBLE_DEVICES|CARL_DEVICE|HF_HUB_OFFLINE"
+    r"|SSL_CERT_(?:FILE|DIR)|(?:REQUESTS|CURL)_CA_BUNDLE|(?i:(?:https?|no)_proxy)"
+)
+
+
+def environment(context: Context | None = None, *, strict: bool = False) -> dict[str, str]:
+    """Ours, less whatever looks like a secret. With `strict`, only what is known to be none."""
+    redaction.remember_environment()
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if (_HARMLESS.fullmatch(name) or not strict) and not _is_secret(name, value)
+    }
+    return kept | (context or Context()).inherited()
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name) or _URL_WITH_USER.search(value) or redaction.spans(value))
