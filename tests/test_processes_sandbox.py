@@ -92,8 +92,9 @@ def test_a_writable_project_keeps_what_governs_it(agent, scratch, monkeypatch):
 def test_carls_own_install_stays_read_only():
     above, own = Path(sys.prefix).parent, [sys.prefix, str(Path(sandbox.__file__).parent)]
     attempts = [f"os.access({path!r}, os.W_OK) or open('')" for path in [str(above), *own]]
-    if os.access(above, os.W_OK) and len(above.parts) > 2:
-        assert possible(call, attempts, write=[above]) == attempts[:1]
+    if not os.access(above, os.W_OK) or len(above.parts) < 3:
+        pytest.skip("needs a venv inside a folder of the user's")
+    assert possible(call, attempts, write=[above]) == attempts[:1]
     assert "read-only" in failure(call, "process.run", code="", write=own[:1]).message
 
 
