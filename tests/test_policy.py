@@ -329,3 +329,18 @@ def test_an_agent_sees_only_its_own_projects_runs_and_its_own_steps(agent, proje
     assert {step["actor"] for step in bot.call("trace.list")} == {"agent:bot"}
     with pytest.raises(api.CarlError, match="no step"):
         bot.call("trace.show", step=api.call("trace.list", action="train")[0]["id"])
+
+
+def test_the_manuals_rules_do_what_it_says(carl, set_policy):
+    manual = (Path(__file__).parents[1] / "docs" / "gate.md").read_text("utf-8")
+    assert set_policy(manual.split("```cedar")[1].split("```")[0], plus_default=True).code == 0
+    for flags, decision in {
+        "read --path /models/small": "allow",
+        "write --path held-out.csv": "deny",
+        "network --host example.org": "deny",
+        "network --host huggingface.co": "allow",
+        "spend --amount 0.50 --principal helper": "allow",
+        "spend --amount 0.51 --principal helper": "approval",
+    }.items():
+        asked = carl("ledger", "policy", "check", "--json", "--effect", *flags.split())
+        assert asked.json["decision"] == decision, flags

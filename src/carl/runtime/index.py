@@ -15,7 +15,7 @@ class Entry(NamedTuple):
     command: bool = True
     """False for one that is of no use in a process that ends at once."""
     effect: Effect | None = None
-    """One that it always has, if that can tell whom to show it to without importing it."""
+    """Tells whom to offer it to, without importing it. `govern` means only to the person."""
 
     @property
     def for_agents(self) -> bool:
@@ -61,6 +61,7 @@ OPERATIONS = {
     "ledger.policy.set": Entry(
         "runtime.access.policy", "set_policy", "Put a Cedar policy in force.", effect="govern"
     ),
+    "probe": Entry("probe", "probe", "Try to get past the gate, as an agent.", effect="govern"),
     "trace.list": Entry("runtime", "list_steps", "List the latest steps."),
     "trace.show": Entry("runtime", "show_step", "Show a step, with those taken within it."),
     # The ledger.
