@@ -96,11 +96,13 @@ def timed_append(step: Step) -> Cost:
     return Cost(time.perf_counter() - wall, time.process_time() - cpu)
 
 
-def bare_checks() -> Cost:
+def bare_checks(start: int, stop: int) -> Cost:
     """Only the calls to Ed25519 are timed: the key is loaded, and the bytes are in memory."""
     verify, wall, cpu = signing_key("ledger").public_key().verify, 0.0, 0.0
     with layout.snapshot(layout.folder()) as taken:
-        parts = (line.rpartition(b',"signature":"') for line in taken.oldest_first())
+        parts = (
+            line.rpartition(b',"signature":"') for line in islice(taken.oldest_first(), start, stop)
+        )
         pairs = ((bytes.fromhex(end[:128].decode()), body) for body, _, end in parts)
         while some := list(islice(pairs, 1000)):
             wall, cpu = wall - time.perf_counter(), cpu - time.process_time()
@@ -131,7 +133,7 @@ def middle(costs: list[Cost]) -> Cost:
     return Cost(*map(median, zip(*costs, strict=True)))
 
 
-def measure(blocks: int = LONG, appends: int = 300, rounds: int = 2) -> Result:
+def measure(blocks: int = LONG, appends: int = 300) -> Result:
     with TemporaryDirectory(prefix="carl-bench-") as folder:
         long = Path(folder, "long")
         # Many short ledgers, so that each is still short when its last append is timed.
@@ -145,16 +147,19 @@ def measure(blocks: int = LONG, appends: int = 300, rounds: int = 2) -> Result:
             fill(blocks)
             os.sync()
             size = sum(path.stat().st_size for path in layout.folder().glob("chain*"))
-            # In turn, so that a change in the machine's speed reaches both.
-            turns = [(bare_checks(), *timed_verify(blocks)) for _ in range(rounds)]
-        bare, verify, memory = map(list, zip(*turns, strict=True))
+            # Half before and half after, so that a drift in the machine's speed reaches both.
+            first = bare_checks(0, blocks // 2)
+            verify, memory = timed_verify(blocks)
+            second = bare_checks(blocks // 2, blocks)
+        bare = Cost(first.wall + second.wall, first.cpu + second.cpu)
         at_short, at_long = [], []
         for n, step in enumerate(islice(steps(), appends)):
             for path, costs in ((shorts[n % len(shorts)], at_short), (long, at_long)):
                 with home(path):
                     costs.append(timed_append(step))
-    medians = map(middle, (at_short, at_long, bare, verify))
-    return Result(blocks, size, *medians, memory_short, max(memory))
+    return Result(
+        blocks, size, middle(at_short), middle(at_long), bare, verify, memory_short, memory
+    )
 
 
 def table(result: Result) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from carl import CarlError
+from carl import CarlError, call
 from carl.runtime.keys import key_file, signing_key
 from carl.runtime.ledger import layout, lines, store
 from carl_core.steps import Step, new_id
@@ -245,9 +245,10 @@ def test_bad_input_is_named(carl):
     secret = key_file("ledger").read_text()
     for flag in ("key", "head"):
         for value in ("abc", "", "junk", ".", "{", '{"key": 1}', "x" * 999, secret):
-            found = carl("ledger", "verify", f"--{flag}={value}", "--json")
-            assert (found.code, found.error["code"]) == (2, f"carl.ledger.bad_{flag}")
-            assert secret.splitlines()[1] not in found.out
+            with pytest.raises(CarlError) as refused:
+                call("ledger.verify", **{flag: value})
+            assert (refused.value.exit_code, refused.value.code) == (2, f"carl.ledger.bad_{flag}")
+            assert secret.splitlines()[1] not in refused.value.message
     for file in ("nothing", "."):
         assert carl("ledger", "verify", file, "--json").error["code"] == "carl.ledger.not_found"
     assert verdict(carl("ledger", "verify", "junk", "--json")) == (3, 1, "unreadable")
@@ -287,4 +288,4 @@ def test_the_benchmark_runs_on_a_short_chain(monkeypatch):
     from benchmarks import ledger
 
     monkeypatch.setattr(store, "ROTATE_BYTES", 50_000)
-    assert "| at 200 blocks |" in ledger.table(ledger.measure(200, appends=10, rounds=1))
+    assert "| at 200 blocks |" in ledger.table(ledger.measure(200, appends=10))

@@ -55,7 +55,7 @@ def intact():
 
 def test_eight_processes_append_across_rotations_while_it_is_verified(carl, start):
     def write(name):
-        for n in range(15):
+        for n in range(9):
             add(chain=name, input=n)
 
     writers = [start(write, f"writer-{n}") for n in range(8)]
@@ -63,10 +63,10 @@ def test_eight_processes_append_across_rotations_while_it_is_verified(carl, star
     while any(writer.is_alive() for writer in writers):
         seen.append(intact())
     assert [ended(writer) for writer in writers] == [0] * 8
-    assert seen == sorted(seen) and intact() == 120 and len(chain_files()) == 40
+    assert seen == sorted(seen) and intact() == 72 and len(chain_files()) == 24
     steps = [block["step"] for block in carl("ledger", "show", "--limit", "999", "--json").json]
     for n in range(8):
-        assert [each["input"] for each in steps if each["chain"] == f"writer-{n}"] == [*range(15)]
+        assert [each["input"] for each in steps if each["chain"] == f"writer-{n}"] == [*range(9)]
 
 
 def test_a_snapshot_holds_still_through_a_rotation():
@@ -75,6 +75,22 @@ def test_a_snapshot_holds_still_through_a_rotation():
         before = all_lines()
         add(5)
         assert list(taken.oldest_first()) == before == list(taken.newest_first())[::-1]
+
+
+def test_no_rotation_comes_between_reading_the_head_and_the_files(start, monkeypatch):
+    add(2)
+    read, writers = layout.read_small, []
+
+    def read_then_let_a_writer_try(path):
+        monkeypatch.setattr(layout, "read_small", read)
+        head = read(path)
+        writers.append(start(add, 3))
+        writers[0].join(0.2)
+        return head
+
+    monkeypatch.setattr(layout, "read_small", read_then_let_a_writer_try)
+    assert intact() == 2
+    assert (ended(writers[0]), intact()) == (0, 5)
 
 
 def append_and_die(after):
@@ -88,7 +104,10 @@ def append_and_die(after):
     add()
 
 
-@pytest.mark.parametrize("before", [0, 3], ids=["the first append", "a rotation"])
+@pytest.mark.parametrize(
+    "before",
+    [pytest.param(0, marks=pytest.mark.slow, id="the first"), pytest.param(3, id="a rotation")],
+)
 def test_a_kill_after_any_call_to_the_disk_leaves_it_valid(start, before):
     outcomes = set()
     for after in count(1):

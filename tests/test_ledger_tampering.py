@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from carl import call
 from carl.runtime.keys import key_file, signing_key
 from carl.runtime.ledger import layout, lines, store
 from carl.runtime.ledger.verification import Source, check, verify_own
@@ -121,11 +122,11 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_tampering_is_named_and_no_append_hides_it(carl, chain, case):
+def test_tampering_is_named_and_no_append_hides_it(chain, case):
     tamper, first_bad, reason = CASES[case]
     tamper(chain)
-    found = carl("ledger", "verify", "--json")
-    assert (verdict(found), found.json["ok"]) == ((3, first_bad, reason), False)
+    found = call("ledger.verify")
+    assert (found["ok"], found["first_bad"], found["reason"]) == (False, first_bad, reason)
     for work in (store.check_writable, add, add):
         work()
         assert verify_own()["first_bad"] == first_bad
