@@ -80,7 +80,8 @@ def transaction() -> Iterator[sqlite3.Connection]:
         raise CarlError(
             "carl.database.unusable",
             f"Can't use {path}: {error}.",
-            "If it is damaged, move it aside: runs are indexed again from their folders.",
+            "If it is damaged, move it aside. Runs are indexed again and the ledger stays; "
+            "identities, allowances, consent and the policy must be set again.",
         ) from error
 
 
