@@ -42,7 +42,7 @@ def append(step: Step) -> dict[str, Any]:
 
 
 def check_writable() -> None:
-    """Raises unless a block could be appended now, so that no work is done off the record."""
+    """Raises unless a block could be appended now. The gate asks before the work."""
     with _writing() as (where, _, _), tempfile.TemporaryFile(dir=where) as trial:
         trial.write(os.urandom(ROOM_BYTES))
 
