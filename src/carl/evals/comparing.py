@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.data.readers import Record, read_records
+from carl.data.values import name_key
 from carl.evals import paired
 from carl.evals.scorers import LOSS
 from carl.runtime import registry
@@ -129,7 +130,7 @@ def _scores(path: Path) -> dict[str, float | None]:
         where = f"{path}, line {record.line}"
         if not isinstance(record, Record):
             raise _unreadable(f"{where}: {record.reason}.")
-        values = {key.strip().casefold(): value for key, value in record.value.items()}
+        values = {name_key(key): value for key, value in record.value.items()}
         if values.get("id") in (None, "") or "score" not in values:
             raise _unreadable(f"{where} has no `id`, or no `score`.")
         # pandas writes 1 as 1.0 in a column that has a gap.

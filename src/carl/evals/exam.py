@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from carl.data.checking import LEAST_KEPT
 from carl.data.dataset import Dataset
 from carl.data.encoding import Encoder
 from carl.data.rows import Row
@@ -14,8 +15,6 @@ from carl_core.hashing import hash_value
 
 if TYPE_CHECKING:
     from carl.engine.policy import Policy
-
-LEAST_KEPT = 0.1
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Any
 from carl.data.readers import Record, read_records
 from carl.data.rows import Drop, Message, Row
 from carl.data.sources import short_name
+from carl.data.values import name_key
 from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer, score_each
 from carl.evals.user_scorer import describe_failure
 from carl_core.errors import InputError
@@ -93,9 +94,9 @@ def _match(
             f"{file} has no rows that can be read.",
             'Each line should be like {"completion": "It is 4.", "answer": "4"}.',
         )
-    by_key, columns = {name.strip().casefold(): name for name in names}, {}
+    by_key, columns = {name_key(name): name for name in names}, {}
     for part, usual in PARTS.items():
-        wanted = [(named[part] or "").strip().casefold()] if part in named else usual
+        wanted = [name_key(named[part] or "")] if part in named else usual
         if found := next((by_key[key] for key in wanted if key in by_key), None):
             columns[part] = found
     needed = ["completion", *(part for part in named if named[part])]
