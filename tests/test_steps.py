@@ -5,6 +5,7 @@ import os
 import signal
 import sqlite3
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -136,6 +137,17 @@ def test_a_killed_operation_still_gets_its_block(carl, scratch):
         assert carl("ledger", "verify", "--json").json["blocks"] == 1
     (step,) = blocks()
     assert (step["action"], step["error"]["code"]) == ("eval.score", "carl.killed")
+
+
+def test_a_kill_just_after_the_block_doesnt_double_it(carl, rows):
+    script = (
+        "import os, carl; from carl.runtime import recording\n"
+        "recording._finish = lambda step: os._exit(9)\n"
+        "carl.call('data.convert', file='rows.csv', output='a.jsonl')"
+    )
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert carl("ledger", "verify", "--json").json["blocks"] == 1
+    assert [step["outcome"] for step in blocks()] == ["ok"]
 
 
 def test_with_no_ledger_an_agent_is_stopped_and_the_person_is_warned(carl, rows, agent, scratch):

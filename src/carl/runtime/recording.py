@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from collections.abc import Iterator
 from typing import Any
 
 from carl.runtime import trace
@@ -45,17 +46,28 @@ def keep(step: Step) -> None:
             db.execute("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", _row(step))
     finally:
         store.append(step)
+    _finish(step)
+
+
+def _finish(step: Step) -> None:
     with transaction() as db:
         db.execute("DELETE FROM unfinished WHERE id = ?", (step.id,))
 
 
-def abandoned() -> list[Step]:
+def abandoned() -> Iterator[Step]:
     """Take over the steps of processes that died. The caller keeps them."""
     with transaction() as db:
         rows = db.execute("SELECT process, step FROM unfinished").fetchall()
         steps = [trace.parse(step) for process, step in rows if _has_ended(json.loads(process))]
         db.executemany("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", map(_row, steps))
-    return steps
+    for step in steps:
+        from carl.runtime.ledger.browsing import holds
+
+        # It may have been killed just after its block was written.
+        if holds(step.id):
+            _finish(step)
+        else:
+            yield step
 
 
 def _has_ended(process: dict[str, Any]) -> bool:

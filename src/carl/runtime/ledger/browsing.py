@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from itertools import islice
 from typing import Any
 
-from carl.runtime.ledger import lines
+from carl.runtime.ledger import layout, lines
 from carl.runtime.ledger.layout import Snapshot
 from carl_core.errors import InputError
 
@@ -90,6 +90,14 @@ class Browser:
             return None
         signed = self._key is not None and lines.is_signed(line, self._key)
         return block | {"hash": lines.digest(line), "signed": signed}
+
+
+def holds(step: str) -> bool:
+    """Whether the step with this id has a block."""
+    needle = f'"id":"{step}"'.encode()
+    with layout.snapshot(layout.folder()) as chain:
+        blocks = (_parse(line) for line in chain.newest_first() if needle in line)
+        return any(block and block["step"].get("id") == step for block in blocks)
 
 
 def _parse(line: bytes) -> Block | None:
