@@ -118,12 +118,14 @@ def test_head_and_tail_count_lines(text):
     assert call("handle.tail", handle=handle, bytes=3)["content"] == text[-3:]
 
 
-def test_a_huge_file_is_previewed_and_never_read_whole():
+def test_a_huge_file_is_previewed_and_never_read_whole(carl):
     with Path("huge").open("wb") as file:
         file.truncate(1 << 36)
     handle = call("handle.open", source="huge")["handle"]
     for name in ("read", "head", "tail"):
         assert len(call(f"handle.{name}", handle=handle)["content"]) == 64 * 1024
+    shown = carl("handle", "read", handle, "--format", "base64")
+    assert base64.b64decode(shown.out) == bytes(65536) and "--start 65536" in shown.err
     assert call("handle.read", handle=handle, length=16 * MB)["end"] == 16 * MB
     for name, arguments in [
         ("read", {"length": 16 * MB + 1}),

@@ -123,7 +123,9 @@ class Vault(Generic[T]):
         release: Callable[[T], None] = lambda value: None,
         live: bool = False,
         clock: Callable[[], float] = lambda: time.time(),
+        where_listed: str = "Check it against the list of handles.",
     ) -> None:
+        self._where_listed = where_listed
         self.kind, self._release, self._live, self._clock = kind, release, live, clock
         self._store: Store[T] = MemoryStore() if store is None else store
         self._timers: dict[str, threading.Timer] = {}
@@ -194,7 +196,7 @@ class Vault(Generic[T]):
             raise InputError(
                 "carl.handle.not_found",
                 f"There is no {self.kind} handle '{reference}'.",
-                "Check it against the list of handles.",
+                self._where_listed,
             )
         return found[0]
 

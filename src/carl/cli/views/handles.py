@@ -4,9 +4,11 @@ import json
 import time
 from typing import Any
 
+from rich.segment import Segment, Segments
 from rich.table import Table
+from rich.text import Text
 
-from carl.cli.terminal import safe_json
+from carl.cli.terminal import safe, safe_json
 from carl.cli.views.parts import Arguments, Parts, View, field, text
 
 Result = dict[str, Any]
@@ -33,7 +35,7 @@ def _described(result: Result, arguments: Arguments) -> Parts:
 def _excerpt(result: Result, arguments: Arguments) -> Parts:
     if result["format"] == "json":
         lines = json.dumps(result["value"], indent=2, ensure_ascii=False)
-        yield text(safe_json(lines))
+        yield _lines(safe_json(lines))
         return
     yield _lines(result["content"])
     if gap := result["omitted"]:
@@ -42,14 +44,15 @@ def _excerpt(result: Result, arguments: Arguments) -> Parts:
         yield _lines(result["tail"])
 
 
-def _read(result: Result, arguments: Arguments) -> Parts:
-    yield from _excerpt(result, arguments)
-    if arguments.get("length") is None and result.get("end", 0) < result.get("size", 0):
-        yield text(f"[… of {result['size']:,} bytes; go on with --start {result['end']}]", "dim")
+class _Verbatim(Text):
+    """A `Text`, so it is never cropped, that skips Rich's layout, which is slow on megabytes."""
+
+    def __rich__(self) -> Segments:
+        return Segments([Segment(self.plain + "\n")])
 
 
-def _lines(content: str) -> Any:
-    return text(content.replace("\r\n", "\n").removesuffix("\n"))
+def _lines(content: str) -> Text:
+    return _Verbatim(safe(content.replace("\r\n", "\n").removesuffix("\n")))
 
 
 def _digest(result: Result, arguments: Arguments) -> Parts:
@@ -102,7 +105,7 @@ def _copied(result: Result, arguments: Arguments) -> Parts:
 
 VIEWS: dict[str, View] = {
     "handle.open": _made,
-    "handle.read": _read,
+    "handle.read": _excerpt,
     "handle.head": _excerpt,
     "handle.tail": _excerpt,
     "handle.gzip": _made,

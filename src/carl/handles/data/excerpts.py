@@ -6,7 +6,7 @@ from typing import Any
 from carl.handles.data import masking
 from carl.handles.data.content import LONGEST_READ, PREVIEW, Content, too_much
 from carl.handles.data.ranges import character_start
-from carl.runtime.operation import Context
+from carl.runtime.operation import Context, Event
 from carl_core.files import to_json
 
 SHOWN_TO_A_MODEL = 64 * 1024
@@ -43,7 +43,12 @@ def preview(context: Context, content: Content, start: int, end: int, form: str)
             stop = max(character_start(content, stop, forward=False), start)
         result = _result(content, form, [(start, stop)], mask=agent)
         if not agent or (shown := _what_fits(result, shown)) < 0:
-            return result
+            break
+    if stop < min(end, content.size):
+        context.emit(
+            Event("info", f"A preview of {content.size:,} bytes. Go on with --start {stop}.")
+        )
+    return result
 
 
 def _what_fits(result: Result, shown: int) -> int:

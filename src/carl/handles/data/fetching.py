@@ -3,6 +3,7 @@
 import base64
 import os
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Collection, Iterator
@@ -112,7 +113,9 @@ def _get(
         headers["Authorization"] = f"Basic {login.decode()}"
     addresses = _addresses(url, allowed)
     # A bare transport has no proxies, cookies, .netrc or redirects of its own.
-    transport = stack.enter_context(httpx2.HTTPTransport())
+    # Loading the system's certificates is slow, and plain http has no use for them.
+    trusted = True if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    transport = stack.enter_context(httpx2.HTTPTransport(verify=trusted))
     while True:
         if (left := deadline - time.monotonic()) <= 0:
             raise TimeoutError

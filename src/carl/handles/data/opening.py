@@ -35,7 +35,7 @@ def _delete(record: Record) -> None:
         Path(record["path"]).unlink(missing_ok=True)
 
 
-VAULT = Vault("data", Table("data"), release=_delete)
+VAULT = Vault("data", Table("data"), release=_delete, where_listed="See `carl handle list`.")
 
 
 def adopt(context: Context, path: Path, label: str, ttl: float = DEFAULT_TTL) -> str:

@@ -21,7 +21,7 @@ LINES = 10
 Result = dict[str, Any]
 Arguments = Mapping[str, Any]
 Reference = Annotated[str, About("A handle, a unique prefix of it, or `last`.", positional=True)]
-MaxBytes = Annotated[int, About("Give up past this size. By default, 1 GiB.", metavar="N")]
+MaxBytes = Annotated[int, About("Give up past this size.", metavar="N")]
 Lines = Annotated[int | None, About(f"This many lines. By default, {LINES}.", metavar="N")]
 Bytes = Annotated[int | None, About("This many bytes instead.", flag="--bytes", metavar="N")]
 Form = Annotated[str, About("text or base64.", flag="--format", metavar="FORMAT")]

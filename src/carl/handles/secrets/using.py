@@ -5,10 +5,14 @@ import time
 from carl.handles.table import ANYONE, Record, Table, holder
 from carl.runtime import secret_store
 from carl.runtime.operation import Context
-from carl_core.errors import InputError
 from carl_core.vault import Handle, Vault
 
-VAULT = Vault("secret", Table("secret"), release=lambda record: secret_store.retire(record["slot"]))
+VAULT = Vault(
+    "secret",
+    Table("secret"),
+    release=lambda record: secret_store.retire(record["slot"]),
+    where_listed="`carl secret list` shows the names, and `carl secret set NAME` stores one.",
+)
 
 
 def named(name: str) -> list[Handle[Record]]:
@@ -27,9 +31,5 @@ def resolve(reference: str) -> str:
 
 def reveal(context: Context, reference: str, purpose: str = "reveal") -> str:
     """The value, by name or handle, for CARL's own code. The operation must declare `secret`."""
-    try:
-        record = VAULT.use(resolve(reference), holder(context), purpose)
-    except InputError as error:
-        error.hint = "`carl secret list` shows the names, and `carl secret set NAME` stores one."
-        raise
+    record = VAULT.use(resolve(reference), holder(context), purpose)
     return secret_store.value_of(record["slot"])
