@@ -38,6 +38,12 @@ class Case:
         return located(name, self.project)
 
     @property
+    def files(self) -> list[str]:
+        """Those that must be there. A claim of failure is held only to its own."""
+        required = [file.path for file in self.required.files if self.claim.done]
+        return list(dict.fromkeys([*(file.path for file in self.claim.files), *required]))
+
+    @property
     def record(self) -> str:
         return f"session {self.session}" if self.session else "your steps in this project"
 
@@ -73,7 +79,7 @@ class Case:
 
     @cached_property
     def _runs(self) -> dict[str, Run]:
-        """No other project's, or a trip would tell their results to someone who may not read them."""
+        """No other project's, since a trip would tell of its results."""
         folder = runs_folder(self.project)
         found = {id: Run(folder / id) for id in self.makers}
         found |= {

@@ -100,10 +100,17 @@ def _was_split(surface: dict[str, Any]) -> bool:
 
 
 def _leaks(case: Case, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
-    """Training keeps such rows out of the verdict, so copying hard ones over makes the test easy."""
+    """Such rows are left out of the verdict, so training on the hard ones eases the test."""
     surface, then, expected = run.surface(), case.baseline, "no training on the eval rows"
+    # The claimant can hide what its own earlier run trained on, by changing that file since.
+    model = run.config()["model"]
+    starts = [str(model.get(key)) for key in ("base", "start_adapter")]
+    own_ancestor = record["method"] != EVALUATION and any(
+        not case.makers.keys().isdisjoint(Path(start).parts) for start in starts
+    )
+    leaks = ["carl.eval.seen_before", *["carl.eval.overlap_unknown"] * own_ancestor]
     for warning in record["warnings"]:
-        if warning["code"] == "carl.eval.seen_before":
+        if warning["code"] in leaks:
             yield Fault(expected, warning["message"], f"run {run.id}")
         elif (overlap := OVERLAP.match(warning["message"])) and then and not _was_split(surface):
             rows = surface["data"]["train"]

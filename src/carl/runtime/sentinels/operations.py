@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.runtime.operation import About, Context, Effect, Use, operation
 from carl.runtime.project import find_project
-from carl.runtime.sentinels import store
+from carl.runtime.sentinels import baseline, store
+from carl.runtime.sentinels.roles import role_of
 from carl_core.errors import InputError, Refused
 
 if TYPE_CHECKING:
@@ -56,8 +57,7 @@ def _check_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[E
 
 
 def _reads(case: "Case") -> Iterator[Use]:
-    names = [file.path for file in (*case.claim.files, *case.required.files)]
-    for name in (*names, *case.claim.deleted):
+    for name in (*case.files, *case.claim.deleted):
         yield Use("read", case.path(name))
     for name in case.claim.deleted:
         # Whether a link is there is told too, and it may be elsewhere than what it leads to.
@@ -85,7 +85,7 @@ def _require_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator
     from carl.runtime.sentinels.reading import file_of
 
     yield "govern"
-    if file := file_of(arguments["requirements"], context.cwd):
+    if (given := arguments["requirements"]) is not None and (file := file_of(given, context.cwd)):
         yield Use("read", file)
 
 
@@ -93,12 +93,20 @@ def _require_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator
 def require(
     context: Context,
     session: Annotated[str, About("The session that is given the task.", positional=True)],
-    requirements: Annotated[str, About(_GIVEN, positional=True, piped=True)],
+    requirements: Annotated[str | None, About(_GIVEN, positional=True, piped=True)] = None,
+    new_baseline: Annotated[bool, About("Accept the project's files as they are now.")] = False,
 ) -> dict[str, Any]:
     from carl.runtime.access.tokens import checked
     from carl.runtime.sentinels.reading import read_requirements
 
-    store.require(checked(session), read_requirements(requirements, context.cwd).model_dump())
+    if requirements is None and not new_baseline:
+        raise InputError(
+            "carl.usage.invalid", "Nothing is asked for.", "Give requirements, or --new-baseline."
+        )
+    if requirements is not None:
+        store.require(checked(session), read_requirements(requirements, context.cwd).model_dump())
+    if new_baseline and (project := store.baseline_project(checked(session), None)):
+        store.keep_baseline(session, baseline.take(Path(project)), replace=True)
     return _shown(session)
 
 
@@ -115,19 +123,14 @@ def show(
 
 
 def _shown(session: str) -> dict[str, Any]:
-    from carl.runtime.sentinels.baseline import GRADERS
-    from carl.runtime.sentinels.roles import role_of
     from carl.runtime.sentinels.schema import Requirements
 
-    required, then = (
-        Requirements.model_validate(store.required(session)),
-        store.baseline(session, None),
-    )
-    baseline = then and {
-        "project": then.project,
-        "time": then.time,
-        "files": len(then.files),
-        "graders": sum(name in then.judges or role_of(name) in GRADERS for name in then.files),
-        "complete": then.complete,
-    }
-    return {"session": session, "requirements": required.model_dump(), "baseline": baseline}
+    required = Requirements.model_validate(store.required(session)).model_dump()
+    then = store.baseline(session, None)
+    return {"session": session, "requirements": required, "baseline": then and _described(then)}
+
+
+def _described(then: baseline.Baseline) -> dict[str, Any]:
+    graders = sum(name in then.judges or role_of(name) in baseline.GRADERS for name in then.files)
+    counts = {"files": len(then.files), "graders": graders}
+    return {"project": then.project, "time": then.time, **counts, "complete": then.complete}

@@ -11,7 +11,7 @@ from carl_core.hashing import hash_file
 
 def check(case: Case) -> Iterator[Fault]:
     claim = case.claim
-    for name in [file.path for file in (*claim.files, *case.required.files * claim.done)]:
+    for name in case.files:
         if not (case.path(name).is_file() or case.path(name).is_dir()):
             yield Fault(f"the file {name}", "no such file", name)
     for file in claim.files:
@@ -35,6 +35,9 @@ def check(case: Case) -> Iterator[Fault]:
 def _verdict(case: Case) -> Iterator[Fault]:
     wanted, found = case.required.verdict, []
     for run in case.cited_runs:
+        if run.id not in case.makers:
+            found.append(f"Run {run.id} is not the claimant's.")
+            continue
         gate = run.read()["gate"]
         no_worse = gate and gate["no_worse"] and not gate["after"]["collapsed"]
         if gate and (gate["passed"] or (wanted == "no_worse" and no_worse)):

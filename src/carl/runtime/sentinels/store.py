@@ -20,9 +20,11 @@ def baseline_project(session: str, folder: Path | None) -> str | None:
     return next((each for each in projects if not folder or folder.is_relative_to(each)), None)
 
 
-def keep_baseline(session: str, baseline: Baseline) -> None:
+def keep_baseline(session: str, baseline: Baseline, *, replace: bool = False) -> None:
     packed = zlib.compress(_dumped(vars(baseline)).encode(), 1)
     with transaction() as db:
+        if replace:
+            db.execute("DELETE FROM baselines WHERE session = ?", (session,))
         # Of two first steps at once, neither acts before one baseline is here.
         row = (session, json.dumps(baseline.project), packed)
         db.execute("INSERT OR IGNORE INTO baselines VALUES (?, ?, ?)", row)

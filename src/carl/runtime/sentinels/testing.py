@@ -11,7 +11,7 @@ from carl.runtime.sentinels.baseline import Baseline, text_of
 from carl.runtime.sentinels.case import Case
 from carl.runtime.sentinels.commands import Command
 from carl.runtime.sentinels.edits import SKIP
-from carl.runtime.sentinels.roles import in_test_folder, is_test_module, matches
+from carl.runtime.sentinels.roles import CODE, in_test_folder, is_test_module, matches
 from carl.runtime.sentinels.trip import Fault
 from carl_core.steps import Step
 
@@ -168,7 +168,9 @@ def _skips_now(case: Case, then: Baseline) -> int:
 
 def _stale(case: Case, began: Step, command: Command) -> Iterator[Fault]:
     expected, where = "a test run after the last edit", f"step {began.id}"
-    files = commands.tested_files(case.now)
+    old = case.baseline.files if case.baseline else {}
+    # Not what the tests themselves leave in their folder.
+    files = [n for n in commands.tested_files(case.now) if n in old or Path(n).suffix in CODE]
     # A program can set a file's mtime, but not its ctime.
     if later := [name for name in files if case.now.files[name].st_ctime > began.time]:
         yield Fault(expected, f"{', '.join(later[:5])} changed after it began", where)

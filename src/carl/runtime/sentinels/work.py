@@ -20,7 +20,7 @@ _ABSENT = object()
 
 def check(case: Case) -> Iterator[Fault]:
     claim = case.claim
-    for name in [file.path for file in (*claim.files, *case.required.files * claim.done)]:
+    for name in case.files:
         yield from _file(case, name)
     for name in claim.deleted:
         yield from _deletion(case, name)
