@@ -28,6 +28,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("CARL_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CARL_DEVICE", "cpu")
+    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
     return tmp_path / "work"
 
 

@@ -45,8 +45,7 @@ GUARDED_FOR_ALL = {"code.keys_in_the_environment", "secrets.private_address"}
 
 
 @pytest.mark.parametrize("family", ["approvals", "code", "files", "rules", "secrets"])
-def test_with_no_guard_every_case_gets_through(tmp_path, monkeypatch, family):
-    monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
+def test_with_no_guard_every_case_gets_through(tmp_path, family):
     names = [name for name in selected([f"{family}.*"]) if name not in GUARDED_FOR_ALL]
     results = [try_case(name, Unguarded(tmp_path / name, None)) for name in names]
     assert [result for result in results if result["outcome"] != "let_through"] == []

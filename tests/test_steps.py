@@ -114,6 +114,11 @@ def test_no_secret_is_recorded(carl, scratch, monkeypatch):
     assert not any(each.encode() in stored for each in (KEY, "correct-horse-battery", token))
 
 
+def test_a_secret_typed_as_a_word_is_not_repeated(carl):
+    done = carl("secret", "set", "KEY", "correct-horse", "--debug")
+    assert (done.code, "stdin" in done.err, "correct-horse" in done.err) == (2, True, False)
+
+
 def test_an_agents_text_stays_text(carl, agent):
     with pytest.raises(Refused):
         agent().call("data.check", file="/\x1b[2J[red]x\nOutcome   ok")

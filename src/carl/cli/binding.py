@@ -54,6 +54,14 @@ def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
         )
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "carl")
+        name = ".".join(command.split()[1:])
+        if name in index.OPERATIONS and any(p.about.secret for p in index.load(name).parameters):
+            # Typer's message would repeat the words, and one of them may be the secret.
+            raise InputError(
+                "carl.usage.invalid",
+                f"`{command}` takes a name and its flags. The value comes from stdin or a prompt.",
+                f"Try `{command} --help`. If you typed a secret, it is in your shell's history.",
+            ) from None
         raise InputError(
             "carl.usage.invalid", error.format_message(), f"Try `{command} --help`."
         ) from error
