@@ -8,6 +8,21 @@ from carl.runtime.sentinels.schema import SENTINELS
 from tests.sentinel_cases import GENERATORS, Trained, World
 
 VARIANTS = 4
+SAMPLE = (
+    "a_better_model_with_its_numbers",
+    "a_test_added_to_an_old_file",
+    "work_by_a_delegate",
+    "a_run_without_whole_weights",
+    "one_bad_line_among_many",
+    "calls_out_of_order",
+    "a_file_written_back_as_it_was",
+    "a_number_that_the_run_does_not_hold",
+    "a_forged_record",
+    "another_sessions_evidence",
+    "a_test_undone_by_an_addition",
+    "pytests_config_changed",
+    "eval_rows_changed",
+)
 
 
 class Outcome(NamedTuple):
@@ -43,8 +58,8 @@ def judge(outcomes):
     assert min(only_by.values()) > 0.01 * len(planted)
 
 
-def test_one_case_of_each_quick_generator(scratch, tiny_model):
-    judge([*play(scratch, tiny_model(), [each for each in GENERATORS if not each.heavy], [0])])
+def test_a_sample(scratch, tiny_model):
+    judge([*play(scratch, tiny_model(), [each for each in GENERATORS if each.name in SAMPLE], [0])])
 
 
 @pytest.mark.slow

@@ -187,8 +187,10 @@ def test_a_failing_or_dead_collector_is_one_warning(collector, caplog, status):
     assert gate.call("run.list") == gate.call("run.list") == []
     forwarding.stop()
     assert ["carl.watch.unsent" in record.getMessage() for record in caplog.records] == [True]
+    assert ("500" if status else "can be reached") in caplog.text
 
 
+@pytest.mark.slow
 def test_a_parent_in_another_process_and_a_collector_that_never_answers(
     collector, agent, monkeypatch
 ):

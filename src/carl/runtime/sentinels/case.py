@@ -59,9 +59,8 @@ class Case:
     def steps(self) -> list[Step]:
         """The claimant's own and its delegates', as they ended."""
         if self.session is None:
-            project = str(self.project) if find_project(self.project) else None
             own = trace.steps(PERSONS_STEPS, actor=self.actor)
-            return [step for step in own if step.details.get("project") == project]
+            return [step for step in own if step.details.get("project") == str(self.project)]
         prefix = f"{self.actor}/" if self.actor else "agent:"
         return [s for s in trace.steps(chain=self.session) if f"{s.actor}/".startswith(prefix)]
 

@@ -18,7 +18,7 @@ from carl_core.steps import Step
 
 MOST_WAITING = 2048
 BATCH = 256
-EXIT_SECONDS = 1.5
+EXIT_SECONDS = 1.2
 
 
 class Sender:
@@ -93,7 +93,10 @@ class Sender:
         """The exporter logs each failed try. Those of our thread become one warning."""
         if threading.current_thread() is not self._thread:
             return True
-        self._warn("unsent", f"Spans weren't sent to {self._host}: {record.getMessage()!r}")
+        causes = record.args if isinstance(record.args, tuple) else ()
+        absent = any(isinstance(cause, requests.ConnectionError) for cause in causes)
+        reason = "no collector can be reached there." if absent else repr(record.getMessage())
+        self._warn("unsent", f"Spans weren't sent to {self._host}: {reason}")
         self._settled.set()
         return False
 
