@@ -141,7 +141,7 @@ def in_background(journal: Journal, device: str, context: Context) -> dict[str, 
             return subprocess.Popen(
                 command,
                 cwd=context.cwd,
-                # It is CARL itself, carrying on, and needs the Hub's token and the keyring as we do.
+                # It is CARL itself, and needs the token for the Hub and the keyring as we do.
                 env=os.environ | context.inherited(),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
