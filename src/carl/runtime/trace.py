@@ -70,12 +70,16 @@ def find(reference: str, chain: str | None = None) -> Step:
 
 
 def find_chain(reference: str) -> str:
-    """By id, unique prefix or `last`."""
+    """By id, unique prefix or `last`; or an agent's name, for its latest."""
     if reference == "last":
         return find("last").chain
     query = "SELECT DISTINCT chain FROM steps WHERE chain >= :id AND chain < :id || '~' LIMIT 2"
     with transaction() as db:
         found = [chain for (chain,) in db.execute(query, {"id": reference})]
+        query = "SELECT chain FROM steps WHERE actor = ? ORDER BY number DESC LIMIT 1"
+        named = db.execute(query, (f"agent:{reference}",)).fetchone()
+    if named and reference not in found:
+        return str(named[0])
     if reference not in found and len(found) != 1:
         raise InputError(
             "carl.trace.ambiguous" if found else "carl.trace.not_found",

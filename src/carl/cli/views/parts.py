@@ -1,7 +1,7 @@
 """What views are made of. Everything is a `Text`, so nothing in it is ever read as markup."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import RenderableType
@@ -49,6 +49,19 @@ def word(state: str) -> Text:
 def field(label: str, *values: Text | str) -> Text:
     parts = [text(value) if isinstance(value, str) else value for value in values]
     return Text.assemble((f"{label:<10}", "dim"), *parts)
+
+
+def columns(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Parts:
+    """A table that is never squeezed, so that each row is one line and each id can be copied."""
+    cells = [[text(heading, "dim") for heading in headings]]
+    cells += [[cell if isinstance(cell, Text) else line(cell) for cell in row] for row in rows]
+    widths = [min(40, max(cell.cell_len for cell in column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            Text.assemble(cell, " " * (width - cell.cell_len))
+            for cell, width in zip(row, widths, strict=True)
+        )
+        yield Text("  ").join(padded)
 
 
 def warnings(result: dict[str, Any]) -> Parts:

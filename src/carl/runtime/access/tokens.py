@@ -177,6 +177,27 @@ def issued() -> list[dict[str, Any]]:
     return [describe(each) | {"status": status(each)} for each, _ in found]
 
 
+def session_named(reference: str) -> str:
+    """By its id or a unique prefix, by its agent's name, or `last`. Live agents come first."""
+    known = issued()
+    if any(each["session"] == reference for each in known):
+        return reference
+    if reference == "last" and known:
+        return str(known[0]["session"])
+    found = [each for each in known if reference in (each["name"], f"agent:{each['name']}")]
+    found = found or [it for it in known if reference and it["session"].startswith(reference)]
+    live = [each for each in found if each["status"] == "active"]
+    if len(sessions := sorted({each["session"] for each in live or found})) == 1:
+        return str(sessions[0])
+    raise InputError(
+        "carl.identity.ambiguous" if sessions else "carl.identity.not_found",
+        f"'{reference}' could be the session {' or '.join(sessions[:5])}."
+        if sessions
+        else f"There is no session or agent '{reference}'.",
+        "`carl identity list` shows the sessions. `carl identity issue NAME` begins one.",
+    )
+
+
 def revoke(ids: Sequence[str]) -> None:
     with transaction() as db:
         db.executemany("UPDATE identities SET revoked = 1 WHERE id = ?", [(each,) for each in ids])
