@@ -110,6 +110,11 @@ def mask(text: str) -> str:
     return _masked_start(text, len(text))
 
 
+def excerpt(text: str, length: int) -> str:
+    """The start of a text, for a message. Cut first, part of a secret could no longer be masked."""
+    return _masked_start(text, length)
+
+
 def _masked_start(text: str, length: int) -> str:
     """Secrets are looked for past the cut, or the start of one could be left."""
     parts, done = [], 0
