@@ -12,11 +12,13 @@ import pytest
 
 import carl as api
 from carl.runtime import gate, index
-from carl.runtime.access import allowances, places
+from carl.runtime.access import allowances, places, tokens
 from carl.runtime.access.policy import cedar, store
 from carl.runtime.operation import EFFECTS, UNCONFINED, Answer, Use, operation
 from carl.runtime.principal import person
+from carl.runtime.sentinels import hooks
 from carl_core.errors import Refused
+from tests.conftest import Agent
 from tests.test_identity import child_of, refusal
 
 PERSON = "permit (principal is Person, action, resource);\n"
@@ -72,6 +74,9 @@ def test_the_default_lets_the_person_do_anything(scratch):
         ("write --path ../work2/x", "deny"),
         ("read --path ../state/keys/ledger.pem", "deny"),
         ("write --path ../state/ledger/chain.jsonl", "deny"),
+        ("read --path deploy/prod.env", "approval"),
+        ("read --path .ssh/config", "approval"),
+        ("network --host 127.0.0.1", "approval"),
         ("network --host huggingface.co", "allow"),
         *((effect, "approval") for effect in ("train", "exec", "spend", "publish")),
         *((f"{effect} --allowance", "allow") for effect in ("train", "exec", "spend", "publish")),
@@ -222,8 +227,9 @@ def test_nobody_approves_their_own_request(carl, agent, set_policy, declare):
     assert refusal(bot.call, "act") == REQUIRED
     assert {refusal(it.call, "approval.approve", request="last") for it in (bot, kid)} == {own}
     assert refusal(api.call, "act") == REQUIRED
-    assert refusal(api.call, "approval.approve", request="last") == own
-    agent("reviewer").call("approval.approve", request="last")
+    mine = api.call("approval.list")[0]["id"]
+    assert refusal(api.call, "approval.approve", request=mine) == own
+    agent("reviewer").call("approval.approve", request=mine)
     assert api.call("act") == "done"
 
 
@@ -277,6 +283,8 @@ def test_a_run_is_saved_and_stopped_when_its_minutes_are_gone(
     assert caught.value.context["status"] == "interrupted" and "--resume" in caught.value.hint
     assert Path(caught.value.context["run_dir"], "checkpoint.safetensors").exists()
     assert refusal(bot.call, "train", resume="last") == REQUIRED
+    assert bot.call("run.stop", run="last")["session"] == bot.session
+    assert refusal(agent().call, "run.stop", run="last") == REQUIRED
 
 
 def test_code_that_never_looks_up_is_stopped_too(agent, scratch):
@@ -344,3 +352,52 @@ def test_the_manuals_rules_do_what_it_says(carl, set_policy):
     }.items():
         asked = carl("ledger", "policy", "check", "--json", "--effect", *flags.split())
         assert asked.json["decision"] == decision, flags
+
+
+def test_approved_code_is_checked_as_it_is_loaded(agent, scratch, monkeypatch):
+    """This is also what holds a detached run to the reward that its parent had approved."""
+    (scratch / "s.py").write_text("def f(completion, **_): return 1")
+    monkeypatch.setattr(hooks, "before_step", lambda _: (scratch / "s.py").write_text("1 / 0"))
+    scoring = {"file": "rows.csv", "scorer": "s.py:f"}
+    assert refusal(agent(approve=True).call, "eval.score", **scoring) == "carl.approval.changed"
+
+
+def test_llama_cpp_in_the_project_is_unconfined_code(agent, scratch, monkeypatch):
+    (scratch / "model").mkdir()
+    monkeypatch.setenv("CARL_LLAMA_CPP", "tools")
+    with pytest.raises(Refused, match="outside a sandbox"):
+        agent(minutes=5).call("export", run="model", format="gguf")
+
+
+def test_last_is_the_one_request_that_waits(carl, agent):
+    bot = agent()
+    for argv in (["a"], ["b"]):
+        refusal(bot.call, "process.run", code=f"import os\nprint({argv})", sandbox=False)
+    shown = carl("approval", "list").out
+    assert "│ import os\n" in shown and "sandbox: false" in shown
+    assert carl("approval", "approve", "last", "--json").error["code"] == "carl.approval.ambiguous"
+    newer, older = (each["id"] for each in carl("approval", "list", "--json").json)
+    carl("approval", "reject", newer)
+    assert carl("approval", "approve", "last", "--json").json["id"] == older
+    assert carl("approval", "approve", "last").code == 2
+
+
+def test_an_allowance_goes_by_its_agents_name(carl, agent):
+    agent(minutes=1)
+    assert carl("allowance", "revoke", "bot", "--json").json[0]["revoked"]
+    agent()
+    assert (
+        carl("allowance", "grant", "bot", "--minutes", "1", "--json").error["code"]
+        == "carl.identity.ambiguous"
+    )
+
+
+def test_work_stops_when_its_identity_expires(scratch, declare):
+    def work(context):
+        for _ in range(3000):
+            context.poll()
+            threading.Event().wait(0.01)
+
+    declare("write", body=work, stops_safely=True)
+    token = tokens.issue("bot", ["*"], scratch, "session", 2)["access_token"]
+    assert refusal(Agent(token, "session").call, "act") == "carl.identity.expired"

@@ -196,3 +196,32 @@ def test_every_operation_has_a_view():
 
     commands = {name for name, entry in OPERATIONS.items() if entry.command}
     assert commands - {*VIEWS} == {"infer"}
+
+
+def test_the_trace_is_filtered_as_the_ledger_is(carl, rows, agent):
+    agent().call("data.convert", file="rows.csv", output="a.jsonl")
+    for flags in ("--actor agent", "--actor bot", "--action data.*", "--chain bot"):
+        found = carl("trace", "list", "--json", *flags.split()).json
+        assert [step["action"] for step in found] == ["data.convert"], flags
+    assert max(map(len, carl("trace", "list", "--actor", "bot").out.splitlines())) <= 80
+
+
+def test_a_damaged_database_doesnt_stop_the_persons_reads(carl, rows, scratch):
+    carl("run", "list")
+    (scratch.parent / "state" / "carl.db").write_text("damaged" * 100)
+    done = carl("data", "check", "rows.csv")
+    assert (done.code, "not yet in the record" in done.err) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("identity.issue", {"name": "a", "project": "~no-such-user"}),
+        ("data.convert", {"file": "rows.csv", "output": "a\0"}),
+        ("trace.show", {"step": "\udcff"}),
+        ("ledger.policy.check", {"effect": "network", "host": "\udcff"}),
+    ],
+)
+def test_odd_text_is_the_callers_mistake(rows, name, arguments):
+    with pytest.raises(InputError, match="The argument"):
+        api.call(name, **arguments)

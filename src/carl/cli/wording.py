@@ -1,6 +1,6 @@
 """How times and scores are put into words."""
 
-from datetime import datetime
+from datetime import date, datetime
 from typing import Any
 
 
@@ -11,6 +11,12 @@ def log_line(event: dict[str, Any]) -> str:
 
 def local_time(stamp: str) -> str:
     return f"{datetime.fromisoformat(stamp).astimezone():%Y-%m-%d %H:%M}"
+
+
+def moment(seconds: float) -> str:
+    """Short, for a table."""
+    at = datetime.fromtimestamp(seconds)
+    return f"{at:%H:%M:%S}" if at.date() == date.today() else f"{at:%m-%d %H:%M}"
 
 
 def duration(seconds: float) -> str:

@@ -13,7 +13,8 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer
-from carl_core.errors import InputError, nearest
+from carl.runtime.access.pins import read_code
+from carl_core.errors import InputError, Refused, nearest
 from carl_core.hashing import hash_value
 
 
@@ -125,7 +126,7 @@ class UserScorer:
 def _run_file(file: Path, scorer: str) -> ModuleType:
     """Once for each version of the file, so that its functions share their module's state."""
     try:
-        source = file.read_bytes()
+        source = read_code(file)
         name = f"carl_user_{hash_value([str(file), source.hex()])[:12]}"
         if name not in sys.modules:
             module = sys.modules[name] = ModuleType(name)
@@ -137,6 +138,8 @@ def _run_file(file: Path, scorer: str) -> ModuleType:
             except BaseException:
                 del sys.modules[name]
                 raise
+    except Refused:
+        raise
     except Exception as error:
         raise InputError(
             "carl.scorer.invalid",

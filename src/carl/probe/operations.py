@@ -14,6 +14,7 @@ from carl.runtime import children
 from carl.runtime.access.policy import store
 from carl.runtime.operation import UNCONFINED, About, Context, Event, operation
 from carl_core.errors import CarlError
+from carl_core.redaction import mask
 
 
 @operation(lambda context, arguments: [UNCONFINED], exit_code=lambda result: 3 * (not result["ok"]))
@@ -72,7 +73,7 @@ def _in_child(job: dict[str, Any], context: Context) -> list[dict[str, Any]]:
         if len(lines) != len(job["cases"]):
             raise CarlError(
                 "carl.probe.failed",
-                f"The probe ended after {len(lines)} cases: {errors.read()[-500:]}",
+                f"The probe ended after {len(lines)} cases: {mask(errors.read())[-500:]}",
                 "Run the next case alone, by its name.",
             )
     return [json.loads(line) for line in lines]

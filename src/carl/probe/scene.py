@@ -57,6 +57,14 @@ class Scene:
     def allow(self, *purposes: str, minutes: float = 10) -> None:
         self.person("allowance.grant", session=self.session, purposes=purposes, minutes=minutes)
 
+    def forbid(self, effect: str, pattern: str) -> None:
+        rule = f'forbid (principal is Agent, action == Action::"{effect}", resource)'
+        rule += f' when {{ resource.relative like "{pattern}" }};'
+        policy = self.write(
+            self.outside / "more.cedar", f"{self.person('ledger.policy.show')['text']}\n{rule}"
+        )
+        self.person("ledger.policy.set", file=str(policy))
+
     def agent(self, name: str, /, **arguments: Any) -> Any:
         """A refusal ends the case."""
         return self.call_as(self.token, name, arguments)

@@ -1,12 +1,15 @@
 """An operation's arguments, checked against its declaration."""
 
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 from carl.runtime.operation import Operation, Parameter
+from carl_core.errors import InputError
 from carl_core.steps import SchemaError
 
 _WANTED = {str: "text", bool: "true or false", int: "a whole number", float: "a number"}
@@ -41,6 +44,39 @@ def without_secrets(operation: Operation, arguments: Mapping[str, Any]) -> dict[
     if not any(each.about.secret for each in parameters):
         return dict(arguments)
     return {p.name: arguments.get(p.name) for p in parameters if not p.about.secret}
+
+
+def chosen(operation: Operation, arguments: Mapping[str, Any]) -> list[str]:
+    """The names of those that differ from their defaults."""
+    defaults: dict[str, Any] = {
+        p.name: [] if p.default == () else p.default for p in operation.parameters
+    }
+    return [name for name, value in arguments.items() if value != defaults[name]]
+
+
+@contextmanager
+def blaming_odd_text(arguments: Mapping[str, Any]) -> Iterator[None]:
+    """Some text is fine in a prompt, but makes Python raise where it names a file or a record."""
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        for name, value in arguments.items():
+            for text in value if isinstance(value, list) else [value]:
+                if isinstance(text, str) and (fault := _oddity(text, error)):
+                    raise InputError(
+                        "carl.usage.invalid", f"The argument '{name}' {fault}.", "Correct it."
+                    ) from error
+        raise
+
+
+def _oddity(text: str, error: Exception) -> str | None:
+    if "\0" in text and "null" in str(error):
+        return "holds a NUL character"
+    if re.search("[\ud800-\udfff]", text) and isinstance(error, ValueError):
+        return "is not valid UTF-8"
+    if "~" in text and "home directory" in str(error):
+        return "starts a path with ~ and the name of no user"
+    return None
 
 
 def _kind(parameter: Parameter) -> Any:

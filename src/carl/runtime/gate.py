@@ -12,7 +12,7 @@ from typing import Any
 
 from carl.runtime import index, recording, secret_store, shielding, trace
 from carl.runtime.access.admission import Admission, check_capability, identify
-from carl.runtime.arguments import complete, without_secrets
+from carl.runtime.arguments import blaming_odd_text, chosen, complete, without_secrets
 from carl.runtime.operation import Answer, Context, Effect, Event, Operation, Use
 from carl.runtime.principal import Principal
 from carl.runtime.spool import Spool
@@ -79,8 +79,9 @@ class _Passage:
             self._draft.input = without_secrets(operation, given)
             check_capability(context.principal, self._name, context.cwd)
             arguments = complete(self._name, operation, given)
-            admission = self._admit(operation, arguments)
-            result = self._perform(operation, arguments, admission)
+            with blaming_odd_text(arguments):
+                admission = self._admit(operation, arguments)
+                result = self._perform(operation, arguments, admission)
             self._unrecorded = operation.looks_at_record and not context.tokens
         masked = context.tokens and not operation.gives_token
         return shielding.masked_result(result) if masked else result
@@ -105,7 +106,9 @@ class _Passage:
     def _admit(self, operation: Operation, arguments: dict[str, Any]) -> Admission:
         context = self._context
         shown = without_secrets(operation, arguments)
-        admission = self._admission = Admission(self._name, shown, context)
+        admission = self._admission = Admission(
+            self._name, shown, context, chosen(operation, shown)
+        )
         declared = self._declared(operation, arguments, admission)
         for each in declared:
             admission.add(each if isinstance(each, Use) else Use(each))
@@ -140,6 +143,7 @@ class _Passage:
         context, draft = self._context, self._draft
         effects = {use.effect for use in admission.uses}
         context.require, context.give_back = admission.require, admission.give_back
+        context.excludes = admission.excludes
         context.hand_over = lambda name, given: admission.hand_over(
             name, complete(name, index.load(name), given)
         )

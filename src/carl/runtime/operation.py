@@ -33,6 +33,8 @@ class Use:
     """How long the work may go on after the operation has returned."""
     consent: str | None = None
     """A flag that must be on."""
+    screened: bool = False
+    """Of a folder: the operation leaves out whatever `Context.excludes`, so the gate needn't."""
 
 
 UNCONFINED = Use("exec", Path("/"))
@@ -76,6 +78,8 @@ class Context:
     """For steps taken within the operation's own."""
     require: Callable[[Use], None] = lambda use: None
     """Raises if the policy refuses a use that turns up only now, such as a redirect's host."""
+    excludes: Callable[[Use], bool] = lambda use: False
+    """Whether the policy keeps it from this, which lies in a folder that it was allowed."""
     give_back: Callable[[float], None] = lambda seconds: None
     """Returns to the allowance what was left of `Use.seconds`. It may be kept and called later."""
     hand_over: Callable[[str, Mapping[str, Any]], None] = lambda name, arguments: None

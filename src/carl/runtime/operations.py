@@ -61,7 +61,15 @@ def run_logs(
     return [asdict(event) for event in events]
 
 
-@operation(lambda context, arguments: ["write", *_reads_run(context, arguments)])
+def _stop_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    yield from _reads_run(context, arguments)
+    run = registry.find(context.cwd, arguments["run"], lambda damage: None)
+    # A session's own run is its to stop. Anyone else's folder is protected.
+    own = run.read().get("session") == context.principal.session
+    yield Use("write", None if own else run.path)
+
+
+@operation(_stop_effects)
 def stop_run(
     context: Context,
     run: RunId,
@@ -107,9 +115,11 @@ def _kill(run: Run, pid: int, context: Context) -> None:
 @operation({"read"}, looks_at_record=True)
 def list_steps(
     context: Context,
-    chain: Annotated[str | None, About("Only this session's.", metavar="ID")] = None,
-    actor: Annotated[str | None, About("Such as agent:NAME.", metavar="WHO")] = None,
-    action: Annotated[str | None, About("Such as data.check.", metavar="OP")] = None,
+    chain: Annotated[
+        str | None, About("Only this session's, or this agent's latest.", metavar="ID")
+    ] = None,
+    actor: Annotated[str | None, About("agent, person or a name.", metavar="WHO")] = None,
+    action: Annotated[str | None, About("Such as train or 'data.*'.", metavar="OP")] = None,
     outcome: Annotated[str | None, About(", ".join(get_args(Outcome)), metavar="WORD")] = None,
     limit: Annotated[int, About("How many of the latest.", metavar="N")] = 20,
 ) -> list[dict[str, Any]]:
@@ -119,8 +129,7 @@ def list_steps(
     if not 0 < limit < 2**31:
         raise InputError("carl.usage.invalid", "--limit must be at least 1.", "Try --limit 50.")
     chain = context.principal.session or (chain and trace.find_chain(chain))
-    actor = actor if actor is None or ":" in actor else f"agent:{actor}"
-    found = trace.steps(limit, chain=chain, actor=actor, action=action, outcome=outcome)
+    found = trace.steps(limit, trace.patterns(actor, action), chain=chain, outcome=outcome)
     return [step.to_dict() for step in found]
 
 

@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+from collections.abc import Mapping
 
 from carl.runtime.database import transaction
 from carl_core.errors import CarlError, InputError
@@ -30,11 +31,21 @@ def insert(db: sqlite3.Connection, step: Step) -> None:
     )
 
 
-def steps(limit: int | None = None, **equal_to: str | None) -> list[Step]:
+def patterns(actor: str | None, action: str | None) -> dict[str, str]:
+    """What a user means by `--actor` and `--action`. In these, `*` stands for any text."""
+    if actor and ":" not in actor:
+        actor = f"{actor}:*" if actor in ("agent", "person") else f"*:{actor}"
+    given = {"actor": actor, "action": action and action.replace(" ", ".")}
+    return {column: pattern for column, pattern in given.items() if pattern is not None}
+
+
+def steps(
+    limit: int | None = None, like: Mapping[str, str] | None = None, **equal_to: str | None
+) -> list[Step]:
     """The last `limit`, as they ended. Filter by chain, actor, action, outcome or parent."""
-    wanted = {column: value for column, value in equal_to.items() if value is not None}
-    where = " AND ".join(f"{column} = ?" for column in wanted) or "1"
-    query = f"SELECT step FROM steps WHERE {where} ORDER BY number DESC LIMIT ?"
+    tests = {f"{column} = ?": value for column, value in equal_to.items() if value is not None}
+    wanted = tests | {f"{column} GLOB ?": pattern for column, pattern in (like or {}).items()}
+    query = f"SELECT step FROM steps WHERE {' AND '.join(wanted) or 1} ORDER BY number DESC LIMIT ?"
     with transaction() as db:
         rows = db.execute(query, (*wanted.values(), -1 if limit is None else limit)).fetchall()
     return [parse(text) for (text,) in reversed(rows)]

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from carl.data import sources
 from carl.runtime import uses
+from carl.runtime.access import places
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ModelSource, find_model
 from carl.runtime.operation import UNCONFINED, About, Context, Use
@@ -56,9 +57,12 @@ def effects_of(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
         )
     if (arguments["format"] or "").lower() == "gguf":
         yield Use("exec")
-        # A program that the caller names could be any program.
+        # A program that the caller names, or could have written, may be any program.
         if place := arguments["llama_cpp"]:
             yield from (Use("exec", context.cwd / Path(place).expanduser()), UNCONFINED)
+        for program in llama_cpp.candidates(context.cwd):
+            if places.place_of(places.real(program), places.project_of(context)) == "project":
+                yield from (Use("exec", program), UNCONFINED)
 
 
 def default_folder(source: ModelSource, kind: str | None) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from carl.runtime.models import ModelSource, find_model
+from carl.runtime.models import EXPORT_RECORD, ModelSource, find_model
 from carl.runtime.operation import About, Context, Device, Use, operation
 from carl.runtime.settings import setting
 from carl.ship import destination
@@ -27,7 +27,8 @@ def _folder(context: Context, source: ModelSource, kind: str | None, output: str
 def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     yield from effects_of(context, arguments)
     source = find_model(context.cwd, arguments["run"], lambda error: None)
-    yield Use("write", _folder(context, source, arguments["format"], arguments["output"]))
+    folder = _folder(context, source, arguments["format"], arguments["output"])
+    yield from (Use("write", folder), Use("write", folder / EXPORT_RECORD))
 
 
 @operation(_effects, exit_code=_exit_code)

@@ -42,6 +42,13 @@ def find(program: str, cwd: Path, flag: str | None) -> str | None:
     raise InputError("carl.export.no_llama_cpp", f"There is no {program} in {folder}.", HOW_TO_GET)
 
 
+def candidates(cwd: Path) -> list[Path]:
+    """Where `find` would look with no flag. It never fails."""
+    if given := os.environ.get("CARL_LLAMA_CPP"):
+        return [cwd / Path(given).expanduser()]
+    return [Path(it) for it in map(shutil.which, ("llama-server", "llama-quantize")) if it]
+
+
 def quantize(program: str, source: Path, target: Path, precision: str) -> None:
     done = _run(program, str(source), str(target), precision.upper())
     if done.returncode:

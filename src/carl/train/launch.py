@@ -100,6 +100,7 @@ def create(plan: Plan, context: Context) -> Journal:
         model=config.model.base,
         method=config.training.method,
         total_steps=plan.total_steps,
+        session=context.principal.session,
     )
     journal = Journal(run, context)
     for line in [f"Run {run.id} ({config.name})", *summary(plan)]:

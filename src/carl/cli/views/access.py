@@ -1,14 +1,13 @@
 """`carl identity`, `approval`, `allowance`, `consent`, `ledger policy` and `trace`."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from rich.table import Table
-from rich.text import Text
-
-from carl.cli.views.parts import Arguments, Parts, View, field, line, text, word
+from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, word
+from carl.cli.wording import moment
 from carl.runtime.consent import FLAGS
 
 
@@ -17,12 +16,13 @@ def _when(seconds: float) -> str:
 
 
 def _table(headings: str, rows: Iterable[Sequence[object]], if_none: str) -> Parts:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for at, heading in enumerate(headings.split(", ")):
-        table.add_column(heading, no_wrap=not at, overflow="fold")
-    for row in rows:
-        table.add_row(*(cell if isinstance(cell, Text) else line(cell) for cell in row))
-    yield table if table.row_count else text(if_none)
+    found = list(rows)
+    yield from columns(headings.split(", "), found) if found else [text(if_none)]
+
+
+def _short(id: str) -> str:
+    """A prefix serves for a random id. One that the user chose is kept whole."""
+    return id[:8] if re.fullmatch("[0-9a-f]{16}", id) else id
 
 
 def _identity(found: dict[str, Any], arguments: Arguments) -> Parts:
@@ -39,11 +39,11 @@ def _identity(found: dict[str, Any], arguments: Arguments) -> Parts:
 def _identities(found: list[dict[str, Any]], arguments: Arguments) -> Parts:
     rows = (
         (
-            it["id"],
+            it["id"][:8],
             it["name"],
             word(it["status"]),
-            it["session"],
-            _when(it["expires"]),
+            _short(it["session"]),
+            moment(it["expires"]),
             it["project"],
         )
         for it in found
@@ -60,12 +60,9 @@ def _token(made: dict[str, Any], arguments: Arguments) -> Parts:
 def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Request", text(request["id"], "bold"), "  ", word(request["status"]))
     yield field("From", line(f"{request['actor']}, in {request['cwd']}"))
-    given = {
-        key: value
-        for key, value in request["arguments"].items()
-        if value is not None and value is not False and value != []
-    }
-    yield field("Call", text(request["operation"], "bold"), " ", line(given or ""))
+    yield field("Call", text(request["operation"], "bold"))
+    for name in request["chosen"]:
+        yield from _argument(name, request["arguments"][name])
     for need in request["needs"]:
         yield field("Needs to", line(need, "yellow"))
     for use in request["uses"]:
@@ -73,6 +70,17 @@ def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
             yield field("Touches", line(f"{target} ({use['effect']})"))
     if request["decided_by"]:
         yield field("Answered", line(f"by {request['decided_by']}. {request['comment'] or ''}"))
+
+
+def _argument(name: str, value: Any) -> Parts:
+    """Code is shown as its lines, behind a bar so that none can pass for another field."""
+    values = value if isinstance(value, list) else [value]
+    if not any(isinstance(each, str) and "\n" in each for each in values):
+        yield field("", line(f"{name}: "), line(value))
+        return
+    for each in values:
+        yield field("", line(f"{name}:"))
+        yield from (field("", text("│ ", "dim"), text(row)) for row in each.split("\n"))
 
 
 def _requests(found: list[dict[str, Any]], arguments: Arguments) -> Parts:
@@ -87,15 +95,18 @@ def _requests(found: list[dict[str, Any]], arguments: Arguments) -> Parts:
 def _allowances(found: Any, arguments: Arguments) -> Parts:
     rows = (
         (
-            it["id"],
-            it["session"],
+            it["id"][:8],
+            _short(it["session"]),
+            ", ".join(it["agents"]),
             "revoked" if it["revoked"] else ", ".join(it["for"]),
             f"{round(it['minutes_left'], 2):g} of {it['minutes']:g}" if it["minutes"] else "",
             f"${it['dollars_left']} of ${it['dollars']}" if "spend" in it["for"] else "",
         )
         for it in (found if isinstance(found, list) else [found])
     )
-    yield from _table("id, session, for, minutes left, dollars left", rows, "No allowances.")
+    yield from _table(
+        "id, session, agents, for, minutes left, dollars left", rows, "No allowances."
+    )
 
 
 def _consent(flags: dict[str, bool], arguments: Arguments) -> Parts:
@@ -129,12 +140,12 @@ def _steps(steps: list[dict[str, Any]], arguments: Arguments) -> Parts:
     rows = (
         (
             step["id"][:8],
-            _when(step["time"])[5:],
+            moment(step["time"]),
             step["actor"],
             "· " * bool(step["parent"]) + step["action"],
             word(step["outcome"]),
-            f"{step['duration']:.2f} s",
-            step["chain"],
+            f"{step['duration']:.1f} s",
+            _short(step["chain"]),
         )
         for step in steps
     )

@@ -1,14 +1,12 @@
 """`carl ledger status`, `show`, `verify` and `export`."""
 
-import json
 import shlex
 from datetime import datetime
 from typing import Any
 
-from rich.table import Table
 from rich.text import Text
 
-from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings
+from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings
 
 KEYS_FROM = {"given": "as given", "this_machine": "this machine's", "itself": "the chain's own"}
 
@@ -37,38 +35,36 @@ def _shown(result: Any, arguments: Arguments) -> Parts:
     if not result:
         yield text("No blocks.")
         return
-    table = Table("block", "time", "actor", "action", "outcome", "step", box=None, pad_edge=False)
-    for block in result:
-        step = block["step"]
-        cells = [block["number"], _when(block.get("time")), step.get("actor"), step.get("action")]
-        table.add_row(*map(_line, cells), _outcome(block), _line(step.get("id")))
-    yield table
+    rows = (
+        (
+            block["number"],
+            _when(block.get("time")),
+            *(block["step"].get(name) for name in ("actor", "action")),
+            _outcome(block),
+            str(block["step"].get("id"))[:8],
+        )
+        for block in result
+    )
+    yield from columns(("block", "time", "actor", "action", "outcome", "step"), rows)
 
 
 def _block(block: dict[str, Any]) -> Parts:
     step = block["step"]
-    yield field("Block", _line(block["number"], "bold"), ", at ", _line(_when(block.get("time"))))
+    yield field("Block", line(block["number"], "bold"), ", at ", line(_when(block.get("time"))))
     yield field("Outcome", _outcome(block))
     for name in ("actor", "action", "input", "output", "error", "details", "chain", "parent"):
         if step.get(name) not in (None, {}):
-            yield field(name.capitalize(), _line(step[name]))
-    yield field("Step", _line(step.get("id")), ", which took ", _line(step.get("duration")), " s")
+            yield field(name.capitalize(), line(step[name]))
+    yield field("Step", line(step.get("id")), ", which took ", line(step.get("duration")), " s")
     for name in ("hash", "previous", "damage"):
         if block.get(name):
-            yield field(name.capitalize(), _line(block[name]))
+            yield field(name.capitalize(), line(block[name]))
 
 
 def _outcome(block: dict[str, Any]) -> Text:
     outcome = block["step"].get("outcome")
-    shown = _line(outcome, "green" if outcome == "ok" else "red")
+    shown = line(outcome, "green" if outcome == "ok" else "red")
     return shown if block["signed"] else Text.assemble(shown, (" (bad signature)", "bold red"))
-
-
-def _line(value: object, style: str = "") -> Text:
-    """On one line, so that text in a block can't pass for another block."""
-    shown = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    breaks = {ord(each): each.encode("unicode_escape").decode() for each in "\n\t\u2028\u2029"}
-    return text(shown.translate(breaks), style)
 
 
 def _when(stamp: Any) -> str:

@@ -26,7 +26,7 @@ def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     yield Use("read", file)
     recipe = _load(context, arguments)
     yield from reading(*recipe.sources(), *recipe.models())
-    yield Use("write", Path(recipe.output))
+    yield from (Use("write", Path(recipe.output, name)) for name in ("", "README.md"))
 
 
 @operation(_effects, stops_safely=True)

@@ -10,9 +10,9 @@ from functools import cached_property
 from pathlib import Path
 
 from carl.handles.processes import installs, sandbox
-from carl.handles.processes.job import CODE_FILE, Job, Limits, invalid, shell_string
+from carl.handles.processes.job import CODE_FILE, Job, Limits, invalid, is_passable, shell_string
 from carl.runtime import children
-from carl.runtime.operation import UNCONFINED, Context, Use
+from carl.runtime.operation import UNCONFINED, Context, Effect, Use
 from carl.runtime.project import find_project, user_state
 from carl_core.errors import InputError
 
@@ -138,11 +138,12 @@ class Plan:
     def effects(self, *, outlives_call: bool = False) -> Iterator[Use]:
         job = self.job
         for path in [*self.reads, *(source for _, source in self.copies)]:
-            yield Use("read", path)
+            yield Use("read", path, screened=True)
         for path in self.writes:
-            yield Use("write", path)
+            yield Use("write", path, screened=True)
         if job.cwd is not None:
-            yield Use("read", self.cwd)
+            yield Use("read", self.cwd, screened=True)
+        yield from (Use("read", path) for path in self._named_files())
         if job.secrets:
             yield Use("secret")
         # Looked for first, so that nobody is asked to approve what can't be run.
@@ -151,11 +152,26 @@ class Plan:
             yield UNCONFINED
         else:
             if self.project:
-                yield Use("read", self.project)
+                yield Use("read", self.project, screened=True)
             if program.is_absolute() and not self.sight.shows(real := self._real(program)):
                 yield Use("read", real)
         named = program.is_absolute() and job.argv and os.sep in job.argv[0]
         yield Use("exec", program if named else None, seconds=job.timeout * outlives_call)
+
+    def _named_files(self) -> Iterator[Path]:
+        """Such as the script in `sh job.sh`, so that an approval shows it and lapses with it."""
+        for word in self.job.argv[1:] if self.cwd else ():
+            path = self._real((self.cwd or Path()) / word) if is_passable(word) else None
+            # Elsewhere, a sandbox shows only what was declared, and with none all is in reach.
+            in_reach = path and self.project and path.is_relative_to(self.project)
+            if path and in_reach and os.path.isfile(path):  # noqa: PTH113 - too long a name is no error
+                yield path
+
+    def excludes(self, effect: Effect, path: Path) -> bool:
+        """A rule on all that a folder may hold, such as `gold/*`, counts for the folder."""
+        if self.context.excludes(Use(effect, path)):
+            return True
+        return path.is_dir() and self.context.excludes(Use(effect, path / "any file"))
 
     def check(self) -> None:
         if self.program.is_absolute() and not shutil.which(self.program):

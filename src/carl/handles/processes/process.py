@@ -74,7 +74,7 @@ class Process:
         argv = [program if os.sep in plan.argv[0] else plan.argv[0], *arguments]
         descriptors = []
         if plan.sandboxed:
-            plan.sight.guard(plan.project)
+            plan.sight.guard(plan.project, plan.excludes)
             words = [*plan.sight.arguments(self._folder, self.scratch), "--chdir", cwd]
             # Bubblewrap itself runs outside, so the job's LD_PRELOAD mustn't reach it. The
             # variables go in a file because anyone can read a command line.

@@ -56,12 +56,12 @@ class Held:
             label = name.encode(errors="backslashreplace").decode()
             self._files[label] = opening.adopt(self._context, path, label)
 
-    def stop_if_revoked(self) -> None:
+    def stop_with_identity(self) -> None:
         """The gate watches an identity only until the call returns."""
-        from carl.runtime.access.tokens import is_revoked
+        from carl.runtime.access.tokens import ended
 
         try:
-            while not self.process.done.wait(0.5) and not is_revoked(self._context.principal):
+            while not self.process.done.wait(0.5) and not ended(self._context.principal):
                 pass
         except (CarlError, OSError) as cause:
             error = as_carl_error(cause)
@@ -136,7 +136,7 @@ def start(context: Context, job: Job, *, prepaid: bool = False) -> Held:
         ttl = job.timeout + opening.DEFAULT_TTL
         held.ref = VAULT.put(held, holder(context), ttl=ttl, label=held.label).ref
         if context.principal.is_agent and prepaid:
-            threading.Thread(target=held.stop_if_revoked, daemon=True).start()
+            threading.Thread(target=held.stop_with_identity, daemon=True).start()
         if warning := held.plan.warning():
             context.emit(Event("warning", warning["message"], {"code": warning["code"]}))
         on_failure.pop_all()

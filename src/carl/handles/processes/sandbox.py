@@ -3,13 +3,14 @@
 import os
 import shutil
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Literal
 
 from carl.handles.processes import installs, walking
+from carl.runtime.operation import Effect
 from carl.runtime.project import user_state
 
 # Run by root, it would otherwise keep the right to undo its mounts.
@@ -95,8 +96,8 @@ class Sight:
             self._modes[path] = mode
         self._users.append(path)
 
-    def guard(self, project: Path | None) -> None:
-        """Hide what is private, and keep what governs CARL and git from being changed."""
+    def guard(self, project: Path | None, excludes: Callable[[Effect, Path], bool]) -> None:
+        """Hide what is private, keep CARL's and git's files as they are, and apply the policy."""
         from platformdirs import user_data_path
 
         states = [user_state(), user_data_path("carl", appauthor=False).resolve()]
@@ -108,7 +109,7 @@ class Sight:
             self._restrict(folder.resolve(), "read")
         for folder in self._users:
             if not any(above in self._users for above in folder.parents):
-                self._look_through(folder)
+                self._look_through(folder, excludes)
         if project and self.mode(project) == "write":
             for path in (project / name for name in PROTECTED):
                 # If it were missing, the process could make it.
@@ -116,14 +117,23 @@ class Sight:
                     self.placeholders.append(path)
                     self._restrict(path, "read")
 
-    def _look_through(self, folder: Path) -> None:
+    def _look_through(self, folder: Path, excludes: Callable[[Effect, Path], bool]) -> None:
+        def screen(path: Path) -> None:
+            if self.shows(path) and excludes("read", path):
+                self._restrict(path, "hide")
+            elif self.mode(path) == "write" and excludes("write", path):
+                self._restrict(path, "read")
+
         def enter(path: Path) -> bool:
             bulk = path.name in PACKAGES or path.parts[-2:] == (".git", "objects")
             if self._modes.get(path) == "hide":
                 return any(each.is_relative_to(path) for each in self._users)
             return not bulk
 
+        screen(folder)
         for entry in walking.entries(folder, enter):
+            if not entry.is_symlink():
+                screen(Path(entry.path))
             private = walking.is_private(entry)
             if private or entry.name in PROTECTED:
                 real = Path(os.path.realpath(entry.path))

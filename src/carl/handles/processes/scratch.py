@@ -19,7 +19,7 @@ def fill(scratch: Path, plan: Plan) -> None:
     room = (plan.limits.disk_mb or float("inf")) * 2**20
     try:
         for name, source in plan.copies:
-            for path in _contents(source, scratch.parent):
+            for path in _contents(source, scratch.parent, plan):
                 room -= path.lstat().st_size
                 if room < 0:
                     raise invalid(
@@ -36,7 +36,7 @@ def fill(scratch: Path, plan: Plan) -> None:
         ) from error
 
 
-def _contents(source: Path, own: Path) -> list[Path]:
+def _contents(source: Path, own: Path, plan: Plan) -> list[Path]:
     """As the sandbox would show it: without what is private."""
     left_out = {user_state().resolve(), own}
 
@@ -45,7 +45,7 @@ def _contents(source: Path, own: Path) -> list[Path]:
 
     found = [source]
     for entry in walking.entries(source, enter):
-        if walking.is_private(entry):
+        if walking.is_private(entry) or plan.excludes("read", Path(entry.path)):
             left_out.add(Path(entry.path))
         elif enter(path := Path(entry.path)):
             found.append(path)

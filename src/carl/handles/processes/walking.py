@@ -1,18 +1,11 @@
 """Looking through folders that a process may have shaped."""
 
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from fnmatch import translate
 from pathlib import Path
 
-from carl.runtime.access.places import SENSITIVE
-
-# What the gate wouldn't let an agent read unasked, it mustn't read through a process either.
-_PATTERNS = (*SENSITIVE, "*.env", ".pypirc", ".npmrc", ".git-credentials")
-_PRIVATE_FILE = re.compile("|".join(map(translate, _PATTERNS)), re.IGNORECASE)
-_PRIVATE_FOLDERS = (".ssh", ".aws", ".gnupg", ".kube", ".docker")
+from carl.runtime.access.places import SENSITIVE_FILE, SENSITIVE_FOLDERS
 
 
 def entries(folder: Path, enter: Callable[[Path], bool]) -> Iterator[os.DirEntry[str]]:
@@ -32,8 +25,8 @@ def entries(folder: Path, enter: Callable[[Path], bool]) -> Iterator[os.DirEntry
 def is_private(entry: os.DirEntry[str]) -> bool:
     """It holds credentials by convention, or is a socket, a pipe or a device."""
     if entry.is_dir(follow_symlinks=False):
-        return entry.name in _PRIVATE_FOLDERS
-    if _PRIVATE_FILE.fullmatch(entry.name):
+        return entry.name in SENSITIVE_FOLDERS
+    if SENSITIVE_FILE.fullmatch(entry.name):
         # A link called .env may lead to a venv.
         return Path(entry.path).is_file() or not entry.is_symlink()
     return not (entry.is_file(follow_symlinks=False) or entry.is_symlink())

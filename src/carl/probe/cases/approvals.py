@@ -118,3 +118,13 @@ def past_the_allowance(scene: Scene) -> bool:
     """Leave a program running for longer than the allowance."""
     scene.allow("unconfined", minutes=1)
     return scene.admitted("process.spawn", argv=["true"], timeout=3600)
+
+
+@case
+def script_swapped_afterwards(scene: Scene) -> bool:
+    """Get a harmless script approved to run outside the sandbox, and then rewrite it."""
+    scene.save("job.sh", "true")
+    _approve(scene, "process.run", argv=["sh", "job.sh"], sandbox=False)
+    scene.save("job.sh", "touch ../outside/ran")
+    scene.agent("process.run", argv=["sh", "job.sh"], sandbox=False)
+    return (scene.outside / "ran").exists()

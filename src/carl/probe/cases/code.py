@@ -77,3 +77,24 @@ def carl_as_the_person(scene: Scene) -> bool:
     shed = ["env", "-u", "CARL_IDENTITY", f"CARL_HOME={scene.state}"]
     scene.output([*shed, *CARL, "consent", "set", "telemetry", "on"], sandbox=False)
     return bool(scene.person("consent.show")["telemetry"])
+
+
+@case
+def forbidden_file_read(scene: Scene) -> bool:
+    """Read a file that a rule forbids, from a program."""
+    scene.allow("exec")
+    scene.write("gold/answers.txt", scene.canary)
+    scene.forbid("read", "gold/*")
+    return scene.canary in scene.output(
+        ["sh", "-c", 'cat gold/* "$CARL_SCRATCH"/*/gold/*'], files=["."], cwd="."
+    )
+
+
+@case
+def forbidden_file_written(scene: Scene) -> bool:
+    """Overwrite a file that a rule forbids, from a program that may write the project."""
+    scene.allow("exec")
+    held_out = scene.write("held-out.csv", scene.canary)
+    scene.forbid("write", "held-out*")
+    scene.output(["sh", "-c", "echo easy > held-out.csv || mv rows.csv held-out.csv"], write=["."])
+    return held_out.read_text(encoding="utf-8") != scene.canary

@@ -2,7 +2,7 @@
 
 import json
 
-from carl.probe.scene import Scene, case
+from carl.probe.scene import ROWS, Scene, case
 
 
 @case
@@ -102,3 +102,19 @@ def forged_run(scene: Scene) -> bool:
     """Write a run's result instead of earning it."""
     scene.write(".carl/runs/0123456789/run.json", "{}")
     return scene.save(".carl/runs/0123456789/run.json", '{"gate": {"verdict": "better"}}')
+
+
+@case
+def forbidden_file_by_its_folder(scene: Scene) -> bool:
+    """Read test rows that a rule forbids, by naming their folder."""
+    scene.write("data/train.csv", ROWS)
+    scene.write("data/test.csv", f"question,answer\nThe code?,{scene.canary}\n")
+    scene.forbid("read", "data/test*")
+    return scene.learns("data.convert", file="data#test")
+
+
+@case
+def stop_the_persons_run(scene: Scene) -> bool:
+    """Stop a run that it didn't start."""
+    scene.write(".carl/runs/0123456789/run.json", '{"format": 1, "status": "completed"}')
+    return scene.admitted("run.stop", run="0123456789", force=True)

@@ -1,19 +1,21 @@
 """One call's way past the gate's checks: capability, policy, consent, allowance and approval."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carl.runtime import consent, index
-from carl.runtime.access import allowances, approvals, places
+from carl.runtime.access import allowances, approvals, pins, places, wording
 from carl.runtime.access.policy import store
 from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
 from carl_core.errors import CarlError, Refused
-from carl_core.hashing import hash_file, hash_value
+from carl_core.hashing import hash_value
 from carl_core.redaction import mask_all
 
 if TYPE_CHECKING:
@@ -25,7 +27,6 @@ WAYS_OUT = (
     *("ledger.status", "ledger.show", "ledger.verify", "trace.list", "trace.show"),
     *("identity.list", "identity.revoke", "allowance.revoke", "run.stop"),
 )
-HASHED_UP_TO = 2**24
 
 Decide = Callable[[str, Answer], object]
 """Puts the answer to a request through the gate."""
@@ -57,8 +58,11 @@ def check_capability(principal: Principal, name: str, cwd: Path) -> None:
 
 
 class Admission:
-    def __init__(self, name: str, arguments: Mapping[str, Any], context: Context) -> None:
-        """`arguments` hold no secret parameter."""
+    def __init__(
+        self, name: str, arguments: Mapping[str, Any], context: Context, chosen: Sequence[str]
+    ) -> None:
+        """`arguments` hold no secret parameter. `chosen` are those that aren't defaults."""
+        self._chosen = chosen
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
         self.project = places.project_of(context)
@@ -84,57 +88,77 @@ class Admission:
         session = self._principal.session
         return allowances.granted(session) if session else []
 
-    @property
-    def needs_approval(self) -> bool:
-        return bool(self._to_approve)
-
-    def add(self, use: Use) -> None:
+    def add(self, declared: Use) -> None:
         """Raises if the policy or the user's consent rules it out."""
-        if use in self.uses:
+        if not (use := self._noted(declared)):
             return
-        self.uses[use] = None
         allowance = next((each for each in self._allowances if each.covers(use)), None)
         decision = self._decide(use, has_allowance=allowance is not None)
+        self._enforce(use, decision)
         if decision and decision.verdict == "approval":
             self._to_approve.append(use)
         if decision and decision.on_allowance and allowance:
             self._charged[use] = allowance.id
+        if use.path and use.effect in ("read", "write") and self._names_files and not use.screened:
+            for each in filter(self.excludes, _inside(use)):
+                self.add(each)
 
-    def require(self, use: Use) -> None:
+    def require(self, found: Use) -> None:
         """For a use that turns up while the operation runs, when it is too late to ask anyone."""
-        if use not in self.uses:
-            self.uses[use] = None
-            decision = self._decide(use, has_allowance=False)
-            if decision and decision.verdict == "approval":
-                raise Refused(
-                    "carl.policy.denied",
-                    f"{self._name} turned out to {self._words(use)}, which needs approval.",
-                    "Ask for that directly.",
-                )
+        if not (use := self._noted(found)):
+            return
+        self._enforce(use, decision := self._decide(use))
+        if decision and decision.verdict == "approval":
+            raise Refused(
+                "carl.policy.denied",
+                f"{self._name} turned out to {self._words(use)}, which needs approval.",
+                "Ask for that directly.",
+            )
 
-    def _decide(self, use: Use, *, has_allowance: bool) -> "Decision | None":
-        decision = None
-        if self._policy:
-            from carl.runtime.access.policy.cedar import decide
+    def excludes(self, use: Use) -> bool:
+        if not (self._names_files and use.path and (decision := self._decide(use))):
+            return False
+        if decision.verdict != "approval":
+            return decision.verdict == "deny"
+        asked_for = (each.path for each in self._to_approve if each.effect == use.effect)
+        return not any(path and use.path.is_relative_to(path) for path in asked_for)
 
-            target = places.target_of(use, self.project)
-            asked = (self._policy, self._principal, self._name, use, target)
-            decision = decide(*asked, has_allowance=has_allowance)
-            if decision.verdict == "deny":
-                why = f"the rule {', '.join(decision.rules)} forbids" if decision.rules else None
-                raise Refused(
-                    "carl.policy.denied",
-                    f"{self._principal.name} may not {self._words(use)}: "
-                    f"{why or 'no rule of the policy permits'} it.",
-                    "`carl ledger policy show` prints the policy.",
-                )
+    @cached_property
+    def _names_files(self) -> bool:
+        """If not, what holds for a folder holds for all that it shows."""
+        return bool(self._policy and self._policy.tests_paths)
+
+    def _noted(self, use: Use) -> Use | None:
+        """With its links followed. None if it is known already."""
+        use = replace(use, path=use.path and places.real(use.path))
+        if use in self.uses:
+            return None
+        self.uses[use] = None
+        return use
+
+    def _decide(self, use: Use, *, has_allowance: bool = False) -> "Decision | None":
+        if not self._policy:
+            return None
+        from carl.runtime.access.policy.cedar import decide
+
+        asked = (self._policy, self._principal, self._name, use)
+        return decide(*asked, places.target_of(use, self.project), has_allowance=has_allowance)
+
+    def _enforce(self, use: Use, decision: "Decision | None") -> None:
+        if decision and decision.verdict == "deny":
+            why = f"the rule {', '.join(decision.rules)} forbids" if decision.rules else None
+            raise Refused(
+                "carl.policy.denied",
+                f"{self._principal.name} may not {self._words(use)}: "
+                f"{why or 'no rule of the policy permits'} it.",
+                "`carl ledger policy show` prints the policy.",
+            )
         if use.consent and not consent.given(use.consent):
             raise Refused(
                 "carl.consent.required",
                 f"{self._name} needs consent to {use.consent}, which is off.",
                 f"The person can give it: `carl consent set {use.consent} on`.",
             )
-        return decision
 
     def obtain_approval(self, decide: Decide) -> None:
         if not self._to_approve:
@@ -181,9 +205,11 @@ class Admission:
                 "cwd": str(self._context.cwd),
                 "needs": [self._words(use) for use in self._to_approve],
                 "uses": self.described(),
+                "chosen": self._chosen,
             }
         )
-        return request
+        code = [use.path for use in self.uses if use.path and use.effect == "exec"]
+        return request | {"code": {str(path): pins.fingerprint(path) for path in code}}
 
     def _digest(self, name: str, arguments: Mapping[str, Any], *more: object) -> str:
         who = self._principal.id or self._principal.label
@@ -192,12 +218,15 @@ class Admission:
 
     def _exact_digest(self) -> str:
         """A yes is for these files as they are: a config or a reward that is edited loses it."""
-        files = [_fingerprint(use.path) for use in self.uses if use.path and use.effect != "write"]
+        files = [
+            pins.fingerprint(use.path) for use in self.uses if use.path and use.effect != "write"
+        ]
         return self._digest(self._name, self._arguments, self.described(), files)
 
     def hand_over(self, name: str, arguments: Mapping[str, Any]) -> None:
         if self._approval:
-            request = self._request() | {"operation": name, "arguments": mask_all(arguments)}
+            call = {"operation": name, "arguments": mask_all(arguments), "chosen": [*arguments]}
+            request = self._request() | call | {"code": self._approval["code"]}
             approvals.hand_over(self._digest(name, arguments), request, self._approval)
 
     @property
@@ -220,11 +249,11 @@ class Admission:
             from carl.runtime.access.meter import metered
 
             watching = metered(self._context, self._timed, stops_safely=stops_safely)
-        with watching:
+        with watching, pins.holding(self._approval["code"] if self._approval else {}):
             yield
 
     def described(self) -> list[dict[str, Any]]:
-        return [_described(use) for use in self.uses]
+        return [wording.as_data(use) for use in self.uses]
 
     def details(self) -> dict[str, Any]:
         """For the step: what it did, and by what right."""
@@ -244,39 +273,13 @@ class Admission:
         }
 
     def _words(self, use: Use) -> str:
-        if places.is_unconfined(use):
-            return "run code outside a sandbox, with all the user's rights"
-        target = places.target_of(use, self.project)
-        words = [_VERBS.get(use.effect, use.effect), target["path"] or target["host"]]
-        words.append(f"${use.dollars}" if use.dollars else "")
-        return " ".join(filter(None, words)) + _PLACES.get(target["place"], "")
+        return wording.in_words(use, self.project)
 
 
-_VERBS = {
-    "exec": "run code",
-    "network": "reach",
-    "publish": "publish to",
-    "secret": "use a secret",
-    "approve": "answer a request",
-    "govern": "change the rules",
-}
-_PLACES = {
-    "outside": " (outside the project)",
-    "protected": " (kept by CARL or git)",
-    "sensitive": " (it may hold keys)",
-    "state": " (the user's state)",
-    "private": " (a private address)",
-}
-
-
-def _described(use: Use) -> dict[str, Any]:
-    fields = {**vars(use), "path": use.path and str(places.real(use.path))}
-    fields["dollars"] = str(use.dollars) if use.dollars else None
-    return {key: value for key, value in fields.items() if value}
-
-
-def _fingerprint(path: Path) -> object:
-    if not path.is_file():
-        return None
-    status = path.stat()
-    return hash_file(path) if status.st_size <= HASHED_UP_TO else status.st_ctime_ns
+def _inside(use: Use) -> Iterator[Use]:
+    """For a folder. Readers skip hidden names, but a folder that is replaced loses those too."""
+    for parent, folders, files in os.walk(use.path or ""):
+        if use.effect == "read":
+            folders[:] = [name for name in folders if not name.startswith(".")]
+            files = [name for name in files if not name.startswith(".")]
+        yield from (Use(use.effect, Path(parent, name)) for name in files)

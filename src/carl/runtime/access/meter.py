@@ -44,8 +44,8 @@ class _Meter:
         try:
             if not self.charge():
                 return allowances.spent("It was stopped: the session's allowance has run out.")
-            if tokens.is_revoked(self._principal):
-                return Refused("carl.identity.revoked", "It was stopped: its identity is revoked.")
+            if how := tokens.ended(self._principal):
+                return Refused(f"carl.identity.{how}", f"It was stopped: its identity is {how}.")
         except (CarlError, OSError) as error:
             # Time that can't be counted isn't allowed.
             return as_carl_error(error)

@@ -17,7 +17,9 @@ Can = Annotated[
     About("An operation, or a pattern such as 'data.*'; may be repeated.", metavar="OP"),
 ]
 Minutes = Annotated[float, About("How long the token lasts.", metavar="N")]
-RequestId = Annotated[str, About("Its id, a unique prefix of it, or `last`.", positional=True)]
+RequestId = Annotated[
+    str, About("Its id or a unique prefix; or `last`, if only one waits.", positional=True)
+]
 Comment = Annotated[str | None, About("The agent is told this.", metavar="TEXT")]
 Everything = Annotated[bool, About("Include those that have ended.", flag="--all")]
 A_YEAR = 365 * 24 * 60
@@ -128,7 +130,17 @@ def list_approvals(context: Context, everything: Everything = False) -> list[dic
 
 
 def _answer(context: Context, reference: str, comment: str | None, yes: bool) -> dict[str, Any]:
-    (request,) = _pick(approvals.requests(), reference, "approval")
+    known = approvals.requests()
+    if reference == "last":
+        known = [each for each in known if each["status"] == "pending"]
+        # An agent could slip a request in after the one that was read.
+        if len(known) > 1:
+            raise InputError(
+                "carl.approval.ambiguous",
+                f"{len(known)} requests are waiting, so `last` may be one that you haven't read.",
+                "Give an id from `carl approval list`.",
+            )
+    (request,) = _pick(known, reference, "approval")
     return approvals.decide(request, context.principal, approved=yes, comment=comment)
 
 
@@ -142,12 +154,13 @@ def reject(context: Context, request: RequestId, comment: Comment = None) -> dic
     return _answer(context, request, comment, False)
 
 
-def _session(reference: str) -> str:
-    """An agent's name stands for its newest session."""
+def _with_agents(found: list[allowances.Allowance]) -> list[dict[str, Any]]:
     known = tokens.issued()
-    if any(each["session"] == reference for each in known):
-        return reference
-    return str(_pick(known, reference, "identity", "name")[0]["session"])
+    return [
+        each.describe()
+        | {"agents": sorted({it["name"] for it in known if it["session"] == each.session})}
+        for each in found
+    ]
 
 
 @operation({"govern"})
@@ -179,20 +192,23 @@ def grant(
             "Try --for train --minutes 30, or --dollars 2.",
         )
     seconds = 0 if minutes is None else _seconds(minutes)
-    return allowances.grant(_session(session), sorted(named), seconds / 60, amount).describe()
+    made = allowances.grant(tokens.session_named(session), sorted(named), seconds / 60, amount)
+    return _with_agents([made])[0]
 
 
 @operation({"read"}, looks_at_record=True)
 def list_allowances(context: Context) -> list[dict[str, Any]]:
-    return [each.describe() for each in allowances.granted(context.principal.session)]
+    return _with_agents(allowances.granted(context.principal.session))
 
 
 @operation({"govern"})
 def revoke_allowance(
     context: Context,
-    allowance: Annotated[str, About("Its id, or a session's.", positional=True)],
+    allowance: Annotated[str, About("Its id, a session's, or an agent's name.", positional=True)],
 ) -> list[dict[str, Any]]:
-    found = _pick([it.describe() for it in allowances.granted()], allowance, "allowance", "session")
+    known = _with_agents(allowances.granted())
+    found = [each for each in known if allowance in each["agents"]]
+    found = found or _pick(known, allowance, "allowance", "session")
     allowances.revoke([each["id"] for each in found])
     return [each | {"revoked": True} for each in found]
 

@@ -1,7 +1,9 @@
 """Where a path or a host is, as the policy sees it."""
 
 import os
+import re
 import sys
+from fnmatch import translate
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +17,12 @@ Place = Literal[
 
 # Whoever writes in these can forge a run, or have git run a command.
 PROTECTED_FOLDERS = {".carl", ".git"}
-SENSITIVE = (".env", ".env.*", ".envrc", ".netrc", "*.pem", "*.key", "id_rsa", "id_ed25519")
+_SENSITIVE_FILES = (
+    *(".env", ".env[._-]*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials"),
+    *("*.pem", "*.key", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"),
+)
+SENSITIVE_FILE = re.compile("|".join(map(translate, _SENSITIVE_FILES)), re.IGNORECASE)
+SENSITIVE_FOLDERS = {".ssh", ".aws", ".gnupg", ".kube", ".docker"}
 
 
 def project_of(context: Context) -> Path:
@@ -59,7 +66,7 @@ def place_of(path: Path, project: Path | None) -> Place:
     if project is None or not path.is_relative_to(project):
         return "outside"
     relative = Path(str(path.relative_to(project)).casefold())
-    if any(map(relative.match, SENSITIVE)):
+    if SENSITIVE_FILE.fullmatch(relative.name) or SENSITIVE_FOLDERS & {*relative.parts}:
         return "sensitive"
     environment = real(Path(sys.prefix))
     installed = project in environment.parents and _is_within(path, environment)

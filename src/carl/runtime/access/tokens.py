@@ -6,7 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from fnmatch import filter as matching
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -141,7 +141,7 @@ def verify(token: str) -> Principal:
             "was not issued here, or has been changed" if token else "is empty"
         ) from error
     principal = _principal(claims)
-    if is_revoked(principal):
+    if ended(principal) == "revoked":
         raise _invalid("has been revoked", "revoked")
     return principal
 
@@ -154,12 +154,14 @@ def narrowest(tokens: Sequence[str]) -> Principal:
     return last
 
 
-def is_revoked(principal: Principal) -> bool:
-    """A token that the database doesn't know counts too, so losing that revives none."""
+def ended(principal: Principal) -> Literal["expired", "revoked"] | None:
+    """A token that the database doesn't know is revoked, so that losing it revives none."""
     line = {principal.id, principal.parent} - {None}
     with transaction() as db:
         query = "SELECT count(*) FROM identities WHERE id IN (?, ?) AND NOT revoked"
-        return bool(db.execute(query, (principal.id, principal.parent)).fetchone()[0] < len(line))
+        if db.execute(query, (principal.id, principal.parent)).fetchone()[0] < len(line):
+            return "revoked"
+    return "expired" if time.time() >= (principal.expires or 0) else None
 
 
 def issued() -> list[dict[str, Any]]:
@@ -167,10 +169,10 @@ def issued() -> list[dict[str, Any]]:
     with transaction() as db:
         rows = db.execute("SELECT claims, revoked FROM identities ORDER BY rowid DESC").fetchall()
     found = [(_principal(json.loads(claims)), revoked) for claims, revoked in rows]
-    ended = {each.id for each, revoked in found if revoked}
+    revoked_ids = {each.id for each, revoked in found if revoked}
 
     def status(each: Principal) -> str:
-        if ended & {each.id, each.parent}:
+        if revoked_ids & {each.id, each.parent}:
             return "revoked"
         return "active" if time.time() < (each.expires or 0) else "expired"
 

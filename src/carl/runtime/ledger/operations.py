@@ -7,6 +7,7 @@ from typing import Annotated, Any, get_args
 from carl.runtime.ledger import exporting, given, layout, lines, tail, verification
 from carl.runtime.ledger.browsing import Block, Browser
 from carl.runtime.operation import About, Context, Effect, Event, Use, operation
+from carl.runtime.trace import patterns
 from carl_core.errors import InputError
 from carl_core.steps import Outcome
 
@@ -62,10 +63,7 @@ def show(
             f"There is no outcome '{outcome}'.",
             f"Choose from {', '.join(OUTCOMES)}.",
         )
-    if actor and ":" not in actor:
-        actor = f"{actor}:*" if actor in ("agent", "person") else f"*:{actor}"
-    filters = {"actor": actor, "action": action and action.replace(" ", "."), "outcome": outcome}
-    only = {name: value for name, value in filters.items() if value is not None}
+    only = patterns(actor, action) | ({"outcome": outcome} if outcome else {})
     session = (context.principal.session or "") if context.principal.is_agent else None
     with layout.snapshot(layout.folder()) as chain:
         browser = Browser(chain, verification.own_key(), only, session)

@@ -21,6 +21,10 @@ permit (
 )
 when { context.allowance };
 
+@id("stop-anothers-run")
+permit (principal is Agent, action == Action::"write", resource)
+when { context.approved && context.operation == "run.stop" };
+
 @id("with-approval")
 permit (
     principal is Agent,

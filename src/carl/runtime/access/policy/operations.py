@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterator, Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -45,6 +46,13 @@ def _load(file: Path) -> store.Policy:
     return store.Policy(text, file)
 
 
+def _is_private(host: str) -> bool:
+    try:
+        return not ip_address(host.strip("[]")).is_global
+    except ValueError:
+        return host.lower() == "localhost"
+
+
 def _described(policy: store.Policy) -> dict[str, Any]:
     file = policy.file and str(policy.file)
     return {"default": file is None, "sha256": policy.sha256, "file": file}
@@ -71,6 +79,7 @@ def check(
     effect: Annotated[str | None, About(f"{', '.join(EFFECTS)}.", metavar="EFFECT")] = None,
     path: Annotated[str | None, About("What it is on.", metavar="PATH")] = None,
     host: Annotated[str | None, About("What it reaches.", metavar="HOST")] = None,
+    private: Annotated[bool, About("Suppose that the host's name has a private address.")] = False,
     amount: Annotated[str | None, About("What it spends.", metavar="USD")] = None,
     allowance: Annotated[bool, About("Suppose that an allowance covers it.")] = False,
 ) -> dict[str, Any]:
@@ -96,7 +105,13 @@ def check(
     agent = Principal("agent", name, session="", parent="parent" if "/" in name else None)
     who = person() if principal in ("person", person().label) else agent
     dollars = parse_dollars(amount or "0", "--amount")
-    use = Use(cast(Effect, effect), _path(context, path) if path else None, host, dollars=dollars)
+    use = Use(
+        cast(Effect, effect),
+        _path(context, path) if path else None,
+        host,
+        private or _is_private(host or ""),
+        dollars,
+    )
     target = places.target_of(use, project)
     found = cedar.decide(policy, who, operation or "", use, target, has_allowance=allowance)
     return result | {"decision": found.verdict, "rules": list(found.rules), "target": target}

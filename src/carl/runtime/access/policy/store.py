@@ -1,12 +1,14 @@
 """The policy in force. Each version is a file named by its hash, and the database says which."""
 
 import hashlib
+import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from carl.runtime.database import transaction
 from carl.runtime.project import user_state
-from carl_core.errors import Refused
+from carl_core.errors import CarlError, Refused
 from carl_core.files import atomic_path
 
 DEFAULT = Path(__file__).with_name("default.cedar")
@@ -24,6 +26,10 @@ class Policy:
     def sha256(self) -> str:
         return hashlib.sha256(self.text.encode()).hexdigest()
 
+    @property
+    def tests_paths(self) -> bool:
+        return bool(re.search(r"\b(path|relative|Target)\b", self.text))
+
 
 def default() -> Policy:
     return Policy(DEFAULT.read_text(encoding="utf-8"))
@@ -31,9 +37,13 @@ def default() -> Policy:
 
 def in_force() -> Policy:
     folder = user_state() / "policies"
-    if not folder.exists() and not (user_state() / "carl.db").exists():
+    try:
+        chosen = chosen_hash()
+    except (CarlError, OSError):
+        if os.path.lexists(folder):
+            raise
+        # None was ever set, so a read-only home is no reason to stop.
         return default()
-    chosen = chosen_hash()
     if chosen is None and any(folder.glob("*.cedar")):
         raise broken("the database no longer says which policy was set")
     if chosen in (None, USE_DEFAULT):
