@@ -48,12 +48,38 @@ def test_a_session_at_the_terminal(carl):
     expected = hashlib.sha256(Path("a.txt").read_bytes()).hexdigest()
     assert carl("handle", "digest", "last").out.strip() == expected
     assert carl("handle", "revoke", handle).code == 0
-    assert handle not in carl("handle", "list").out
-    assert handle in carl("handle", "list", "--all").out
+    assert handle[:13] not in carl("handle", "list").out
+    assert handle[:13] in carl("handle", "list", "--all").out
     refused = carl("handle", "read", handle, "--json")
     assert (refused.code, refused.error["code"]) == (3, "carl.handle.revoked")
     assert Path("a.txt").exists()
     assert trace.steps(action="vault.use")[-1].outcome == "denied"
+
+
+def test_a_list_fits_a_narrow_terminal_and_names_the_agent(carl, agent, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    opened("rows", agent("helper").call, "train.jsonl")
+    _, row = carl("handle", "list").out.splitlines()
+    assert len(row) <= 80 and row.split()[-2:] == ["agent:helper", "train.jsonl"]
+    assert carl("handle", "read", row.split()[0]).out == "rows\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_numbers_that_are_not_finite_are_kept_as_text(carl, encoding):
+    handle = opened('[NaN, -Infinity, 1e999, 0.5, null, "é"]'.encode(encoding))
+    read = carl("handle", "read", handle, "--format", "json", "--json")
+    assert read.json["value"] == ["NaN", "-Infinity", "1e999", 0.5, None, "é"]
+    assert "aren't finite" in read.err
+
+
+def test_writing_makes_missing_folders_where_the_policy_allows(agent):
+    bot = agent()
+    handle = opened("rows", bot.call)
+    bot.call("handle.write", handle=handle, file="new/dir/x.txt")
+    assert Path("new/dir/x.txt").read_text() == "rows"
+    assert code_of(bot.call, "handle.write", handle=handle, file=".git/x") == "carl.policy.denied"
+    assert not Path(".git").exists()
+    assert code_of(call, "handle.write", handle=handle, file="data.bin/x") == "carl.io.failed"
 
 
 def test_bytes_come_from_text_base64_or_stdin(carl, monkeypatch):

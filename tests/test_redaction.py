@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from carl_core import redaction
-from carl_core.redaction import MASK, mask, redact, remember, spans
+from carl_core.redaction import MASK, excerpt, mask, mask_all, redact, remember, spans
 
 SECRET = "pâss \"w0rd'/+&\\\x7fhere"
 
@@ -16,6 +16,8 @@ SECRET = "pâss \"w0rd'/+&\\\x7fhere"
 @pytest.fixture(autouse=True)
 def nothing_remembered(monkeypatch):
     monkeypatch.setattr(redaction, "_spellings", ())
+    monkeypatch.setattr(redaction, "_keys", frozenset())
+    monkeypatch.setattr(redaction, "_numbers", frozenset())
 
 
 def test_a_secret_is_masked_in_each_spelling():
@@ -71,6 +73,81 @@ def test_cutting_never_leaves_the_start_of_a_secret():
     for lead in (0, 1990):
         shown = redact("." * lead + secret * 40)
         assert "Q" not in shown and shown.endswith("characters]")
+
+
+def test_an_excerpt_is_masked_before_it_is_cut():
+    remember(SECRET)
+    assert excerpt(f"is {SECRET}", 9) == f"is {MASK}"
+    assert excerpt("plain words", 5) == "plain"
+
+
+def test_a_key_that_a_library_shortened_is_known_by_either_end():
+    remember(key := "Zq7" + "".join(f"{n}x" for n in range(18)))
+    remember(path := "/home/someone/projects/keys/id")
+    assert mask(f"got '{key[:25]} ... {key[-24:]}'") == f"got '{MASK} ... {MASK}'"
+    assert mask(key[:21]) == mask(key[:20] + "W")
+    assert mask(path[:-3]) == path[:-3]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("errors", ["replace", "surrogateescape"])
+def test_a_secret_with_accents_is_found_in_windows_encodings(encoding, errors):
+    remember(secret := "pässwörd-€-geheim")
+    text = f"a {secret} b".encode(encoding).decode(errors=errors)
+    assert mask(text).replace("\0", "") == f"a {MASK} b"
+
+
+def test_a_secret_is_found_as_a_number_and_between_colours():
+    remember("0483920175")
+    numbers = [483920175, 483920175.0, 7, True]
+    assert mask_all(numbers) == redact(numbers) == [MASK, MASK, 7, True]
+    red, plain = "\x1b[01;31m\x1b[K", "\x1b[m\x1b[K"
+    assert mask(f"{red}n={plain}048{red}39{plain}20175{red}!") == f"{red}n={plain}{MASK}{red}!"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'f"postgresql://{user}:{password}@{host}"',
+        'f"{base}?key={api_key}&page_token={nxt}"',
+        """f'{base}?key={os.environ["KEY"]}'""",
+        "redis://${USER:-me}:${PASS}@db redis://$USER:$PASS@db curl x?token=$TOKEN&sig=$(sign)",
+        '"db://%s:%s@h?key=%(key)s" db://me:%PASS%@h db://me:<your-password>@h ?key={{ key }}',
+        '"db://"+user+":"+word+"@h" {"url":"http://localhost:80","to":"a@b.c"}',
+        'line.startswith("-----BEGIN PRIVATE KEY-----")',
+    ],
+)
+def test_source_code_without_a_secret_is_left_alone(code):
+    assert mask(code) == code
+
+
+@pytest.mark.parametrize("password", ["%40bc%21", "$3cret", "$ab!cd", "a{b}c", "<open"])
+def test_a_password_with_a_placeholders_characters_is_still_masked(password):
+    assert mask(f"db://me:{password}@host") == f"db://me:{MASK}@host"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "PGPASSWORD=# MYSQL_PWD=# db.password=# psql",
+        "tool --password # --token=# --api-key # --secret # -v",
+        "curl -u bob:# --user=bob:# -H X-Api-Key:# url",
+        "docker --env=DB_PASSWORD=# -e OPENAI_KEY=#",
+        "max_new_tokens=16 training.token_budget=1 --eos-token END --no-password db token=true",
+        "carl --secret HF_TOKEN=mine --secret=HF_TOKEN=mine -u 1000:1000 -u main.py",
+        "TOKEN=$(cat file) --token $HF_TOKEN --token --verbose",
+    ],
+)
+def test_a_record_loses_what_is_named_as_a_secret(command):
+    given, kept = command.replace("#", "hunter2"), command.replace("#", MASK)
+    assert redact(given.split()) == kept.split()
+    assert redact(["sh", "-c", given]) == ["sh", "-c", kept]
+    assert mask(given) == given
+
+
+def test_a_named_secret_may_hold_spaces_and_a_reference_is_none():
+    given = {"env": ["A_PASSWORD=two words"], "secrets": ["HF_TOKEN=hf"], "code": "token='a b' c"}
+    assert redact(given) == given | {"env": [f"A_PASSWORD={MASK}"], "code": f"token='{MASK}' c"}
 
 
 def test_no_thread_loses_anothers_secret():

@@ -51,6 +51,8 @@ def new_process(monkeypatch):
 
     def forget():
         monkeypatch.setattr(redaction, "_spellings", ())
+        monkeypatch.setattr(redaction, "_keys", frozenset())
+        monkeypatch.setattr(redaction, "_numbers", frozenset())
         monkeypatch.setattr(secret_store, "_remembered", ())
         monkeypatch.setattr(secret_key, "_loaded", {})
 
@@ -81,6 +83,42 @@ def test_a_secrets_life_at_the_terminal(carl, monkeypatch):
     with pytest.raises(CarlError, match="revoked"):
         reveal(Context(), "KEY")
     assert VALUE.encode() not in everything_stored()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_secret_may_be_piped_from_windows(carl, monkeypatch, encoding):
+    piped = io.BytesIO(f"{VALUE}é\r\n".encode(encoding))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(piped))
+    assert carl("secret", "set", "KEY").code == 0
+    assert reveal(Context(), "KEY") == f"{VALUE}é"
+
+
+def test_a_message_that_cuts_a_secret_shows_none_of_it(carl):
+    store(value=(value := f"{VALUE}!{VALUE[::-1]}!{VALUE}"))
+    Path("a.jsonl").write_text(json.dumps({"id": 1, "score": value}))
+    Path("b.json").write_text(value)
+    for words in (["eval", "compare", "a.jsonl", "a.jsonl"], ["data", "check", "b.json"]):
+        assert "'[secret]'" in carl(*words, "--json").error["message"]
+    assert VALUE.encode() not in everything_stored()
+
+
+def test_an_agent_cannot_write_the_mask_over_a_secret(agent):
+    store()
+    bot = agent()
+    read = bot.call("handle.read", handle=opened(f"key={VALUE}\n", bot.call, "a.ini"))["content"]
+    edited = bot.call("handle.open", text=f"{read}more=1\n")["handle"]
+    code = code_of(bot.call, "handle.write", handle=edited, file="a.ini", force=True)
+    assert (code, Path("a.ini").read_text()) == ("carl.handle.would_lose_secret", f"key={VALUE}\n")
+    Path("notes.txt").write_text("no secret")
+    assert bot.call("handle.write", handle=edited, file="notes.txt", force=True)["size"]
+
+
+def test_json_in_utf16_is_masked_too(agent):
+    store()
+    bot = agent()
+    handle = opened(json.dumps({"key": VALUE}).encode("utf-16"), bot.call)
+    result = bot.call("handle.read", handle=handle, format="json")
+    assert (result["value"], result["masked"]) == ({"key": "[secret]"}, 1)
 
 
 def test_a_name_is_taken_over_only_by_force():

@@ -1,6 +1,7 @@
 """The process's streams and signals."""
 
 import errno
+import json
 import os
 import re
 import signal
@@ -40,11 +41,15 @@ def write(stream: TextIO, text: str, end: str = "\n") -> bool:
 
 
 def read_stdin() -> str:
+    return _pipe().read().removesuffix("\n")
+
+
+def _pipe() -> TextIO:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError(
             "carl.usage.invalid", "`-` reads a pipe, and there is none.", "Pipe text in."
         )
-    return sys.stdin.read().removesuffix("\n")
+    return sys.stdin
 
 
 def read_secret(prompt: str) -> str:
@@ -52,7 +57,17 @@ def read_secret(prompt: str) -> str:
         from getpass import getpass
 
         return getpass(f"{prompt} ")
-    return read_stdin().removesuffix("\r")
+    pipe = _pipe()
+    given = _decoded(pipe.buffer.read()) if hasattr(pipe, "buffer") else pipe.read()
+    return given.removesuffix("\n").removesuffix("\r")
+
+
+def _decoded(data: bytes) -> str:
+    """PowerShell and Notepad may send UTF-16. What isn't text is left for the caller to refuse."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        return data.decode(errors="surrogateescape")
 
 
 def discard(descriptor: int) -> None:

@@ -20,7 +20,7 @@ _ENDED = "json_extract(record, '$.ended')"
 def holder(context: Context) -> Holder:
     who = context.principal
     if who.is_agent:
-        return Holder(who.id or who.label, context.chain)
+        return Holder(who.id or who.label, context.chain, name=who.label)
     return Holder(who.label, context.chain, may_use_any=True)
 
 

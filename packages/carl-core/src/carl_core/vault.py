@@ -27,6 +27,7 @@ class Holder:
     owner: str
     chain: Chain = field(default_factory=Chain)
     may_use_any: bool = False
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class Handle(Generic[T]):
     """Anyone may use it, though only its owner may revoke it."""
     revoked: bool = False
     ended: float | None = None
+    owner_name: str = ""
+    """For people to read, where `owner` is an id."""
 
     def state(self, now: float) -> State:
         if self.revoked:
@@ -54,7 +57,8 @@ class Handle(Generic[T]):
         """Everything but the value."""
         state = self.state(time.time() if now is None else now)
         shown = {key: getattr(self, key) for key in ("label", "owner", "created", "expires")}
-        return {"handle": self.ref, **shown, "state": state}
+        name = self.owner_name or self.owner
+        return {"handle": self.ref, **shown, "owner_name": name, "state": state}
 
 
 class Store(Protocol[T]):
@@ -140,6 +144,7 @@ class Vault(Generic[T]):
             now, ref = self._clock(), f"{self.kind}_{os.urandom(16).hex()}"
             expires = None if ttl is None else now + ttl
             handle = Handle(ref, self.kind, holder.owner, label, now, expires, value, shared)
+            handle = replace(handle, owner_name=holder.name)
             self._store.add(handle)
             if self._live and ttl is not None:
                 self._timers[ref] = timer = threading.Timer(ttl, self._expire, [ref])

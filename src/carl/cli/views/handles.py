@@ -2,14 +2,14 @@
 
 import json
 import time
+from pathlib import Path
 from typing import Any
 
 from rich.segment import Segment, Segments
-from rich.table import Table
 from rich.text import Text
 
 from carl.cli.terminal import safe, safe_json
-from carl.cli.views.parts import Arguments, Parts, View, field, text
+from carl.cli.views.parts import Arguments, Parts, View, columns, field, text
 
 Result = dict[str, Any]
 
@@ -28,7 +28,7 @@ def _described(result: Result, arguments: Arguments) -> Parts:
     yield field("Source", f"{result['source']}: {result['label']}")
     yield field("Content", f"{result['size']:,} bytes, {result['type']}")
     yield field("SHA-256", result["sha256"] or "not taken yet")
-    yield field("Owner", result["owner"])
+    yield field("Owner", result["owner_name"])
     yield field("Expires", _when(result["expires"]))
 
 
@@ -63,23 +63,28 @@ def _written(result: Result, arguments: Arguments) -> Parts:
     yield text(f"Wrote {result['size']:,} bytes to {result['file']}.")
 
 
-def _table(rows: list[Result], first: str, last: str, none: str) -> Parts:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    table.add_column(first, no_wrap=True)
-    for heading in ("state", "expires", "owner", last):
-        table.add_column(heading, overflow="fold")
-    for row in rows:
-        cells = (row[first], row["state"], _when(row["expires"]), row["owner"], row[last])
-        table.add_row(*map(text, cells))
-    yield table if rows else text(none)
+def _short(handle: str) -> str:
+    """A prefix serves wherever the whole does, and leaves room for the rest of the row."""
+    return handle[: handle.index("_") + 9]
+
+
+def _standing(row: Result) -> list[str]:
+    until = _when(row["expires"]) if row["state"] == "live" else row["state"]
+    return [_short(row["handle"]), until, row["owner_name"]]
 
 
 def _handles(result: list[Result], arguments: Arguments) -> Parts:
-    return _table(result, "handle", "label", "No handles. `carl handle open FILE` makes one.")
+    if not result:
+        return iter([text("No handles. `carl handle open FILE` makes one.")])
+    rows = ([*_standing(row), row["label"].removeprefix(f"{Path.cwd()}/")] for row in result)
+    return columns(["handle", "expires", "owner", "label"], rows)
 
 
 def _secrets(result: list[Result], arguments: Arguments) -> Parts:
-    return _table(result, "name", "handle", "No secrets. `carl secret set NAME` stores one.")
+    if not result:
+        return iter([text("No secrets. `carl secret set NAME` stores one.")])
+    rows = ([row["name"], *_standing(row)] for row in result)
+    return columns(["name", "handle", "expires", "owner"], rows)
 
 
 def _revoked(result: Result, arguments: Arguments) -> Parts:

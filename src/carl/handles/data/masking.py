@@ -1,9 +1,11 @@
 """What an agent may see of some bytes. A secret is found whole, however the bytes are cut."""
 
 import io
+from pathlib import Path
 
 from carl.handles.data.content import LONGEST_READ, Content
 from carl.handles.data.packing import inflated
+from carl.handles.data.safe_files import open_regular
 from carl_core import redaction
 from carl_core.errors import CarlError, Refused
 
@@ -33,6 +35,21 @@ def refuse_packed_secrets(content: Content) -> None:
             "carl.handle.may_hold_secret",
             "These bytes are compressed, and they hold a secret or can't be checked for one.",
             f"Read the handle that `carl handle gunzip {content.handle.ref}` gives.",
+        )
+
+
+def refuse_mask_over_secret(content: Content, path: Path) -> None:
+    """Writing back what it read, an agent would put the mask in a secret's place."""
+    mask = redaction.MASK.encode()
+    if not (masks := content.read(0, LONGEST_READ).count(mask)) or not path.is_file():
+        return
+    with open_regular(path) as file:
+        before = file.read(LONGEST_READ)
+    if masks > before.count(mask) and _spans(before):
+        raise Refused(
+            "carl.handle.would_lose_secret",
+            f"{path} holds a secret, and the new text has {redaction.MASK}, which is only a mask.",
+            "Change the other lines in place with a command, or ask the person to make the edit.",
         )
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from carl.handles.table import ANYONE, Record, Table, holder
 from carl.runtime.operation import Context
 from carl.runtime.project import user_state
-from carl_core.redaction import mask
+from carl_core.redaction import excerpt
 from carl_core.vault import Vault, check_ttl
 
 DEFAULT_TTL = 24 * 3600
@@ -61,7 +61,7 @@ def store(context: Context, chunks: Iterable[bytes], record: Record, label: str,
 
 
 def put(context: Context, record: Record, label: str, ttl: float) -> str:
-    return VAULT.put(record, holder(context), ttl=ttl, label=mask(label)[:300]).ref
+    return VAULT.put(record, holder(context), ttl=ttl, label=excerpt(label, 300)).ref
 
 
 def _clear_orphans() -> None:

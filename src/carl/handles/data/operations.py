@@ -4,7 +4,7 @@ from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from carl.handles.data import deriving, excerpts, opening, packing, ranges
+from carl.handles.data import deriving, excerpts, masking, opening, packing, ranges
 from carl.handles.data.addresses import plain_host
 from carl.handles.data.content import LONGEST_READ, PREVIEW, opened, too_much, uses
 from carl.handles.data.json_values import read_json
@@ -192,6 +192,8 @@ def write(
     path = real_path(context.cwd, file)
     context.require(Use("write", path))
     with opened(context, handle, "write") as content:
+        if force and context.principal.is_agent:
+            masking.refuse_mask_over_secret(content, path)
         # A copy of a private file stays private.
         mode = content.stat.st_mode & 0o666 if content.record["source"] == "file" else 0o666
         size = write_out(content.file, path, mode, force=force)

@@ -50,7 +50,7 @@ def write_out(source: BinaryIO, path: Path, mode: int, *, force: bool) -> int:
     """All or nothing. Returns the size."""
     scratch = f".carl-{os.urandom(8).hex()}.partial"
     try:
-        with _folder_of(path) as folder:
+        with _folder_of(path, make=True) as folder:
             there = _what_is_there(path, folder, force)
             descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
             try:
@@ -73,7 +73,7 @@ def write_out(source: BinaryIO, path: Path, mode: int, *, force: bool) -> int:
         raise CarlError(
             "carl.io.failed",
             f"Can't write {path}: {error.strerror}.",
-            "Check that its folder exists, its permissions and the free disk space.",
+            "Check the path, its permissions and the free disk space.",
         ) from error
     return size
 
@@ -104,10 +104,13 @@ def _publish(scratch: str, name: str, folder: int, force: bool) -> None:
 
 
 @contextmanager
-def _folder_of(path: Path) -> Iterator[int]:
+def _folder_of(path: Path, *, make: bool = False) -> Iterator[int]:
     folder = os.open("/", _FOLDER)
     try:
         for part in path.parent.parts[1:]:
+            if make and not os.access(part, os.F_OK, dir_fd=folder):
+                with suppress(FileExistsError):
+                    os.mkdir(part, dir_fd=folder)
             above, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
             os.close(above)
         yield folder

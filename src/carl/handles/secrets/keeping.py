@@ -18,6 +18,8 @@ MOST_FOR_AN_AGENT = 100
 
 
 def keep(context: Context, name: str, value: str, ttl: float | None, force: bool) -> dict[str, Any]:
+    # A file's byte order mark is no part of the secret.
+    value = value.lstrip("\ufeff")
     _check_value(context, value)
     # Before any refusal, whose step would hold the value if it were also given as the name.
     redaction.remember(value)

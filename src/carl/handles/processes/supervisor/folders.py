@@ -4,13 +4,13 @@ import fcntl
 import os
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def bytes_used(folder: str) -> int:
-    total, waiting = 0, [folder]
+def bytes_used(folder: str, pids: Iterable[int]) -> int:
+    total, waiting = sum(_unlinked(folder, pids).values()), [folder]
     while waiting:
         # The process is changing the folder while it is measured.
         with suppress(OSError), os.scandir(waiting.pop()) as entries:
@@ -21,6 +21,21 @@ def bytes_used(folder: str) -> int:
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(entry.path)
     return total
+
+
+def _unlinked(folder: str, pids: Iterable[int]) -> dict[int, int]:
+    """Sizes by inode of the files with no name that they hold open on that disk. Linux only."""
+    sizes = {}
+    for pid in pids:
+        # A process may end, or close a file, while it is looked at.
+        with suppress(OSError), os.scandir(f"/proc/{pid}/fd") as descriptors:
+            disk = Path(folder).stat().st_dev
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    found = descriptor.stat()
+                    if not found.st_nlink and found.st_dev == disk:
+                        sizes[found.st_ino] = found.st_blocks * 512
+    return sizes
 
 
 def remove(folder: str) -> None:

@@ -156,8 +156,9 @@ class Watch:
             and sum(map(family.own_memory, members)) > most * MB
         ):
             return f"It used more than {most} MB of memory."
-        if (most := limits["disk_mb"]) and folders.bytes_used(self.orders["folder"]) > most * MB:
-            return f"It put more than {most} MB in its scratch folder."
+        folder, pids = self.orders["folder"], [each.pid for each in members]
+        if (most := limits["disk_mb"]) and folders.bytes_used(folder, pids) > most * MB:
+            return f"It put more than {most} MB in its scratch folder and temporary files."
         return None
 
     def _listen(self, seconds: float) -> None:
