@@ -7,6 +7,7 @@ from typing import Any
 from carl.data.messages import is_conversation
 from carl.data.values import name_key, unpacked
 from carl_core.errors import InputError, nearest
+from carl_core.redaction import excerpt
 
 Given = Mapping[str, str | None]
 """Columns that the user named, by part. None says that the file has no such part."""
@@ -73,7 +74,7 @@ def _usage(message: str, hint: str) -> InputError:
 def match_columns(example: Mapping[str, Any], given: Given, file: str) -> dict[str, str]:
     """Map parts to columns, going by a value from each, or say why that can't be done."""
     names = list(example)
-    listed = ", ".join(name[:60] for name in names[:30]) + ", ..." * (len(names) > 30)
+    listed = ", ".join(excerpt(name, 60) for name in names[:30]) + ", ..." * (len(names) > 30)
     for part, name in given.items():
         if name is not None and name_key(name) not in map(name_key, names):
             close = nearest(name, names)
@@ -93,7 +94,7 @@ def match_columns(example: Mapping[str, Any], given: Given, file: str) -> dict[s
         spare = [name for name in names if name_key(name) not in ("id", "answer")]
         # Of the first two, the longer is more likely the prompt, as in `label,text`.
         likely = sorted(spare[:2], key=lambda name: -len(str(example[name] or "")))
-        first, second, *_ = [*(name[:60] for name in likely), "COLUMN", "COLUMN"]
+        first, second, *_ = [*(excerpt(name, 60) for name in likely), "COLUMN", "COLUMN"]
         raise InputError(
             "carl.data.columns",
             f"Can't tell which column of {file} is the prompt. It has: {listed}.",

@@ -15,6 +15,7 @@ from carl.engine.types import Lora
 from carl_core.errors import InputError
 from carl_core.files import write_json
 from carl_core.hashing import hash_value
+from carl_core.redaction import excerpt
 
 BASE_RECORD = "base_fingerprint.json"
 SAMPLED_VALUES = 1024
@@ -47,7 +48,7 @@ def add_adapter(model: Any, lora: Lora, revision: str | None) -> Any:
     try:
         return peft.get_peft_model(model, config, revision=revision)
     except ValueError as error:
-        raise _bad_targets(model, " ".join(str(error).split())[:300]) from error
+        raise _bad_targets(model, excerpt(" ".join(str(error).split()), 300)) from error
 
 
 def _unadaptable(model: Any) -> list[str] | None:

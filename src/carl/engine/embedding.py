@@ -12,6 +12,7 @@ from torch import Tensor
 
 from carl.engine.hardware import pick_device
 from carl_core.errors import InputError
+from carl_core.redaction import excerpt
 
 DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TOKENS_IN_A_BATCH = 4096
@@ -51,7 +52,7 @@ class Encoder:
             raise
         except Exception as error:
             # A missing or damaged file comes out of these libraries as nearly any exception.
-            raise self._unusable(" ".join(str(error).split())[:400]) from error
+            raise self._unusable(excerpt(" ".join(str(error).split()), 400)) from error
 
     @property
     def commit(self) -> str | None:

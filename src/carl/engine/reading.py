@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from carl_core.errors import CarlError, InputError
+from carl_core.redaction import excerpt
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -20,7 +21,7 @@ def reading(name: str, kind: str = "model") -> Iterator[None]:
         raise
     except Exception as error:
         # A missing or damaged file comes out of these libraries as nearly any kind of exception.
-        cause = " ".join(str(error).split())[:400]
+        cause = excerpt(" ".join(str(error).split()), 400)
         raise InputError(
             f"carl.{kind}.unavailable",
             f"Can't load the {kind} '{name}': {cause}",

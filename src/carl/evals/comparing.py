@@ -15,6 +15,7 @@ from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CANDIDATE, RECORD, Run
 from carl_core.errors import InputError
 from carl_core.files import read_lines
+from carl_core.redaction import excerpt
 
 
 @dataclass(frozen=True)
@@ -148,7 +149,8 @@ def _number(value: Any, where: str) -> float | None:
     try:
         number = float({"true": 1, "false": 0}.get(str(value).lower(), value))
     except (TypeError, ValueError, OverflowError) as error:
-        raise _unreadable(f"{where}: the score {str(value)[:40]!r} is not a number.") from error
+        given = excerpt(str(value), 40)
+        raise _unreadable(f"{where}: the score {given!r} is not a number.") from error
     if not math.isfinite(number):
         raise InputError(
             "carl.eval.not_finite", f"{where}: the score is {value}.", "Give it a finite score."

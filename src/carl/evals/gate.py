@@ -15,6 +15,7 @@ from carl.runtime.runs import CANDIDATE
 from carl_core.coherence import SIGMA
 from carl_core.comparison import luck
 from carl_core.hashing import hash_file
+from carl_core.redaction import mask
 from carl_core.steps import Coherence
 
 COLLAPSE_SHARE = 0.95
@@ -183,7 +184,10 @@ def _coherence_reasons(before: dict[str, Any], after: dict[str, Any], rules: Rul
 
 def profile(results: Sequence[Result]) -> dict[str, Any]:
     generated = [result for result in results if result.completion is not None]
-    text, share = _commonest([result.completion or "" for result in generated])
+    completions = [result.completion or "" for result in generated]
+    text, share = _commonest(completions)
+    # As it was written, since a secret in another case can't be masked.
+    spelt = next((each for each in completions if normalise(each) == text), "")
     statuses = Counter(result.status for result in results)
     losses = [result.chosen_loss for result in results if result.chosen_loss is not None]
     synchrony = [result.kuramoto_r for result in generated if result.kuramoto_r is not None]
@@ -195,7 +199,7 @@ def profile(results: Sequence[Result]) -> dict[str, Any]:
         "stop_rate": fmean(bool(result.stopped) for result in generated),
         "unparsed": statuses["unparsed"],
         "errors": statuses["error"] + statuses["missing"],
-        "commonest_completion": text[:80],
+        "commonest_completion": normalise(mask(spelt))[:80],
         "commonest_share": share,
         "collapsed": _collapsed(generated, text, share),
     }

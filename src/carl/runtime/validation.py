@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 
 from carl.runtime.yaml_file import Document, KeyPath
 from carl_core.errors import InputError, nearest
+from carl_core.redaction import excerpt
 
 Root = TypeVar("Root", bound=BaseModel)
 
@@ -67,7 +68,7 @@ class Schema(Generic[Root]):
         if error["type"] == "model_type":
             return invalid(f"{at}{key} should be a set of keys.", self._valid_keys((*path, "")))
         wanted = error["msg"].removeprefix("Input ").partition(", unable")[0]
-        given = "null" if error["input"] is None else repr(error["input"])[:80]
+        given = "null" if error["input"] is None else excerpt(repr(error["input"]), 80)
         return invalid(f"{at}{key} {wanted}, not {given}.", self.manual)
 
     def _siblings(self, path: KeyPath) -> list[str]:

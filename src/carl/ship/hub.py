@@ -11,6 +11,7 @@ from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from carl.ship.destination import RECORD
 from carl_core.errors import CarlError, InputError, Refused
+from carl_core.redaction import excerpt
 
 MODEL_FILES = (
     *("*.safetensors", "*.safetensors.index.json", "*.gguf", "pytorch_model*", "adapter_*"),
@@ -99,7 +100,7 @@ class Repository:
         # A large file's failure arrives wrapped.
         if isinstance(error, RuntimeError) and error.__cause__:
             error = error.__cause__
-        said = " ".join(str(getattr(error, "server_message", None) or error).split())[:300]
+        said = excerpt(" ".join(str(getattr(error, "server_message", None) or error).split()), 300)
         if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
             message = f"The Hub refused your token for {self.id}: {said}"
             return InputError("carl.push.denied", message, LOG_IN)

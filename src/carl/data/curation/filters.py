@@ -6,6 +6,7 @@ from carl.data.curation.items import Flow, Item, Stage, row_by_row, texts
 from carl.data.curation.schema import Length, Pattern
 from carl.data.rows import Row
 from carl_core.errors import InputError
+from carl_core.redaction import excerpt
 
 PATTERN_SECONDS = 5.0
 
@@ -40,7 +41,7 @@ def by_pattern(settings: Pattern, stage: Stage) -> Flow:
             # Dropping the row instead would make the output depend on the machine's speed.
             raise InputError(
                 "carl.curate.slow_pattern",
-                f"Step {stage.number}: the pattern {pattern.pattern[:80]!r} ran for over "
+                f"Step {stage.number}: the pattern {excerpt(pattern.pattern, 80)!r} ran for over "
                 f"{PATTERN_SECONDS:g} seconds on {item.file}, line {item.line}.",
                 "Rewrite it so that no repeat can match the same text in two ways, as (a|aa)+ can.",
             ) from error

@@ -8,6 +8,7 @@ from carl.data.readers.records import Note, unreadable
 from carl.data.sources import HubName
 from carl.runtime.extras import require_extra
 from carl_core.errors import CarlError
+from carl_core.redaction import excerpt
 
 
 def download(name: HubName, note: Note) -> dict[str, Path]:
@@ -53,7 +54,7 @@ def download(name: HubName, note: Note) -> dict[str, Path]:
         # A failed transfer comes out of the client as nearly any kind of exception.
         raise unreadable(
             f"There is no file or folder {name.repo} here, and it can't be fetched from the Hub: "
-            f"{' '.join(str(error).split())[:300]}",
+            f"{excerpt(' '.join(str(error).split()), 300)}",
             "The first use of a Hub dataset needs the network.",
         ) from error
     note(f"{name.repo} is read at commit {commit}.")

@@ -10,6 +10,7 @@ from carl.data.readers.records import Reading, Record, Records, unreadable
 from carl.data.readers.streams import lines
 from carl.data.rows import Drop
 from carl.data.values import DECODER, TOO_DEEP, fault_in, name_key
+from carl_core.redaction import excerpt
 
 _GIVE_ROWS = "Give one array of objects, or one object on each line."
 
@@ -32,7 +33,9 @@ def _arrangement(file: TextIO, reading: Reading) -> Records:
     if opening != "{":
         some = [line.strip() for line in islice(lines(file, reading.name), start - 1, start + 20)]
         if opening and not any(line.startswith("{") and "}" in line for line in some):
-            raise Malformed(start, f"it opens with {some[0][:40]!r}, which is no row of JSON")
+            raise Malformed(
+                start, f"it opens with {excerpt(some[0], 40)!r}, which is no row of JSON"
+            )
         return _lines(file, reading)
     try:
         outline = _Outline.of(scanner)

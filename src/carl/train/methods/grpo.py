@@ -26,6 +26,7 @@ from carl.train.progress import StageProgress
 from carl.train.rewards import Rewards, advantages, is_tied
 from carl.train.schema import Stage
 from carl_core.coherence import Trace, diversity
+from carl_core.redaction import excerpt
 
 GOLD_ROWS = 4
 
@@ -83,8 +84,8 @@ class Grpo:
             sum(rollout.example.targets[-1] for rollout in rollouts)
             * (1 + stage.iterations + bool(stage.kl)),
             sample={
-                "prompt": shown.row.prompt[-1]["content"][:200],
-                "completion": shown.text[:400],
+                "prompt": excerpt(shown.row.prompt[-1]["content"], 200),
+                "completion": excerpt(shown.text, 400),
                 "reward": groups[0].rewards[0],
             },
             warning=warning,
