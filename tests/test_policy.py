@@ -1,5 +1,6 @@
 """The policy, consent, approvals and allowances."""
 
+import json
 import os
 import sys
 import threading
@@ -9,6 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import carl as api
 from carl.runtime import gate, index
@@ -57,7 +60,7 @@ def test_the_default_lets_the_person_do_anything(scratch):
     for effect in EFFECTS:
         for path in (None, scratch / ".git", Path("/"), Path(os.environ["CARL_HOME"])):
             use = Use(effect, path, dollars=Decimal(10**6))
-            asked = (store.default(), person(), "x", use, places.target_of(use, scratch))
+            asked = (store.default(), person(), "x", use, places.Places(scratch).target(use))
             assert cedar.decide(*asked, has_allowance=False).verdict == "allow"
 
 
@@ -401,3 +404,17 @@ def test_work_stops_when_its_identity_expires(scratch, declare):
     declare("write", body=work, stops_safely=True)
     token = tokens.issue("bot", ["*"], scratch, "session", 2)["access_token"]
     assert refusal(Agent(token, "session").call, "act") == "carl.identity.expired"
+
+
+NAMES = st.text("ab*[/?\n", max_size=3)
+
+
+@given(pattern=NAMES, exact=NAMES, names=st.lists(NAMES, min_size=6, max_size=12))
+def test_files_that_are_alike_to_a_policy_get_one_decision(pattern, exact, names):
+    tests = f"resource.relative like {json.dumps(pattern)} || resource.path == {json.dumps(exact)}"
+    policy = store.Policy(f"{PERSON}forbid (principal, action, resource) when {{ {tests} }};")
+    likeness, verdicts = cedar.Likeness(policy), {}
+    for name in [*names, pattern, exact, pattern.replace("*", "ab")]:
+        target = {"place": "project", "path": name, "relative": name, "host": ""}
+        found = cedar.decide(policy, person(), "x", Use("read"), target, has_allowance=False)
+        assert verdicts.setdefault(likeness.of(target), found.verdict) == found.verdict

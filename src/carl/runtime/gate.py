@@ -143,7 +143,7 @@ class _Passage:
         context, draft = self._context, self._draft
         effects = {use.effect for use in admission.uses}
         context.require, context.give_back = admission.require, admission.give_back
-        context.excludes = admission.excludes
+        context.excludes = admission.excludes if admission.names_files else None
         context.hand_over = lambda name, given: admission.hand_over(
             name, complete(name, index.load(name), given)
         )

@@ -78,8 +78,8 @@ class Context:
     """For steps taken within the operation's own."""
     require: Callable[[Use], None] = lambda use: None
     """Raises if the policy refuses a use that turns up only now, such as a redirect's host."""
-    excludes: Callable[[Use], bool] = lambda use: False
-    """Whether the policy keeps it from this, which lies in a folder that it was allowed."""
+    excludes: Callable[[Use], bool] | None = None
+    """If the policy has rules on files: whether it withholds this one of an allowed folder."""
     give_back: Callable[[float], None] = lambda seconds: None
     """Returns to the allowance what was left of `Use.seconds`. It may be kept and called later."""
     hand_over: Callable[[str, Mapping[str, Any]], None] = lambda name, arguments: None

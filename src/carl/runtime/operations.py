@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Annotated, Any, get_args
 
 from carl.runtime import registry, trace, uses
-from carl.runtime.access.places import place_of, real
+from carl.runtime.access.places import Places
 from carl.runtime.operation import About, Context, Event, Use, operation
 from carl.runtime.runs import Run
 from carl_core.errors import CarlError, InputError
@@ -27,7 +27,8 @@ def list_runs(
 ) -> list[dict[str, Any]]:
     runs = registry.known_runs(context.cwd, everywhere=everywhere)
     if bound_to := context.principal.project:
-        runs = [run for run in runs if place_of(real(run.path), bound_to) == "protected"]
+        places = Places(bound_to)
+        runs = [run for run in runs if places.of(run.path) == "protected"]
     return registry.newest_first(runs, context.warn_of)
 
 

@@ -61,7 +61,7 @@ def effects_of(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
         if place := arguments["llama_cpp"]:
             yield from (Use("exec", context.cwd / Path(place).expanduser()), UNCONFINED)
         for program in llama_cpp.candidates(context.cwd):
-            if places.place_of(places.real(program), places.project_of(context)) == "project":
+            if places.Places(places.project_of(context)).of(program) == "project":
                 yield from (Use("exec", program), UNCONFINED)
 
 

@@ -169,9 +169,11 @@ class Plan:
 
     def excludes(self, effect: Effect, path: Path) -> bool:
         """A rule on all that a folder may hold, such as `gold/*`, counts for the folder."""
-        if self.context.excludes(Use(effect, path)):
-            return True
-        return path.is_dir() and self.context.excludes(Use(effect, path / "any file"))
+        if not (excludes := self.context.excludes):
+            return False
+        return excludes(Use(effect, path)) or (
+            path.is_dir() and excludes(Use(effect, path / "any file"))
+        )
 
     def check(self) -> None:
         if self.program.is_absolute() and not shutil.which(self.program):

@@ -119,9 +119,9 @@ class Sight:
 
     def _look_through(self, folder: Path, excludes: Callable[[Effect, Path], bool]) -> None:
         def screen(path: Path) -> None:
-            if self.shows(path) and excludes("read", path):
+            if excludes("read", path):
                 self._restrict(path, "hide")
-            elif self.mode(path) == "write" and excludes("write", path):
+            elif excludes("write", path):
                 self._restrict(path, "read")
 
         def enter(path: Path) -> bool:

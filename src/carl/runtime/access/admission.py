@@ -19,7 +19,7 @@ from carl_core.hashing import hash_value
 from carl_core.redaction import mask_all
 
 if TYPE_CHECKING:
-    from carl.runtime.access.policy.cedar import Decision
+    from carl.runtime.access.policy.cedar import Decision, Likeness
 
 # No policy keeps the person from mending it, from reading the record, or from stopping an agent.
 WAYS_OUT = (
@@ -66,6 +66,8 @@ class Admission:
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
         self.project = places.project_of(context)
+        self._places = places.Places(self.project)
+        self._alike: dict[object, Decision | None] = {}
         self.uses: dict[Use, None] = {}
         self._to_approve: list[Use] = []
         self._charged: dict[Use, str] = {}
@@ -99,7 +101,7 @@ class Admission:
             self._to_approve.append(use)
         if decision and decision.on_allowance and allowance:
             self._charged[use] = allowance.id
-        if use.path and use.effect in ("read", "write") and self._names_files and not use.screened:
+        if use.path and use.effect in ("read", "write") and self.names_files and not use.screened:
             for each in filter(self.excludes, _inside(use)):
                 self.add(each)
 
@@ -116,7 +118,10 @@ class Admission:
             )
 
     def excludes(self, use: Use) -> bool:
-        if not (self._names_files and use.path and (decision := self._decide(use))):
+        kind = (use.effect, self._likeness.of(self._places.target(use)))
+        if kind not in self._alike:
+            self._alike[kind] = self._decide(use)
+        if not (use.path and (decision := self._alike[kind])):
             return False
         if decision.verdict != "approval":
             return decision.verdict == "deny"
@@ -124,7 +129,15 @@ class Admission:
         return not any(path and use.path.is_relative_to(path) for path in asked_for)
 
     @cached_property
-    def _names_files(self) -> bool:
+    def _likeness(self) -> "Likeness":
+        from carl.runtime.access.policy.cedar import Likeness
+
+        assert self._policy
+        who = self._principal
+        return Likeness(self._policy, self._name, who.name, who.session or "")
+
+    @cached_property
+    def names_files(self) -> bool:
         """If not, what holds for a folder holds for all that it shows."""
         return bool(self._policy and self._policy.tests_paths)
 
@@ -142,7 +155,7 @@ class Admission:
         from carl.runtime.access.policy.cedar import decide
 
         asked = (self._policy, self._principal, self._name, use)
-        return decide(*asked, places.target_of(use, self.project), has_allowance=has_allowance)
+        return decide(*asked, self._places.target(use), has_allowance=has_allowance)
 
     def _enforce(self, use: Use, decision: "Decision | None") -> None:
         if decision and decision.verdict == "deny":
@@ -273,7 +286,7 @@ class Admission:
         }
 
     def _words(self, use: Use) -> str:
-        return wording.in_words(use, self.project)
+        return wording.in_words(use, self._places.target(use))
 
 
 def _inside(use: Use) -> Iterator[Use]:

@@ -30,21 +30,6 @@ def project_of(context: Context) -> Path:
     return context.principal.project or real(find_project(context.cwd) or context.cwd)
 
 
-def target_of(use: Use, project: Path | None) -> dict[str, str]:
-    """The attributes of the policy's resource."""
-    path = real(use.path) if use.path else None
-    place: Place = "private" if use.private else "public" if use.host else "none"
-    if path:
-        place = "machine" if is_unconfined(use) else place_of(path, project)
-    inside = path and project and path.is_relative_to(project)
-    return {
-        "place": place,
-        "path": _text(path),
-        "relative": _text(path.relative_to(project)) if path and project and inside else "",
-        "host": (use.host or "").lower().rstrip("."),
-    }
-
-
 def is_unconfined(use: Use) -> bool:
     return (use.effect, use.path) == (UNCONFINED.effect, UNCONFINED.path)
 
@@ -54,33 +39,54 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def place_of(path: Path, project: Path | None) -> Place:
-    state = real(user_state())
-    if path.is_relative_to(state / "runs"):
-        # The runs of every folder that is not a project.
-        return "protected" if project and not find_project(project) else "outside"
-    if _is_within(path, state):
-        return "state"
-    if any(_is_within(path, folder) for folder in _program()):
-        return "protected"
-    if project is None or not path.is_relative_to(project):
-        return "outside"
-    relative = Path(str(path.relative_to(project)).casefold())
-    if SENSITIVE_FILE.fullmatch(relative.name) or SENSITIVE_FOLDERS & {*relative.parts}:
-        return "sensitive"
-    environment = real(Path(sys.prefix))
-    installed = project in environment.parents and _is_within(path, environment)
-    return "protected" if installed or PROTECTED_FOLDERS & {*relative.parts} else "project"
+class Places:
+    """As seen from one project. It works on text, since it may be asked about every file there."""
+
+    def __init__(self, project: Path) -> None:
+        state, environment = real(user_state()), real(Path(sys.prefix))
+        self._project, self._runs = _as_folder(project), _as_folder(state / "runs")
+        # The state's runs are those of every folder that is not a project.
+        self._of_runs: Place = "outside" if find_project(project) else "protected"
+        own = [real(Path(__file__)).parents[2], real(Path(carl_core.__file__)).parent]
+        own += [environment] * (project in environment.parents)
+        # Some file systems ignore case, so another spelling must not be a way in.
+        self._state = _as_folder(state).casefold()
+        self._own = tuple(_as_folder(folder).casefold() for folder in own)
+
+    def of(self, path: Path) -> Place:
+        return self._of(_as_folder(os.path.realpath(path)))
+
+    def _of(self, path: str) -> Place:
+        if path.startswith(self._runs):
+            return self._of_runs
+        if path.casefold().startswith(self._state):
+            return "state"
+        if path.casefold().startswith(self._own):
+            return "protected"
+        if not path.startswith(self._project):
+            return "outside"
+        parts = path.removeprefix(self._project).casefold().rstrip("/").split("/")
+        if SENSITIVE_FILE.fullmatch(parts[-1]) or SENSITIVE_FOLDERS.intersection(parts):
+            return "sensitive"
+        return "protected" if PROTECTED_FOLDERS.intersection(parts) else "project"
+
+    def target(self, use: Use) -> dict[str, str]:
+        """The attributes of the policy's resource."""
+        place: Place = "private" if use.private else "public" if use.host else "none"
+        path = relative = ""
+        if use.path:
+            path = os.path.realpath(use.path)
+            folder = _as_folder(path)
+            place = "machine" if is_unconfined(use) else self._of(folder)
+            if folder.startswith(self._project):
+                relative = folder.removeprefix(self._project).rstrip("/") or "."
+        host = (use.host or "").lower().rstrip(".")
+        return {"place": place, "path": _text(path), "relative": _text(relative), "host": host}
 
 
-def _program() -> list[Path]:
-    return [real(Path(__file__)).parents[2], real(Path(carl_core.__file__)).parent]
+def _as_folder(path: Path | str) -> str:
+    return f"{str(path).rstrip('/')}/"
 
 
-def _is_within(path: Path, folder: Path) -> bool:
-    # Some file systems ignore case, so another spelling must not be a way in.
-    return Path(str(path).casefold()).is_relative_to(str(folder).casefold())
-
-
-def _text(path: Path | None) -> str:
-    return str(path or "").encode(errors="backslashreplace").decode()
+def _text(path: str) -> str:
+    return path.encode(errors="backslashreplace").decode()

@@ -10,9 +10,9 @@ from carl.runtime.principal import Principal
 
 
 def visible_tools(principal: Principal) -> list[str]:
-    if not principal.is_agent:
+    if not principal.project:
         return list(OPERATIONS)
-    policy = store.in_force()
+    policy, seen = store.in_force(), places.Places(principal.project)
     held = [name for name, entry in OPERATIONS.items() if entry.for_agents and principal.can(name)]
 
     def is_possible(name: str) -> bool:
@@ -27,7 +27,7 @@ def visible_tools(principal: Principal) -> list[str]:
                 principal,
                 name,
                 use,
-                places.target_of(use, principal.project),
+                seen.target(use),
                 has_allowance=True,
             ).verdict
             != "deny"

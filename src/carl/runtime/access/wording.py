@@ -1,6 +1,6 @@
 """A use, in words for the person and as data for the record."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from carl.runtime.access import places
@@ -23,11 +23,10 @@ _PLACES = {
 }
 
 
-def in_words(use: Use, project: Path) -> str:
+def in_words(use: Use, target: Mapping[str, str]) -> str:
     """Follows "may not", or "needs approval to"."""
     if places.is_unconfined(use):
         return "run code outside a sandbox, with all the user's rights"
-    target = places.target_of(use, project)
     words = [_VERBS.get(use.effect, use.effect), target["path"] or target["host"]]
     words.append(f"${use.dollars}" if use.dollars else "")
     return " ".join(filter(None, words)) + _PLACES.get(target["place"], "")

@@ -1,10 +1,13 @@
 """Checking a policy, and asking it about one use."""
 
+import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import ROUND_UP, Decimal
+from fnmatch import translate
 from functools import lru_cache
+from glob import escape
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -119,3 +122,34 @@ def decide(
             if result.allowed:
                 return Decision("approval" if approved else "allow", rules, allowance)
     return Decision("deny", rules)
+
+
+class Likeness:
+    """Cedar can only compare a text with another, or match it to a pattern. So two targets that
+    fare alike against all that a policy holds get the same decision, and one can stand for both."""
+
+    def __init__(self, policy: Policy, *others: str) -> None:
+        """`others` are the texts that the request itself brings."""
+        _parsed(policy.text)
+        self._texts, self._patterns = set(others), list[re.Pattern[str]]()
+        self._gather(json.loads(cedarpy.policies_to_json_str(policy.text)))
+
+    def _gather(self, node: Any) -> None:
+        if isinstance(node, str):
+            self._texts.add(node)
+        elif isinstance(node, list):
+            for each in node:
+                self._gather(each)
+        elif isinstance(node, dict):
+            if isinstance(like := node.get("like"), dict) and "pattern" in like:
+                glob = (
+                    "*" if it == "Wildcard" else escape(it["Literal"]) for it in like["pattern"]
+                )
+                self._patterns.append(re.compile(translate("".join(glob))))
+            self._gather(list(node.values()))
+
+    def of(self, target: Mapping[str, str]) -> Hashable:
+        names, known = (target["path"], target["relative"]), (target["place"], target["host"])
+        equal = [name if name in self._texts or name in known else None for name in names]
+        like = [bool(pattern.match(name)) for pattern in self._patterns for name in names]
+        return (*known, *equal, *like)

@@ -112,7 +112,7 @@ def check(
         private or _is_private(host or ""),
         dollars,
     )
-    target = places.target_of(use, project)
+    target = places.Places(project).target(use)
     found = cedar.decide(policy, who, operation or "", use, target, has_allowance=allowance)
     return result | {"decision": found.verdict, "rules": list(found.rules), "target": target}
 
@@ -137,7 +137,7 @@ def set_policy(
     policy, previous = _load(_path(context, file)) if file else None, store.chosen_hash()
     if policy:
         use = Use("read")
-        target = places.target_of(use, None)
+        target = places.Places(context.cwd).target(use)
         if (
             cedar.decide(policy, person(), "run.list", use, target, has_allowance=False).verdict
             != "allow"
