@@ -385,6 +385,14 @@ def test_last_is_the_one_request_that_waits(carl, agent):
     assert carl("approval", "approve", "last").code == 2
 
 
+def test_a_request_says_when_masking_hides_part_of_it(carl, agent):
+    bot = agent()
+    refusal(bot.call, "process.run", argv=["sh", "-c", "true"])
+    assert "is not shown" not in carl("approval", "list").out
+    refusal(bot.call, "process.run", argv=["sh", "-c", "echo ?key=;false"])
+    assert "is not shown" in carl("approval", "list").out
+
+
 def test_an_allowance_goes_by_its_agents_name(carl, agent):
     agent(minutes=1)
     assert carl("allowance", "revoke", "bot", "--json").json[0]["revoked"]

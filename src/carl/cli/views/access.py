@@ -63,6 +63,8 @@ def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Call", text(request["operation"], "bold"))
     for name in request["chosen"]:
         yield from _argument(name, request["arguments"][name])
+    if request["partly_hidden"]:
+        yield field("Warning", text("Part of it looks like a secret, and is not shown.", "red"))
     for need in request["needs"]:
         yield field("Needs to", line(need, "yellow"))
     for use in request["uses"]:

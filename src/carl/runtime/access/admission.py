@@ -7,26 +7,16 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from carl.runtime import consent, index
 from carl.runtime.access import allowances, approvals, pins, places, wording
-from carl.runtime.access.policy import store
+from carl.runtime.access.policy.judge import judge_for
 from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
 from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_value
 from carl_core.redaction import mask_all
-
-if TYPE_CHECKING:
-    from carl.runtime.access.policy.cedar import Decision, Likeness
-
-# No policy keeps the person from mending it, from reading the record, or from stopping an agent.
-WAYS_OUT = (
-    *("ledger.policy.show", "ledger.policy.check", "ledger.policy.set"),
-    *("ledger.status", "ledger.show", "ledger.verify", "trace.list", "trace.show"),
-    *("identity.list", "identity.revoke", "allowance.revoke", "run.stop"),
-)
 
 Decide = Callable[[str, Answer], object]
 """Puts the answer to a request through the gate."""
@@ -66,24 +56,15 @@ class Admission:
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
         self.project = places.project_of(context)
-        self._places = places.Places(self.project)
-        self._alike: dict[object, Decision | None] = {}
+        self._judge = judge_for(self._principal, name, self.project)
+        self.names_files = bool(self._judge and self._judge.policy.tests_paths)
+        """If the policy doesn't, what holds for a folder holds for all that it shows."""
         self.uses: dict[Use, None] = {}
-        self._to_approve: list[Use] = []
+        self._to_approve: dict[Use, str] = {}
+        """Each in words."""
         self._charged: dict[Use, str] = {}
+        """Each with its allowance's id."""
         self._approval: dict[str, Any] | None = None
-        self._policy_hash: str | None = None
-
-    @cached_property
-    def _policy(self) -> store.Policy | None:
-        """None if there is nothing to ask it, which keeps Cedar off a person's light commands."""
-        if not self._principal.is_agent and self._name in WAYS_OUT:
-            return None
-        policy = store.in_force()
-        if not (policy.file or self._principal.is_agent):
-            return None
-        self._policy_hash = policy.sha256
-        return policy
 
     @cached_property
     def _allowances(self) -> list[allowances.Allowance]:
@@ -94,13 +75,14 @@ class Admission:
         """Raises if the policy or the user's consent rules it out."""
         if not (use := self._noted(declared)):
             return
-        allowance = next((each for each in self._allowances if each.covers(use)), None)
-        decision = self._decide(use, has_allowance=allowance is not None)
-        self._enforce(use, decision)
-        if decision and decision.verdict == "approval":
-            self._to_approve.append(use)
-        if decision and decision.on_allowance and allowance:
-            self._charged[use] = allowance.id
+        if self._judge:
+            allowance = next((each for each in self._allowances if each.covers(use)), None)
+            decision = self._judge.enforce(use, has_allowance=allowance is not None)
+            if decision.verdict == "approval":
+                self._to_approve[use] = self._judge.words(use)
+            if decision.on_allowance and allowance:
+                self._charged[use] = allowance.id
+        self._check_consent(use)
         if use.path and use.effect in ("read", "write") and self.names_files and not use.screened:
             for each in filter(self.excludes, _inside(use)):
                 self.add(each)
@@ -109,37 +91,20 @@ class Admission:
         """For a use that turns up while the operation runs, when it is too late to ask anyone."""
         if not (use := self._noted(found)):
             return
-        self._enforce(use, decision := self._decide(use))
-        if decision and decision.verdict == "approval":
+        if self._judge and self._judge.enforce(use).verdict == "approval":
             raise Refused(
                 "carl.policy.denied",
-                f"{self._name} turned out to {self._words(use)}, which needs approval.",
+                f"{self._name} turned out to {self._judge.words(use)}, which needs approval.",
                 "Ask for that directly.",
             )
+        self._check_consent(use)
 
     def excludes(self, use: Use) -> bool:
-        kind = (use.effect, self._likeness.of(self._places.target(use)))
-        if kind not in self._alike:
-            self._alike[kind] = self._decide(use)
-        if not (use.path and (decision := self._alike[kind])):
-            return False
-        if decision.verdict != "approval":
-            return decision.verdict == "deny"
+        verdict = self._judge.decide_for_file(use).verdict if self._judge else "allow"
+        if verdict != "approval" or not use.path:
+            return verdict != "allow"
         asked_for = (each.path for each in self._to_approve if each.effect == use.effect)
         return not any(path and use.path.is_relative_to(path) for path in asked_for)
-
-    @cached_property
-    def _likeness(self) -> "Likeness":
-        from carl.runtime.access.policy.cedar import Likeness
-
-        assert self._policy
-        who = self._principal
-        return Likeness(self._policy, self._name, who.name, who.session or "")
-
-    @cached_property
-    def names_files(self) -> bool:
-        """If not, what holds for a folder holds for all that it shows."""
-        return bool(self._policy and self._policy.tests_paths)
 
     def _noted(self, use: Use) -> Use | None:
         """With its links followed. None if it is known already."""
@@ -149,23 +114,7 @@ class Admission:
         self.uses[use] = None
         return use
 
-    def _decide(self, use: Use, *, has_allowance: bool = False) -> "Decision | None":
-        if not self._policy:
-            return None
-        from carl.runtime.access.policy.cedar import decide
-
-        asked = (self._policy, self._principal, self._name, use)
-        return decide(*asked, self._places.target(use), has_allowance=has_allowance)
-
-    def _enforce(self, use: Use, decision: "Decision | None") -> None:
-        if decision and decision.verdict == "deny":
-            why = f"the rule {', '.join(decision.rules)} forbids" if decision.rules else None
-            raise Refused(
-                "carl.policy.denied",
-                f"{self._principal.name} may not {self._words(use)}: "
-                f"{why or 'no rule of the policy permits'} it.",
-                "`carl ledger policy show` prints the policy.",
-            )
+    def _check_consent(self, use: Use) -> None:
         if use.consent and not consent.given(use.consent):
             raise Refused(
                 "carl.consent.required",
@@ -216,13 +165,17 @@ class Admission:
                 "operation": self._name,
                 "arguments": self._arguments,
                 "cwd": str(self._context.cwd),
-                "needs": [self._words(use) for use in self._to_approve],
+                "needs": [*self._to_approve.values()],
                 "uses": self.described(),
                 "chosen": self._chosen,
             }
         )
         code = [use.path for use in self.uses if use.path and use.effect == "exec"]
-        return request | {"code": {str(path): pins.fingerprint(path) for path in code}}
+        return request | {
+            "code": {str(path): pins.fingerprint(path) for path in code},
+            # An agent could dress a command as a secret, so that the person never reads it.
+            "partly_hidden": request["arguments"] != self._arguments,
+        }
 
     def _digest(self, name: str, arguments: Mapping[str, Any], *more: object) -> str:
         who = self._principal.id or self._principal.label
@@ -273,7 +226,7 @@ class Admission:
         approval = self._approval or {}
         authority = {
             "identity": self._principal.id,
-            "policy": self._policy_hash,
+            "policy": self._judge and self._judge.policy.sha256,
             "allowances": sorted({*self._charged.values()}),
             "approval": approval.get("id"),
             "approved_by": approval.get("decided_by"),
@@ -284,9 +237,6 @@ class Admission:
             "project": str(self.project),
             "authority": {key: value for key, value in authority.items() if value},
         }
-
-    def _words(self, use: Use) -> str:
-        return wording.in_words(use, self._places.target(use))
 
 
 def _inside(use: Use) -> Iterator[Use]:
