@@ -20,6 +20,7 @@ from carl.engine.export.types import Reference, Reloaded, Replay, Unloadable
 from carl.engine.types import Tokens
 from carl.runtime import children
 from carl_core.errors import CarlError, InputError
+from carl_core.redaction import excerpt
 
 HOW_TO_GET = (
     "Install llama.cpp (`brew install llama.cpp`, or `conda install -c conda-forge llama.cpp`), "
@@ -87,7 +88,8 @@ class _Server:
     def post(self, path: str, **body: object) -> Any:
         status, answer = self.ask(path, body)
         if status != 200:
-            raise Unloadable(f"llama.cpp refused {path}: {answer['error']['message'][:300]}")
+            said = excerpt(answer["error"]["message"], 300)
+            raise Unloadable(f"llama.cpp refused {path}: {said}")
         return answer
 
     def step(self, prompt: Tokens, forced: int) -> Any:
@@ -176,4 +178,4 @@ def _environment() -> dict[str, str]:
 def _complaint(log: str) -> str:
     lines = log.strip().splitlines() or ["it gave no reason"]
     signs = re.compile("error|failed|assert", re.IGNORECASE)
-    return next(filter(signs.search, lines), lines[-1]).strip()[:300]
+    return excerpt(next(filter(signs.search, lines), lines[-1]).strip(), 300)
