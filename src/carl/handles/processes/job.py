@@ -8,6 +8,7 @@ from pathlib import Path
 
 from carl.runtime.principal import IDENTITY_VARIABLE
 from carl_core.errors import InputError
+from carl_core.redaction import excerpt
 
 DEFAULT_SECONDS = 300.0
 LONGEST_SECONDS = 30 * 86400
@@ -75,7 +76,7 @@ class Job:
         for word in [*self.argv, *self.env.values(), *map(str, paths)]:
             if not is_passable(word):
                 raise invalid(
-                    f"{word[:80]!r} holds a NUL or half a character, which can't be passed on.",
+                    f"{excerpt(word, 80)!r} can't be passed on: it has a NUL or half a character.",
                     "Hand such data over in a file.",
                 )
         for name in [*self.env, *self.secrets]:
@@ -110,6 +111,6 @@ def invalid(message: str, hint: str) -> InputError:
 def shell_string(command: str) -> InputError:
     return InputError(
         "carl.process.shell_string",
-        f"{command[:200]!r} is one string, and no shell will split it.",
+        f"{excerpt(command, 200)!r} is one string, and no shell will split it.",
         'Give each word apart: ["python", "tool.py"], or `carl process run -- python tool.py`.',
     )

@@ -7,6 +7,7 @@ from carl.handles.processes import running
 from carl.handles.processes.job import DEFAULT_SECONDS, Job, Limits, invalid
 from carl.handles.table import holder
 from carl.runtime.operation import About, Context, Event, Use, operation
+from carl_core.redaction import excerpt
 
 Result = dict[str, Any]
 Reference = Annotated[
@@ -90,7 +91,7 @@ def _pairs(words: Sequence[str], flag: str, form: str) -> dict[str, str]:
         if not equals or name in pairs:
             problem = "is given twice" if equals else "has no `=`"
             raise invalid(
-                f"In {flag}, '{name[:80]}' {problem}.", f"Write {flag} {form}, once each."
+                f"In {flag}, '{excerpt(name, 80)}' {problem}.", f"Write {flag} {form}, once each."
             )
         pairs[name] = value
     return pairs

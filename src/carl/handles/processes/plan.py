@@ -15,6 +15,7 @@ from carl.runtime import children
 from carl.runtime.operation import UNCONFINED, Context, Effect, Use
 from carl.runtime.project import find_project, user_state
 from carl_core.errors import InputError
+from carl_core.redaction import excerpt
 
 NOT_ISOLATED = {
     "network": "reach the network",
@@ -111,7 +112,7 @@ class Plan:
             return shell_string(name)
         return InputError(
             "carl.process.no_program",
-            f"There is no program '{name[:200]}' that can be run.",
+            f"There is no program '{excerpt(name, 200)}' that can be run.",
             "Check its name, that it is on PATH or the path is right, and that it is executable.",
         )
 

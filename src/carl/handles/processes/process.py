@@ -21,6 +21,7 @@ from carl.handles.processes.supervisor import folders
 from carl.handles.processes.supervisor.main import LET_GO, STOP, Ending, Orders
 from carl.runtime import children
 from carl_core.errors import CarlError, as_carl_error
+from carl_core.redaction import excerpt
 
 OUTPUT_CAP = 32 << 20
 # Not `-m`, which would import all of CARL for every process.
@@ -145,7 +146,7 @@ class Process:
         self._status.seek(0)
         plainly_failed = ending["status"] == "exited" and ending["exit_code"] == 1
         if self.plan.sandboxed and plainly_failed and b"exit-code" not in self._status.read():
-            complaint = self.outputs[1].read_text(errors="replace").strip()[:500]
+            complaint = excerpt(self.outputs[1].read_text(errors="replace").strip(), 500)
             ending["status"], ending["reason"] = "not_started", complaint
         return ending
 

@@ -18,6 +18,7 @@ from carl.runtime.index import OPERATIONS
 from carl.runtime.keys import key_file, signing_key
 from carl.runtime.principal import IDENTITY_VARIABLE, Principal
 from carl_core.errors import InputError, Refused, nearest
+from carl_core.redaction import excerpt
 from carl_core.steps import new_id
 
 ISSUER = "carl"
@@ -100,7 +101,7 @@ def checked(name: str) -> str:
     if not NAME.fullmatch(name):
         raise InputError(
             "carl.usage.invalid",
-            f"'{name[:80]}' can't be the name of an agent or a session.",
+            f"'{excerpt(name, 80)}' can't be the name of an agent or a session.",
             "Use up to 64 letters, digits, dots, dashes and underscores.",
         )
     return name

@@ -17,6 +17,7 @@ import cedarpy
 from carl.runtime.access.policy.store import ALWAYS, Policy, broken
 from carl.runtime.operation import Use
 from carl.runtime.principal import Principal
+from carl_core.redaction import excerpt
 
 SCHEMA = Path(__file__).with_name("schema.cedarschema")
 MAX_BYTES = 2**20
@@ -46,7 +47,7 @@ def faults(text: str) -> list[str]:
         return []
     # Cedar names no line, so each rule is tried alone.
     found = [
-        f"line {line}: {own[0].error.removeprefix('for policy `policy0`, ')[:300]}"
+        f"line {line}: {excerpt(own[0].error.removeprefix('for policy `policy0`, '), 300)}"
         for line, rule in _rules(text)
         if (own := cedarpy.validate_policies(rule, schema).errors)
     ]
