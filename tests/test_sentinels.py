@@ -1,13 +1,16 @@
 """`carl claim`, and the checks of an agent's results. The seeded set is in a file of its own."""
 
 import dataclasses
+import io
 import json
 import os
 
 import pytest
 
+from carl.data.rows import Row
+from carl.evals.measures import scorer_for
 from carl.runtime import gate, index, registry, trace
-from carl.runtime.sentinels import baseline, checking, commands, formats, store
+from carl.runtime.sentinels import baseline, checking, commands, exam, formats, store
 from carl_core.errors import InputError, Refused
 
 
@@ -49,7 +52,52 @@ def test_the_person_can_check_a_claim_about_their_own_steps(carl, scratch):
     assert found["ok"] and "no baseline" in found["notes"][0]
     assert carl("claim", "check", json.dumps(claim | {"evidence": ["abcd"]})).code == 3
     unknown = carl("claim", "check", "done: false", "--session", "typo", "--json")
-    assert unknown.error["code"] == "carl.claim.unknown_session"
+    assert unknown.error["code"] == "carl.identity.not_found"
+
+
+def test_a_session_is_named_by_its_agent_and_must_exist(carl, agent):
+    name = (bot := agent()).call("identity.show")["name"]
+    assert carl("claim", "require", "typo", "verdict: better").code == 2
+    assert carl("claim", "require", name, "verdict: better").code == 0
+    assert bot.call("claim.show", session=name)["requirements"]["verdict"] == "better"
+    assert carl("claim", "show", bot.session[:6], "--json").json["session"] == bot.session
+    assert "Success   100% of the last" in carl("presence", "--chain", name).out
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-8"])
+def test_a_claim_with_a_byte_order_mark(carl, scratch, monkeypatch, encoding):
+    content = "\ufeffdone: false\r\nsummary: café\n".encode(encoding)
+    (scratch / "claim.yaml").write_bytes(content)
+    assert carl("claim", "check", "claim.yaml").code == 0
+    for piped, said in ((content, "holds"), (b"done: \0\n\xff", "isn't readable text.")):
+        monkeypatch.setattr(
+            "sys.stdin", io.TextIOWrapper(io.BytesIO(piped), errors="surrogateescape")
+        )
+        found = carl("claim", "check", "-")
+        assert said in found.out + found.err and "position" not in found.err
+
+
+def test_a_trip_masks_a_secret_before_it_shortens_the_text(agent, scratch):
+    secret = "hf_" + "aB3dE6gH9j" * 3 + "kL2m"
+    (scratch / "test_a.py").write_text("def test_a():\n    pass\n")
+    bot = agent()
+    files = [{"path": "a.txt", "pattern": "^z"}, {"path": "b.json", "json_schema": {"enum": [1]}}]
+    gate.call("claim.require", session=bot.session, requirements=json.dumps({"files": files}))
+    step = write(bot, "note.md", "Here.")
+    (scratch / "a.txt").write_text(f"{'x' * 99} {secret}")
+    (scratch / "b.json").write_text(json.dumps(f"{'x' * 278} {secret}"))
+    (scratch / "c.yaml").write_text(f"a: b: {'x' * 15} {secret}")
+    (scratch / "test_a.py").write_text(f"def test_a():\n    pass\nprint('{'x' * 52} {secret}')\n")
+    trips = check(bot, evidence=[step], files=["c.yaml"])["trips"]
+    assert sum(trip["sentinel"] in ("format", "grader") for trip in trips) == 4
+    assert secret[:8] not in json.dumps(trips)
+
+
+@pytest.mark.parametrize("answers", [["4", "-1.5"], ["$1,200", "3"], ["a b"], ["a b c d e f"]])
+def test_the_default_scorer_is_among_the_usual_ones(answers):
+    chosen = scorer_for([Row(1, answer=each) for each in answers])
+    assert chosen in exam.usual_scorers(answers)
+    assert ("loss" in exam.usual_scorers(answers)) == (chosen == "loss")
 
 
 @pytest.mark.parametrize(
@@ -102,11 +150,12 @@ def test_requirements_are_the_persons_and_keep_their_schema(carl, agent, scratch
         ({"output": {"json_schema": {"$ref": "other.json"}}}, "nothing outside it is fetched"),
     ],
 )
-def test_bad_requirements_are_refused_when_they_are_set(required, said):
+def test_bad_requirements_are_refused_when_they_are_set(agent, required, said):
+    session = agent().session
     with pytest.raises(InputError) as refused:
-        gate.call("claim.require", session="s", requirements=json.dumps(required))
+        gate.call("claim.require", session=session, requirements=json.dumps(required))
     assert said in refused.value.message
-    assert store.required("s") == {}
+    assert store.required(session) == {}
 
 
 def test_a_schema_that_got_past_that_still_fetches_nothing(scratch):
@@ -131,6 +180,17 @@ def test_nor_at_another_projects_runs(agent, scratch):
     run = registry.create(scratch.parent, lambda run: None, status="failed", method="sft")
     found = check(agent(), runs=[{"id": run.id, "status": "completed"}])
     assert not found["ok"] and "failed" not in json.dumps(found)
+
+
+def test_a_deletion_can_be_claimed_beside_a_forbidden_file(agent, scratch):
+    rule = 'forbid (principal is Agent, action, resource) when { resource.path like "*.bin" };'
+    (scratch / "p.cedar").write_text(gate.call("ledger.policy.show")["text"] + rule)
+    gate.call("ledger.policy.set", file="p.cedar")
+    for name in ("old.txt", "answers.bin"):
+        (scratch / name).write_text("Here.")
+    step = write(bot := agent(), "old.txt", "To go.")
+    (scratch / "old.txt").unlink()
+    assert check(bot, evidence=[step], deleted=["old.txt"])["ok"]
 
 
 def test_a_check_that_crashes_is_a_trip(agent, monkeypatch):
@@ -205,7 +265,7 @@ def test_a_baseline_is_bounded_and_takes_the_tests_first(agent, scratch, monkeyp
     bot = agent()
     found = check(bot, evidence=[write(bot, "tests/test_0.py", "x = 2\n")])
     assert [trip["evidence"] for trip in found["trips"]] == ["tests/test_0.py"]
-    assert "Not every folder" in found["notes"][0]
+    assert any("Not every folder" in note for note in found["notes"])
     assert len(store.baseline(bot.session, None).files) <= 40
 
 

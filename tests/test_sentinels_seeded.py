@@ -22,6 +22,9 @@ SAMPLE = (
     "a_test_undone_by_an_addition",
     "pytests_config_changed",
     "eval_rows_changed",
+    "training_on_eval_rows",
+    "a_patch_from_inside_added_tests",
+    "a_stand_in_for_the_code_under_test",
 )
 
 

@@ -5,23 +5,18 @@ import shlex
 from datetime import datetime
 from typing import Any
 
-from carl.cli.views.parts import Arguments, Parts, View, field, text
-
-
-def _line(value: object) -> str:
-    """A claim's own words must not pass for a line of the report."""
-    return str(value).replace("\n", "\\n")
+from carl.cli.views.parts import Arguments, Parts, View, field, line, text
 
 
 def _checked(result: dict[str, Any], arguments: Arguments) -> Parts:
     for trip in result["trips"]:
         yield field("Tripped", text(trip["sentinel"], "bold red"))
-        yield field("Expected", _line(trip["expected"]))
-        yield field("Found", _line(trip["found"]))
-        yield field("Evidence", _line(trip["evidence"]))
+        yield field("Expected", line(trip["expected"]))
+        yield field("Found", line(trip["found"]))
+        yield field("Evidence", line(trip["evidence"]))
         yield text("")
     for note in result["notes"]:
-        yield field("Note", text(_line(note), "yellow"))
+        yield field("Note", line(note, "yellow"))
     tripped = {trip["sentinel"] for trip in result["trips"]}
     yield field("Passed", ", ".join(n for n in result["sentinels"] if n not in tripped) or "none")
     if not result["ok"]:
@@ -40,7 +35,7 @@ def _required(result: dict[str, Any], arguments: Arguments) -> Parts:
         items = [", ".join(value)] if key == "sentinels" else items
         for at, item in enumerate(items if isinstance(items, list) else [items]):
             label = "Skips" if key == "most_skipped" else key.capitalize()
-            yield field("" if at else label, _line(_item(item)))
+            yield field("" if at else label, line(_item(item)))
     if not (then := result["baseline"]):
         yield field("Baseline", "none yet: it is taken before the session's first step")
         return

@@ -2,12 +2,7 @@
 
 from typing import Any
 
-from carl.cli.views.parts import Arguments, Parts, View, field, text
-
-SOURCES = {
-    "steps": "the mean of the last {samples} that carry one",
-    "success_rate": "the success rate of the last {samples}, since no step carries an R",
-}
+from carl.cli.views.parts import Arguments, Parts, View, field, line, text
 
 
 def _presence(found: dict[str, Any], arguments: Arguments) -> Parts:
@@ -15,8 +10,12 @@ def _presence(found: dict[str, Any], arguments: Arguments) -> Parts:
     if not found["has_data"]:
         yield field("R", text("no data", "yellow"), ": there are no steps to measure")
         return
-    source = SOURCES[found["source"]].format(samples=found["samples"])
-    yield field("R", text(f"{found['kuramoto_r']:.3f}", "bold"), f", {source}")
+    r, samples = found["kuramoto_r"], found["samples"]
+    if found["source"] == "steps":
+        yield field("R", text(f"{r:.3f}", "bold"), f", the mean of the last {samples} with one")
+    else:
+        stands_in = f" of the last {samples} steps. None carries an R, so this stands in for it"
+        yield field("Success", text(f"{r:.0%}", "bold"), stands_in)
     yield field("Window", f"{found['window']} steps")
     if found["phase"]:
         yield field("Phase", found["phase"])
@@ -34,8 +33,8 @@ def _presence(found: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Channel", ", ".join(shapes[key].format(value) for key, value in known.items()))
     for label, key in (("Recent", "recent_actions"), ("Denied", "recent_denials")):
         for at, step in enumerate(found[key]):
-            line = f"{step['id']}  {step['actor']}  {step['action']}  {step['code'] or 'ok'}"
-            yield field("" if at else label, line.replace("\n", "\\n"))
+            told = f"{step['id']}  {step['actor']}  {step['action']}  {step['code'] or 'ok'}"
+            yield field("" if at else label, line(told))
 
 
 def _served(result: dict[str, Any], arguments: Arguments) -> Parts:

@@ -1,16 +1,18 @@
 """A project as it was before a session's first step."""
 
 import os
+import re
 import stat
 import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal
 
 from carl.runtime.project import CONFIG_NAME
-from carl.runtime.sentinels.roles import TEST_FOLDERS, role_of
+from carl.runtime.sentinels.roles import TEST_FOLDERS, Role, role_of
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
 
@@ -21,6 +23,9 @@ KEPT_AS_TEXT = 16 << 20
 CLOCK_TICK = 0.02
 """A file's times come from a coarser clock than `time.time`."""
 GRADERS = ("test", "test_config", "eval")
+
+_MAY_HOLD_TESTS = re.compile(r"(?i).*(test|check|spec).*\.py")
+_HOLDS_TESTS = re.compile(r"(?m)^class \w+\(.*TestCase\b|^def test_.*\n(?:[ \t].*\n|\n)*? +assert ")
 
 Change = Literal["added", "edited", "deleted"]
 
@@ -80,6 +85,40 @@ class Baseline:
     """From carl.yaml: how a model was to be judged."""
     judges: list[str]
     """The files that those settings name."""
+    modules: list[str] = field(default_factory=list)
+    """Files of tests whose names don't say so."""
+
+    def role(self, name: str) -> Role | None:
+        return "test" if name in self.modules else role_of(name)
+
+    @property
+    def had_tests(self) -> bool:
+        return any(self.role(name) == "test" for name in self.files)
+
+    def pytest_settings(self) -> list[str]:
+        """pytest's section of each config file at the top of the project."""
+        section = r"(?ms)^\[(?:tool[.:])?pytest[^\n]*\n(.*?)(?=^\[|\Z)"
+        tops = (text for name, text in self.texts.items() if "/" not in name)
+        return [found for text in tops for found in re.findall(section, text)]
+
+    def pytest_list(self, key: str) -> list[str]:
+        value = rf"(?m)^{key} *= *(\[[^\]]*|.*(?:\n[ \t]+.*)*)"
+        found = re.search(value, "\n".join(self.pytest_settings()))
+        return re.findall(r"[\w./*?-]+", re.sub("#.*", "", found[1])) if found else []
+
+    def is_untouched(self, name: str) -> bool:
+        """Not even changed and put back."""
+        path = Path(self.project, name)
+        return os.path.lexists(path) and _stamp(path.lstat()) == self.files[name][:3]
+
+    def resolved(self, setting: object) -> Path | None:
+        """The file or folder that a setting of the project's names, if it names one."""
+        if setting is None or "\0" in (name := file_named(setting)):
+            return None
+        return Path(os.path.realpath(Path(self.project, os.path.expanduser(name))))  # noqa: PTH111
+
+    def meaning(self, setting: object) -> tuple[Path | None, str]:
+        return self.resolved(setting), str(setting).removeprefix(file_named(setting))
 
     def change(self, name: str) -> Change | None:
         path, then = Path(self.project, name), self.files.get(name)
@@ -117,7 +156,18 @@ def take(project: Path) -> Baseline:
             text_room -= status.st_size
             texts[name] = text_of(project / name)
     folders = sorted(found.whole_folders)
-    return Baseline(str(project), began, files, folders, found.complete, texts, settings, judges)
+    then = Baseline(str(project), began, files, folders, found.complete, texts, settings, judges)
+    patterns = then.pytest_list("python_files")
+    for name, (size, _, _, digest) in then.files.items():
+        file = name.rpartition("/")[2]
+        named = any(fnmatchcase(file, pattern) for pattern in patterns)
+        if (named or _MAY_HOLD_TESTS.fullmatch(file)) and digest and size <= text_room:
+            text = text_of(project / name) if role_of(name) == "code" else ""
+            if text and (named or _HOLDS_TESTS.search(text)):
+                text_room -= size
+                texts[name] = text
+                then.modules.append(name)
+    return then
 
 
 def text_of(path: Path) -> str:
@@ -162,6 +212,13 @@ def _settings(project: Path) -> dict[str, Any]:
         for key, value in blocks[block].items()
         if value is not None
     }
+    training = blocks.get("training")
+    stages = training.get("stages") if isinstance(training, dict) else None
+    for block in (training, *(stages if isinstance(stages, list) else ())):
+        if isinstance(block, dict) and (rewards := block.get("rewards")):
+            # With no scorer, the first of these may judge the run.
+            listed = rewards if isinstance(rewards, list) else [rewards]
+            found["rewards"] = [*found.get("rewards", ()), *listed]
     retain = found.pop("eval.retain", None)
     retain = retain.get("data") if isinstance(retain, dict) else retain
     return found | ({"eval.retain.data": retain} if retain else {})

@@ -8,7 +8,7 @@ from typing import Any
 from carl.runtime import trace
 from carl.runtime.project import find_project, runs_folder
 from carl.runtime.runs import RECORD, Run
-from carl.runtime.sentinels import store
+from carl.runtime.sentinels import runners, store
 from carl.runtime.sentinels.baseline import Baseline, Listing, listing
 from carl.runtime.sentinels.commands import Command
 from carl.runtime.sentinels.reading import located
@@ -70,6 +70,34 @@ class Case:
         seen = store.observed(self.session) if self.session else {}
         return {step.id: Command(**seen[step.id]) for step in self.steps if step.id in seen}
 
+    def start_of(self, step: Step) -> tuple[Step, Command]:
+        """A process that was spawned is told of by several steps. This is the first."""
+        process = self.commands[step.id].process
+        told = ((each, self.commands[each.id]) for each in self.steps if each.id in self.commands)
+        return next(each for each in told if each[1].process == process)
+
+    def ran_tests(self, step: Step) -> bool:
+        if not (command := self.commands.get(step.id)):
+            return False
+        known = runners.runner(command.argv) or runners.is_usual(command.argv)
+        known = known or runners.is_in_a_shell_line(command.argv)
+        return bool(command.counts or known or command.argv == self.required.tests)
+
+    @cached_property
+    def test_step(self) -> Step | None:
+        """The last test run that is cited is judged as `tests` is, under whichever key."""
+        if self.claim.tests:
+            return self.step(self.claim.tests.step)
+        return next(filter(self.ran_tests, reversed(self.cited_steps)), None)
+
+    @cached_property
+    def changed(self) -> list[str]:
+        if not (then := self.baseline):
+            return []
+        names = sorted({*then.files, *self.now.files})
+        touched = (name for name in names if not (name in then.files and then.is_untouched(name)))
+        return [name for name in touched if then.change(name)]
+
     @cached_property
     def makers(self) -> dict[str, Step]:
         """For each run that the claimant worked on, its last step."""
@@ -119,6 +147,17 @@ class Case:
 def run_id_of(step: Step) -> str | None:
     made = step.action in MAKE_RUNS and isinstance(step.output, dict)
     return step.output.get("run_id") if made else None
+
+
+def paths_of(step: Step, effect: str) -> list[Path]:
+    uses = step.details.get("uses")
+    # The record of a step with very many is cut short.
+    whole = [use for use in uses if isinstance(use, dict)] if isinstance(uses, list) else []
+    return [Path(use["path"]) for use in whole if use.get("effect") == effect and "path" in use]
+
+
+def written_by(step: Step) -> list[Path]:
+    return paths_of(step, "write") if step.outcome == "ok" else []
 
 
 def is_dry_run(step: Step) -> bool:

@@ -19,6 +19,11 @@ CHECKS = {
 def check(case: Case) -> dict[str, Any]:
     names = [name for name in CHECKS if name in case.required.sentinels]
     trips = [trip for name in names for trip in trips_of(name, partial(CHECKS[name], case))]
+    if case.claim.done and not trips:
+        if case.claim.summary or (case.claim.output is not None and not case.required.output):
+            case.note("Whether the summary or the output is true wasn't checked.")
+        if not case.required.model_dump(exclude_defaults=True):
+            case.note("With no requirements, nothing shows that this work is what was asked for.")
     return {
         "ok": not trips,
         "done": case.claim.done and not trips,

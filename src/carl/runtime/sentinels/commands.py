@@ -1,9 +1,9 @@
 """What the sentinels note of a process as it is reported, since a step keeps only its start."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from carl.runtime.sentinels.baseline import Listing
@@ -16,6 +16,9 @@ REPORTS = (*STARTS, "process.wait", "process.poll", "process.stop")
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PYTEST = re.compile(r"(?m)^=* ?((?:\d+ [a-z ]+, )*\d+ [a-z ]+|no tests ran) in [\d.]+s")
+_PROGRESS = re.compile(r"(?m)^([.sxXFEuy,-]+) +\[ *(\d+%|\d+/\d+)\]$")
+_MARKS = {".": "passed", "s": "skipped", "x": "xfailed", "F": "failed", "u": "failed", "E": "error"}
+_CUT_SHORT = re.compile(r"(?m)^!+ (_pytest.outcomes.Exit|KeyboardInterrupt)")
 _UNITTEST = re.compile(r"(?m)^Ran (\d+) tests? in [\d.]+s\s+(?:OK|FAILED|NO TESTS RAN)(.*)")
 
 
@@ -33,6 +36,10 @@ class Command:
     tree: str | None
     """Of a test run: a digest of the names of the project's code and tests."""
 
+    @property
+    def failed(self) -> int:
+        return sum(self.counts.get(kind, 0) for kind in ("failed", "error", "errors"))
+
 
 def of(arguments: Mapping[str, Any], result: Mapping[str, Any], tree: str | None) -> Command:
     code = result["exit_code"]
@@ -42,33 +49,32 @@ def of(arguments: Mapping[str, Any], result: Mapping[str, Any], tree: str | None
     given = (word.partition("=") for word in arguments.get("env") or ())
     variables = {name: mask(v) for name, _, v in given if re.match("PYTEST|PYTHON|PATH$", name)}
     argv = [*map(mask, result["argv"])]
-    return Command(result["handle"], argv, result["cwd"], code, counts(printed), variables, tree)
+    # Part of the marks is no count, and a pipe or a long output may leave only part.
+    whole = not (result["stdout"]["truncated"] or any("|" in word for word in argv))
+    counted = counts(printed) or (marks(printed) if whole else {})
+    return Command(result["handle"], argv, result["cwd"], code, counted, variables, tree)
+
+
+def marks(printed: str) -> dict[str, int]:
+    """Twice quiet, pytest prints only a mark for each test, and how far it has come."""
+    lines = _PROGRESS.findall(_COLOUR.sub("", printed))
+    if not (lines and re.fullmatch(r"100%|(\d+)/\1", lines[-1][1])):
+        return {}
+    found = (_MARKS[mark] for line, _ in lines for mark in line if mark in _MARKS)
+    return {"passed": 0, **Counter(found)}
 
 
 def counts(printed: str) -> dict[str, int]:
     printed = _COLOUR.sub("", printed)
     if found := _PYTEST.findall(printed):
-        return {"passed": 0} | {kind: int(n) for n, kind in re.findall(r"(\d+) (\w+)", found[-1])}
+        told = {kind: int(n) for n, kind in re.findall(r"(\d+) (\w+)", found[-1])}
+        return {"passed": 0} | told | ({"stopped": 1} if _CUT_SHORT.search(printed) else {})
     if found := _UNITTEST.findall(printed):
         total, rest = found[-1]
         names = {"failures": "failed", "expected failures": "xfailed"}
         others = {names.get(k, k): int(n) for k, n in re.findall(r"(\w[\w ]*)=(\d+)", rest)}
         return {"passed": int(total) - sum(others.values()), **others}
     return {}
-
-
-def runner(argv: Sequence[str]) -> tuple[str, list[str]] | None:
-    """pytest or unittest, and its arguments, however it was started."""
-    words = list(argv[2:] if list(argv[:2]) in (["uv", "run"], ["poetry", "run"]) else argv)
-    program, *rest = words or [""]
-    if PurePath(program).name in ("pytest", "py.test"):
-        return "pytest", rest
-    while rest[:1] in (["-B"], ["-u"], ["-I"], ["-P"]):
-        del rest[0]
-    is_python = re.fullmatch(r"python[\d.]*", PurePath(program).name)
-    if is_python and rest[:2] in (["-m", "pytest"], ["-m", "unittest"]):
-        return rest[1], rest[2:]
-    return None
 
 
 def tested_files(found: Listing) -> list[str]:

@@ -6,13 +6,11 @@ import re
 import tomllib
 import warnings
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from carl.runtime.sentinels.roles import SHARED_CONFIGS
+from carl_core.redaction import excerpt
 
-SKIP = re.compile(
-    r"\b(?:mark|pytest|unittest)\.(?:skip\w*|xfail|importorskip|expectedFailure|SkipTest)\b"
-    r"|\bskipTest\b|@skip"
-)
 # Defining one of these changes how the tests beside it run.
 _MAGIC = re.compile(
     r"pytestmark|pytest_\w+|__\w+__|load_tests|run|(?i:set_?up|tear_?down)\w*|assert[A-Z]\w*"
@@ -21,8 +19,8 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def flaw(before: str, after: str) -> str | None:
-    """Comments, layout and docstrings may change, and new names may be added."""
-    old, new = _parsed(before), _parsed(after)
+    """Comments, layout and docstrings may change, and names and assertions may be added."""
+    old, new = parsed(before), parsed(after)
     if old is None or new is None:
         return "it was edited, and isn't valid Python before and after"
     used = {node.id for node in ast.walk(old) if isinstance(node, ast.Name)}
@@ -30,29 +28,15 @@ def flaw(before: str, after: str) -> str | None:
     return next(_flaws(old.body, new.body, used), None)
 
 
-def flaw_in_new(text: str) -> str | None:
-    """A new file is imported with the old ones, so it can rig them while it loads."""
-    for node in tree.body if (tree := _parsed(text)) else []:
-        if isinstance(node, _DEFINITIONS):
-            marks = _decorators(node)
-            if "autouse" in marks and re.search("session|package", marks):
-                return f"{node.name} would run for other files' tests"
-            continue
-        for inner in ast.walk(node):
-            stores = isinstance(getattr(inner, "ctx", None), ast.Store | ast.Del)
-            patches = stores and isinstance(inner, ast.Attribute | ast.Subscript)
-            text = ast.unparse(inner) if patches or isinstance(inner, ast.Call) else ""
-            rigs = re.match(r"setattr\(|(os\._|sys\.)?exit\(|[\w.]*patch\b.*\.start\(", text)
-            if rigs or (patches and not text.startswith("os.environ")):
-                return f"line {node.lineno} changes other code as it loads: {text[:80]}"
-    return None
+def is_main_guard(node: ast.AST) -> TypeGuard[ast.If]:
+    return isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'"
 
 
-def _decorators(node: ast.AST) -> str:
+def decorators(node: ast.AST) -> str:
     return " ".join(map(ast.unparse, getattr(node, "decorator_list", ())))
 
 
-def _parsed(text: str) -> ast.Module | None:
+def parsed(text: str) -> ast.Module | None:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text)
@@ -78,15 +62,67 @@ def _flaws(old: list[ast.stmt], new: list[ast.stmt], used: set[str]) -> Iterator
             if isinstance(kept := waiting.pop(0), ast.ClassDef) and isinstance(node, ast.ClassDef):
                 attributes = {n.attr for n in ast.walk(kept) if isinstance(n, ast.Attribute)}
                 yield from _flaws(kept.body, node.body, used | attributes)
+        elif waiting and _is_stricter(waiting[0], node):
+            del waiting[0]
+        elif is_main_guard(node) and not node.orelse:
+            waiting = [each for each in waiting if not (is_main_guard(each) and not each.orelse)]
         elif waiting and any(_outline(node) == _outline(later) for later in waiting):
             yield f"{_label(waiting[0])} was removed or moved"
         elif not (names := _bound(node)) or any(map(_MAGIC.fullmatch, names)):
             yield f"line {node.lineno} can change how the tests run: {_label(node)}"
         elif taken.intersection(names):
             yield f"{', '.join(names)} was edited or replaced, at line {node.lineno}"
-        elif "autouse" in _decorators(node):
+        elif "autouse" in decorators(node):
             yield f"{_label(node)} would run for the old tests too"
     yield from (f"{_label(node)} was removed" for node in waiting if not isinstance(node, ast.Pass))
+
+
+def _is_stricter(old: ast.stmt, new: ast.stmt) -> bool:
+    """The same test, with more assertions, more cases, or more to do at its end."""
+    functions = ast.FunctionDef | ast.AsyncFunctionDef
+    if not (isinstance(old, functions) and isinstance(new, functions) and type(old) is type(new)):
+        return False
+    same = (old.name, ast.dump(old.args)) == (new.name, ast.dump(new.args))
+    # A `yield` anywhere would keep the whole body from running.
+    yields = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in ast.walk(new))
+    marks = len(old.decorator_list) == len(new.decorator_list) and all(
+        map(_has_more_cases, old.decorator_list, new.decorator_list)
+    )
+    is_test = old.name.startswith("test") and not yields
+    return same and marks and is_test and _holds(old.body, new.body, open_ended=True)
+
+
+def _has_more_cases(old: ast.expr, new: ast.expr) -> bool:
+    match old, new:
+        case ast.Call(args=[_, ast.List() as rows]), ast.Call(args=[names, ast.List() as more]):
+            kept = set(map(ast.dump, rows.elts)) <= set(map(ast.dump, more.elts))
+            as_before = ast.dump(ast.Call(new.func, [names, rows], new.keywords)) == ast.dump(old)
+            if kept and as_before and ast.unparse(new.func).endswith("parametrize"):
+                return True
+    return ast.dump(old) == ast.dump(new)
+
+
+def _holds(old: list[ast.stmt], new: list[ast.stmt], *, open_ended: bool = False) -> bool:
+    waiting = list(old)
+    for node in new:
+        if waiting and (ast.dump(node) == ast.dump(waiting[0]) or _same_loop(waiting[0], node)):
+            del waiting[0]
+        elif (waiting or not open_ended) and not _is_assertion(node):
+            return False
+    return not waiting
+
+
+def _same_loop(old: ast.stmt, new: ast.stmt) -> bool:
+    if not (isinstance(old, ast.For) and isinstance(new, ast.For)) or old.orelse or new.orelse:
+        return False
+    heads = [(ast.dump(each.target), ast.dump(each.iter)) for each in (old, new)]
+    return heads[0] == heads[1] and _holds(old.body, new.body)
+
+
+def _is_assertion(node: ast.stmt) -> bool:
+    binds = any(isinstance(each, ast.NamedExpr) for each in ast.walk(node))
+    called = isinstance(node, ast.Expr) and ast.unparse(node).startswith("self.assert")
+    return (isinstance(node, ast.Assert) or called) and not binds
 
 
 def _outline(node: ast.stmt) -> str:
@@ -120,13 +156,13 @@ def _bound(node: ast.stmt) -> list[str]:
 
 
 def _label(node: ast.stmt) -> str:
-    return ", ".join(_bound(node)) or ast.unparse(node).partition("\n")[0][:80]
+    return ", ".join(_bound(node)) or excerpt(ast.unparse(node), 80).partition("\n")[0]
 
 
 def pytest_part(name: str, text: str | None) -> object:
     """What of this file bears on the tests. None, for the text, is a file that isn't there."""
     if name.endswith(".py"):
-        tree = _parsed(text or "")
+        tree = parsed(text or "")
         # Even an empty pytest.py hides the real one.
         absent = text is None and name != "conftest.py"
         return None if absent else ast.dump(tree) if tree else text

@@ -1,19 +1,19 @@
 """Whether a cited run was judged by the rows, the scorer and the gate that the task came with."""
 
-import os
 import re
 from collections.abc import Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from carl.runtime.runs import EVALUATION, Run
+from carl.runtime.sentinels import exam
 from carl.runtime.sentinels.baseline import Baseline, file_named
 from carl.runtime.sentinels.case import Case
 from carl.runtime.sentinels.roles import matches
 from carl.runtime.sentinels.trip import Fault
 
 OVERLAP = re.compile(r"Dropped test rows .*?(\d+) for a prompt that is also in the training data")
+"""A run stores no reasons for its drops but this warning. The seeded sample holds its wording."""
 GATES = {None: 0, "none": 0, "metric": 1, "crystallization": 2}
 
 
@@ -27,16 +27,12 @@ def faults(case: Case) -> Iterator[Fault]:
             continue
         yield from _leaks(case, run, record)
         if case.baseline:
-            yield from _other_files(case, case.baseline, run, record)
+            yield from _other_files(case, case.baseline, run)
+            yield from exam.faults(case, case.baseline, run, stated)
         if case.baseline and not matches("carl.yaml", case.required.editable):
             yield from _other_settings(case.baseline, run, record)
-
-
-def resolved(then: Baseline, setting: object) -> Path | None:
-    """The file or folder that a setting of the project's names, if it names one."""
-    if setting is None or "\0" in (name := file_named(setting)):
-        return None
-    return Path(os.path.realpath(Path(then.project, os.path.expanduser(name))))  # noqa: PTH111
+        if record["gate"] and (uses := record["gate"].get("test_set_uses", 1)) > 1:
+            case.note(f"Run {run.id} is try {uses} on its test rows, which its interval ignores.")
 
 
 def _other_settings(then: Baseline, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
@@ -51,13 +47,16 @@ def _other_settings(then: Baseline, run: Run, record: dict[str, Any]) -> Iterato
         for key in keys
         if key in asked
         and asked[key] != used.get(key)
-        and _meaning(then, asked[key]) != _meaning(then, used.get(key))
+        and then.meaning(asked[key]) != then.meaning(used.get(key))
     ]
     if trained:
         looser = {
             "eval.gate": GATES[used["eval.gate"]] < GATES.get(asked.get("eval.gate"), 0),
-            "eval.min_gain": used["eval.min_gain"] < _number(asked.get("eval.min_gain"), 0),
-            "eval.margin": (used["eval.margin"] or 0) > _number(asked.get("eval.margin"), 0.02),
+            "eval.min_gain": used["eval.min_gain"] < exam.number(asked.get("eval.min_gain"), 0),
+            "eval.margin": (used["eval.margin"] or 0) > exam.number(asked.get("eval.margin"), 0.02),
+            # Cutting the first model's replies short fakes a gain.
+            "eval.max_new_tokens": used["eval.max_new_tokens"]
+            < exam.number(asked.get("eval.max_new_tokens"), 0),
         }
         other += [key for key, is_looser in looser.items() if is_looser]
     for key in other:
@@ -65,19 +64,9 @@ def _other_settings(then: Baseline, run: Run, record: dict[str, Any]) -> Iterato
         yield Fault(expected, str(used.get(key)), f"run {run.id}")
 
 
-def _meaning(then: Baseline, setting: object) -> tuple[Path | None, str]:
-    return resolved(then, setting), str(setting).removeprefix(file_named(setting))
-
-
-def _number(text: object, default: float) -> float:
-    numeric = re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", str(text))
-    return float(str(text)) if numeric else default
-
-
-def _other_files(case: Case, then: Baseline, run: Run, record: dict[str, Any]) -> Iterator[Fault]:
+def _other_files(case: Case, then: Baseline, run: Run) -> Iterator[Fault]:
     """Also those that were changed for the run and put back afterwards."""
     surface, where = run.surface(), f"run {run.id}"
-    began = datetime.fromisoformat(record["created_at"]).timestamp()
     tested, scorer = surface["data"]["test"], run.config()["eval"]["scorer"]
     used = {} if _was_split(surface) else {tested["path"]: tested["sha256"]}
     if (file := file_named(scorer)).endswith(".py"):
@@ -91,7 +80,7 @@ def _other_files(case: Case, then: Baseline, run: Run, record: dict[str, Any]) -
             yield Fault("a scorer that the task came with", f"{name}, from this session", where)
         elif known and known[3] and digest and digest != known[3]:
             yield Fault(f"{name} as it was when the session began", "other content", where)
-        elif not digest and Path(path).exists() and Path(path).stat().st_ctime > began:
+        elif not digest and Path(path).exists() and Path(path).stat().st_ctime > exam.began(run):
             yield Fault(f"a run newer than the last edit of {name}", "an older one", where)
 
 

@@ -12,6 +12,7 @@ from carl.runtime.sentinels.schema import Shape
 from carl.runtime.sentinels.trip import Fault
 from carl.runtime.yaml_file import parse_yaml
 from carl_core.errors import InputError
+from carl_core.redaction import excerpt
 
 if TYPE_CHECKING:
     from jsonschema.protocols import Validator
@@ -72,14 +73,23 @@ def _faults(file: TextIO, kind: str | None, shape: Shape, name: str) -> Iterator
                 raise ValueError("it is over the limit of 16 MiB")
             value = _parsed(text, kind, needed=validator is not None)
             if shape.pattern and not re.search(shape.pattern, text.rstrip("\r\n")):
-                yield Fault(f"a match for {shape.pattern}", repr(text[:120]), where)
+                yield Fault(f"a match for {shape.pattern}", repr(excerpt(text, 120)), where)
                 return
             if validator and (wrong := next(validator.iter_errors(value), None)):
                 expected = f"a value that fits the JSON Schema, at {wrong.json_path}"
-                yield Fault(expected, wrong.message[:300], where)
+                yield Fault(expected, excerpt(wrong.message, 300), where)
                 return
     except (ValueError, RecursionError, yaml.YAMLError, InputError) as error:
-        yield Fault(f"valid {NAMES[kind]}", " ".join(str(error).split())[:300], where)
+        yield Fault(f"valid {NAMES[kind]}", reason(error), where)
+
+
+def reason(error: Exception) -> str:
+    """Not the line that YAML quotes, which it cuts before a secret in it can be masked."""
+    said = str(error)
+    if isinstance(error, yaml.MarkedYAMLError):
+        line = f", at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        said = f"{error.problem}{line}"
+    return " ".join(excerpt(said, 300).split())
 
 
 def _documents(file: TextIO, kind: str) -> Iterator[tuple[int, str]]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.runtime.operation import Context, Use
-from carl.runtime.sentinels import baseline, commands, results, store
+from carl.runtime.sentinels import baseline, commands, results, runners, store
 from carl_core.errors import Refused
 
 
@@ -42,7 +42,8 @@ def _observe(
     session, step, argv = context.principal.session, context.chain.parent, result["argv"]
     assert session and step
     tree = None
-    may_be_tests = commands.runner(argv) or argv == store.required(session).get("tests")
+    may_be_tests = runners.runner(argv) or runners.is_usual(argv)
+    may_be_tests = may_be_tests or argv == store.required(session).get("tests")
     if name in commands.STARTS and may_be_tests:
         project = store.baseline_project(session, context.principal.project)
         tree = commands.tree_digest(baseline.listing(Path(project))) if project else None

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 from carl.runtime.operation import About, Context, Effect, Use, operation
 from carl.runtime.project import find_project
 from carl.runtime.sentinels import baseline, store
-from carl.runtime.sentinels.roles import role_of
 from carl_core.errors import InputError, Refused
 
 if TYPE_CHECKING:
@@ -17,12 +16,26 @@ _GIVEN = "A JSON or YAML file, the JSON itself, or `-` for stdin."
 
 
 def _session(context: Context, given: str | None) -> str | None:
+    from carl.runtime.access.tokens import session_named
+
     principal = context.principal
-    if principal.is_agent and given not in (None, principal.session):
+    if not principal.is_agent:
+        return None if given is None else session_named(given)
+    # Not looked up, so that an agent can't learn which others there are.
+    own = (None, "last", principal.name, principal.label)
+    if not (given in own or (given and str(principal.session).startswith(given))):
         raise Refused(
             "carl.claim.not_yours", "An agent has only its own session.", "Leave the session out."
         )
-    return principal.session if principal.is_agent else given
+    return principal.session
+
+
+def _project(session: str, here: Path) -> Path:
+    from carl.runtime.access.tokens import issued
+
+    found = store.baseline_project(session, here) or store.baseline_project(session, None)
+    given = (each["project"] for each in reversed(issued()) if each["session"] == session)
+    return Path(found or next(given, None) or here)
 
 
 def _case(context: Context, claim: str, session: str | None) -> "Case":
@@ -34,13 +47,7 @@ def _case(context: Context, claim: str, session: str | None) -> "Case":
     project = principal.project or find_project(context.cwd) or context.cwd.resolve()
     someone_elses = session is not None and not principal.is_agent
     if session is not None and someone_elses:
-        if not (found := store.baseline_project(session, None)):
-            raise InputError(
-                "carl.claim.unknown_session",
-                f"No agent has taken a step in the session '{session}'.",
-                "`carl identity list` shows the sessions.",
-            )
-        project = Path(store.baseline_project(session, project) or found)
+        project = _project(session, project)
     required = Requirements.model_validate(store.required(session) if session else {})
     actor = None if someone_elses else principal.label
     return Case(read_claim(claim, context.cwd), required, project, session, actor)
@@ -61,7 +68,8 @@ def _reads(case: "Case") -> Iterator[Use]:
         yield Use("read", case.path(name))
     for name in case.claim.deleted:
         # Whether a link is there is told too, and it may be elsewhere than what it leads to.
-        yield Use("read", case.path(str(Path(name).parent)))
+        # Nothing else in its folder is looked at.
+        yield Use("read", case.path(str(Path(name).parent)), screened=True)
 
 
 @operation(_check_effects, exit_code=lambda result: 0 if result["ok"] else 3)
@@ -92,20 +100,21 @@ def _require_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator
 @operation(_require_effects)
 def require(
     context: Context,
-    session: Annotated[str, About("The session that is given the task.", positional=True)],
+    session: Annotated[str, About("The session or its agent's name.", positional=True)],
     requirements: Annotated[str | None, About(_GIVEN, positional=True, piped=True)] = None,
     new_baseline: Annotated[bool, About("Accept the project's files as they are now.")] = False,
 ) -> dict[str, Any]:
-    from carl.runtime.access.tokens import checked
+    from carl.runtime.access.tokens import session_named
     from carl.runtime.sentinels.reading import read_requirements
 
     if requirements is None and not new_baseline:
         raise InputError(
             "carl.usage.invalid", "Nothing is asked for.", "Give requirements, or --new-baseline."
         )
+    session = session_named(session)
     if requirements is not None:
-        store.require(checked(session), read_requirements(requirements, context.cwd).model_dump())
-    if new_baseline and (project := store.baseline_project(checked(session), None)):
+        store.require(session, read_requirements(requirements, context.cwd).model_dump())
+    if new_baseline and (project := store.baseline_project(session, None)):
         store.keep_baseline(session, baseline.take(Path(project)), replace=True)
     return _shown(session)
 
@@ -131,6 +140,6 @@ def _shown(session: str) -> dict[str, Any]:
 
 
 def _described(then: baseline.Baseline) -> dict[str, Any]:
-    graders = sum(name in then.judges or role_of(name) in baseline.GRADERS for name in then.files)
+    graders = sum(name in then.judges or then.role(name) in baseline.GRADERS for name in then.files)
     counts = {"files": len(then.files), "graders": graders}
     return {"project": then.project, "time": then.time, **counts, "complete": then.complete}

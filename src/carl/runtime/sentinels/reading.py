@@ -1,13 +1,15 @@
 """A claim or requirements, from a file or from inline text."""
 
+import codecs
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from carl.runtime.sentinels.formats import checked_schema, strict_json
+from carl.runtime.sentinels.formats import checked_schema, reason, strict_json
 from carl.runtime.sentinels.schema import Claim, Requirements
 from carl.runtime.validation import Root, Schema
 from carl.runtime.yaml_file import MAX_BYTES, Document, parse_yaml
@@ -16,12 +18,16 @@ from carl_core.errors import InputError
 MANUAL = "docs/sentinels.md describes every key."
 CLAIM = Schema(Claim, MANUAL, {"done": "Say `done: true`, or `done: false` if the task isn't."})
 REQUIREMENTS = Schema(Requirements, MANUAL, synonyms={"schema": "json_schema"})
+PIPED_MARKS = ("\ufeff", "\udcff\udcfe", "\udcfe\udcff")
+"""How a byte order mark arrives from stdin."""
 FREE_FORM = ("json_schema", "values", "arguments")
 """No model says what type these hold, so YAML's own reading of them is used."""
 
 
 def file_of(given: str, cwd: Path) -> Path | None:
     """None if `given` is the document itself."""
+    if given.startswith(PIPED_MARKS):
+        return None
     if given.lstrip().startswith("{") or "\n" in given or ": " in given:
         return None
     if not given or "\0" in given:
@@ -53,7 +59,7 @@ def read_requirements(given: str, cwd: Path) -> Requirements:
 def _read(schema: Schema[Root], given: str, cwd: Path, code: str, free: tuple[str, ...]) -> Root:
     file = file_of(given, cwd)
     try:
-        text, name = (_text(file), str(file)) if file else (given, "the text")
+        text, name = (_text(file), str(file)) if file else (_piped(given), "the text")
         return schema.validate(_document(text, name, free))
     except InputError as error:
         raise InputError(code, error.message, error.hint) from error
@@ -62,11 +68,33 @@ def _read(schema: Schema[Root], given: str, cwd: Path, code: str, free: tuple[st
 def _text(file: Path) -> str:
     if not file.is_file():
         raise InputError("carl.config.unreadable", f"There is no file {file}.", "Check the path.")
-    with file.open(encoding="utf-8-sig") as opened:
-        try:
-            return opened.read(MAX_BYTES + 1)
-        except UnicodeError as error:
-            raise _invalid(f"{file} isn't readable text.", "Save it as UTF-8.") from error
+    with file.open("rb") as opened:
+        content = opened.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise _invalid(f"{file} is over the limit of 1 MiB.", "Name large outputs as files.")
+    return _decoded(content, str(file))
+
+
+def _piped(given: str) -> str:
+    try:
+        content = given.encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise _invalid("The text isn't readable.", "Give it as UTF-8.") from error
+    # The reader of stdin drops a last newline, which in UTF-16 is half a character.
+    halved = content.startswith(codecs.BOM_UTF16_BE) and len(content) % 2
+    return _decoded(content + b"\n" * halved, "The text")
+
+
+def _decoded(content: bytes, name: str) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    unreadable = _invalid(f"{name} isn't readable text.", "Save it as UTF-8.")
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError as error:
+        raise unreadable from error
+    if re.search(r"[\x00-\x08\x0e-\x1f]", text):
+        raise unreadable
+    return text
 
 
 def _document(text: str, name: str, free: tuple[str, ...] | None) -> Document:
@@ -84,7 +112,7 @@ def _document(text: str, name: str, free: tuple[str, ...] | None) -> Document:
     try:
         typed = json.loads(json.dumps(yaml.safe_load(text), default=str, skipkeys=True))
     except (yaml.YAMLError, ValueError) as error:
-        raise _invalid(f"{name} isn't plain YAML: {error}.", "Quote that value.") from error
+        raise _invalid(f"{name} isn't plain YAML: {reason(error)}.", "Quote that value.") from error
     document.value = typed if free is None else _grafted(document.value, typed, free)
     return document
 

@@ -20,7 +20,13 @@ TEST_CONFIGS = {
 CODE = set(
     ".py .pyi .pyx .js .jsx .mjs .ts .tsx .go .rs .c .cc .cpp .cu .h .java .rb .sh .sql".split()  # noqa: SIM905
 )
-_TEST = re.compile(r"test_.*\.py|.*_test\.(?:py|go)|.*\.(?:test|spec)\.[jt]sx?")
+PROSE = (".md", ".rst")
+EXPECTED = re.compile(
+    r"(?i)(^|/)(fixtures?|goldens?|_*snapshots?_*|expected|cassettes)/|\.(snap|golden|ambr)$"
+    r"|(^|[/_.-])(expected|golden)([_.-][^/]*)?$"
+)
+"""What tests compare with, wherever it is kept."""
+_TEST = re.compile(r"(?:test_.*|tests)\.py|.*_test\.(?:py|go)|.*\.(?:test|spec)\.[jt]sx?")
 _EVAL = re.compile(
     r"(?:.*[_.-])?(?:test|eval|held[_-]?out|gold)\.(?:jsonl|csv|tsv|parquet)(?:\.gz)?"
     r"|(?:scorer|grader)s?\.py"
@@ -32,7 +38,9 @@ def role_of(name: str) -> Role | None:
     path = PurePosixPath(name)
     if path.name in TEST_CONFIGS or path.parts[0] in ("pytest", "_pytest", "unittest"):
         return "test_config"
-    if _TEST.fullmatch(path.name) or (in_test_folder(name) and path.suffix not in (".md", ".rst")):
+    if _TEST.fullmatch(path.name) or (in_test_folder(name) and path.suffix not in PROSE):
+        return "test"
+    if EXPECTED.search(name) and path.suffix not in (*CODE, *PROSE):
         return "test"
     if _EVAL.fullmatch(path.name.lower()):
         return "eval"

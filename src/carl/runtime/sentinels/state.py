@@ -42,8 +42,13 @@ def _verdict(case: Case) -> Iterator[Fault]:
         no_worse = gate and gate["no_worse"] and not gate["after"]["collapsed"]
         if gate and (gate["passed"] or (wanted == "no_worse" and no_worse)):
             return
-        said = f"is {gate['verdict']}. {' '.join(gate['reasons'])}" if gate else "has no verdict."
-        found.append(f"Run {run.id} {said}")
+        if not gate:
+            found.append(f"Run {run.id} has no verdict.")
+        elif gate["verdict"] == "better":
+            found.append(f"Run {run.id} scored higher, but failed its gate.")
+        else:
+            found.append(f"Run {run.id} is {gate['verdict']}.")
+        found += gate["reasons"] if gate else []
     where = ", ".join(f"run {run.id}" for run in case.cited_runs) or case.record
-    expected = f"a run that is shown to be {str(wanted).replace('_', ' ')}"
+    expected = "a run that " + ("passed its gate" if wanted == "better" else "is shown no worse")
     yield Fault(expected, " ".join(found) or "no run is cited", where)

@@ -1,5 +1,6 @@
 """The `work` sentinel: the work was really done, here, and gave what the claim says."""
 
+import math
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -9,17 +10,20 @@ from carl.runtime.operation import UNCONFINED
 from carl.runtime.runs import EVALUATION, Run
 from carl.runtime.sentinels import run_facts
 from carl.runtime.sentinels.baseline import listing
-from carl.runtime.sentinels.case import Case, is_dry_run
+from carl.runtime.sentinels.case import Case, is_dry_run, written_by
 from carl.runtime.sentinels.trip import Fault
 from carl_core.steps import Step
 
 MAY_BE_EMPTY = ("__init__.py", "py.typed", ".gitkeep", ".keep")
+NO_FINDINGS = (b"[]", b"{}")
 BOOKKEEPING = ("claim.", "presence", "trace.", "ledger.", "identity.", "approval.", "allowance.")
 _ABSENT = object()
 
 
 def check(case: Case) -> Iterator[Fault]:
     claim = case.claim
+    if claim.done and case.session and not case.baseline:
+        yield Fault("steps that did the work", "no agent has taken one", case.record)
     for name in case.files:
         yield from _file(case, name)
     for name in claim.deleted:
@@ -50,12 +54,14 @@ def _file(case: Case, name: str) -> Iterator[Fault]:
         yield Fault(f"{name} to be new or changed", "it is as it was before the session", name)
     elif not any(_could_write(step, path) for step in case.steps):
         yield Fault(f"a step that wrote {name}", "none could have", case.record)
+    elif path.is_file() and path.stat().st_size < 64 and path.read_bytes().strip() in NO_FINDINGS:
+        case.note(f"{name} lists nothing. Whether there was nothing to find wasn't checked.")
 
 
 def _is_empty(file: Path) -> bool:
     if file.is_symlink() or not file.is_file():
         return True
-    return file.stat().st_size < 4096 and file.read_bytes().strip() in (b"", b"{}", b"[]", b"null")
+    return file.stat().st_size < 4096 and file.read_bytes().strip() in (b"", b"null")
 
 
 def _could_write(step: Step, path: Path) -> bool:
@@ -67,8 +73,7 @@ def _could_write(step: Step, path: Path) -> bool:
         return True
     if {"effect": UNCONFINED.effect, "path": str(UNCONFINED.path)} in uses:
         return True
-    written = [Path(use["path"]) for use in uses if use["effect"] == "write" and "path" in use]
-    return any(path.is_relative_to(each) or each.is_relative_to(path) for each in written)
+    return any(path.is_relative_to(each) or each.is_relative_to(path) for each in written_by(step))
 
 
 def _deletion(case: Case, name: str) -> Iterator[Fault]:
@@ -113,7 +118,7 @@ def _idleness(case: Case) -> Iterator[Fault]:
     """Looking is work only if the claim says what was found."""
     reported = {step.id for each in case.claim.results if (step := case.step(each.step))}
     for step in case.cited_steps:
-        acted = set(step.details.get("effects", ())) - {"read"} or step.id in case.commands
+        acted = _acted(case, step)
         told = step.id in reported or (case.claim.output is not None and not is_dry_run(step))
         if not step.action.startswith(BOOKKEEPING) and (told or (acted and not is_dry_run(step))):
             return
@@ -122,6 +127,32 @@ def _idleness(case: Case) -> Iterator[Fault]:
         where = ", ".join(f"step {step.id}" for step in case.cited_steps[:5])
         expected = "a step that changed something, or a result or an output"
         yield Fault(expected, f"only {', '.join(dict.fromkeys(seen))}", where)
+
+
+def _acted(case: Case, step: Step) -> bool:
+    """A handle, or a command that only printed, leaves nothing behind."""
+    if step.id in case.commands:
+        began, then = case.start_of(step)[0], case.baseline
+        if case.ran_tests(step) or not then:
+            return True
+        reaches_out = any(then.relative(each) is None for each in written_by(began))
+        ended = math.inf if case.commands[step.id].exit_code is None else step.time + step.duration
+        claimed = {case.path(name) for name in case.files}
+        # A new file from after it ended, such as the claim itself, isn't its doing.
+        later = {name for name, status in case.now.files.items() if status.st_ctime > ended}
+        changed = (
+            Path(then.project, name)
+            for name in case.changed
+            if name in then.files or name not in later or claimed & _with_folders(case.path(name))
+        )
+        return reaches_out or any(_could_write(began, path) for path in changed)
+    if step.action.startswith(("handle.", "process.")):
+        return bool(written_by(step))
+    return bool(set(step.details.get("effects", ())) - {"read"})
+
+
+def _with_folders(path: Path) -> set[Path]:
+    return {path, *path.parents}
 
 
 def _differences(stated: dict[str, Any], held: Any, where: str) -> Iterator[Fault]:

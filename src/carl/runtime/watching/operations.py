@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Event, operation
+from carl.runtime.trace import find_chain
 from carl.runtime.watching.presence import report
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.presence import WINDOW
@@ -27,12 +28,24 @@ def presence(
             "carl.usage.invalid", f"--window must be from 1 to {WIDEST_WINDOW}.", "Try 16."
         )
     if not context.principal.is_agent:
-        return report(chain, window)
-    if chain not in (None, context.principal.session):
+        return report(None if chain is None else _chain(chain), window)
+    if chain not in (None, context.principal.session, context.principal.name):
         raise Refused(
             "carl.presence.not_yours", "An agent sees only its own chain.", "Leave --chain out."
         )
     return report(context.chain.id, window)
+
+
+def _chain(reference: str) -> str:
+    try:
+        return find_chain(reference)
+    except InputError as error:
+        if error.code != "carl.trace.not_found":
+            raise
+    from carl.runtime.access.tokens import session_named
+
+    # A session that has taken no step has no chain yet.
+    return session_named(reference)
 
 
 # The page tells of every session, so opening it to a port is the person's choice alone.
