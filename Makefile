@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# As an install from a wheel does. Where Python may not cache bytecode, each start would compile it.
+COMPILE := $(BIN)/python -m compileall -q src packages/carl-core/src
 
 .PHONY: demo test test-slow lint format bench
 
@@ -10,6 +12,7 @@ demo: $(VENV)/.train  ## Post-train a small model, and show held-out accuracy be
 
 # One thread a process: torch processes that compete for cores slow each other many times over.
 test: $(VENV)/.dev  ## Tiny random models and one real one
+	@$(COMPILE)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-slow: $(VENV)/.dev $(VENV)/.bench  ## Larger real models, TRL, and installs from wheels
@@ -28,6 +31,7 @@ format: $(VENV)/.dev
 # The ledger's benchmark alone needs neither TRL nor torch.
 BENCH_NEEDS := $(if $(filter-out --only ledger,$(or $(ARGS),all)),.bench,.base)
 bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, and the ledger, on an idle machine; ARGS="--help" lists the options
+	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/python:

@@ -57,7 +57,8 @@ class Dashboard:
             return
         if self._step and self._step["stage"] != event.data["stage"]:
             self._curves = defaultdict(list)
-        self._step, self._activity = event.data, "Training. Ctrl-C saves and stops."
+        ctrl_c = "leaves it running" if "watching" in event.data else "saves and stops"
+        self._step, self._activity = event.data, f"Training. Ctrl-C {ctrl_c}."
         for name, value in event.data["metrics"].items():
             # GRPO's loss hovers near zero whether or not it is learning.
             if name != "loss" or "reward" not in event.data["metrics"]:

@@ -2,6 +2,10 @@
 
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from carl.runtime.operation import Context
 from carl_core import redaction
@@ -33,6 +37,29 @@ def environment(context: Context | None = None, *, strict: bool = False) -> dict
         if (_HARMLESS.fullmatch(name) or not strict) and not _is_secret(name, value)
     }
     return kept | (context or Context()).inherited()
+
+
+class Inheritance(NamedTuple):
+    environment: dict[str, str]
+    descriptors: tuple[int, ...] = ()
+
+
+@contextmanager
+def for_carl(context: Context) -> Iterator[Inheritance]:
+    """For a child that is CARL itself, and needs the keyring and the Hub as this process does."""
+    if not context.tokens:
+        yield Inheritance(dict(os.environ))
+        return
+    bus = {name: os.environ[name] for name in ["DBUS_SESSION_BUS_ADDRESS"] if name in os.environ}
+    kept, token = environment(context) | bus, os.environ.get("HF_TOKEN")
+    if not (token and sys.platform == "linux"):
+        yield Inheritance(kept)
+        return
+    # The Hub's library reads it from this open file, which the child's own children don't get.
+    with os.fdopen(os.memfd_create("hub"), "w") as file:
+        file.write(token)
+        file.flush()
+        yield Inheritance(kept | {"HF_TOKEN_PATH": f"/dev/fd/{file.fileno()}"}, (file.fileno(),))
 
 
 def _is_secret(name: str, value: str) -> bool:

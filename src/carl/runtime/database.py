@@ -59,6 +59,24 @@ MIGRATIONS = (
             revoked INTEGER NOT NULL DEFAULT 0, record TEXT NOT NULL
         )""",
     ),
+    (
+        "CREATE TABLE trust (folder TEXT PRIMARY KEY, digest TEXT NOT NULL, time REAL NOT NULL)",
+        """CREATE TABLE memories (
+            id TEXT PRIMARY KEY, scope TEXT NOT NULL, owner TEXT NOT NULL, record TEXT NOT NULL
+        )""",
+        "CREATE INDEX memories_by_owner ON memories (scope, owner)",
+        "CREATE TABLE sources (id TEXT PRIMARY KEY, project TEXT NOT NULL, record TEXT NOT NULL)",
+        """CREATE TABLE passages (
+            source TEXT NOT NULL, number INTEGER NOT NULL, place TEXT NOT NULL, text TEXT NOT NULL,
+            PRIMARY KEY (source, number)
+        )""",
+        """CREATE TABLE notes (
+            number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE,
+            project TEXT NOT NULL, status TEXT NOT NULL, priority INTEGER NOT NULL,
+            record TEXT NOT NULL
+        )""",
+        "CREATE INDEX notes_in_order ON notes (project, status, priority DESC, number)",
+    ),
 )
 
 

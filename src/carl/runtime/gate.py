@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from carl.runtime import index, recording, secret_store, shielding, trace
@@ -118,7 +119,8 @@ class _Passage:
         request = Request(self._name, arguments, effects, (*admission.uses,), context.principal)
         for check in self._checks:
             check(request)
-        admission.obtain_approval(self._pass_on_answer)
+        preview = partial(operation.preview, context, arguments)
+        admission.obtain_approval(self._pass_on_answer, preview)
         admission.reserve()
         return admission
 

@@ -26,7 +26,14 @@ def _access(attribute: str, summary: str, effect: Effect | None = None) -> Entry
     return Entry("runtime.access", attribute, summary, effect=effect)
 
 
+def _personal(package: str, attribute: str, summary: str) -> Entry:
+    return Entry(package, attribute, summary, effect="govern")
+
+
 OPERATIONS = {
+    "ask": _personal("agent", "ask", "Give the chat agent one turn, and print its answer."),
+    "init": _personal("workspace", "init", "Set up a provider, extras, consent and a sample."),
+    "env": Entry("workspace", "env", "Write a carl.yaml from a few answers."),
     "demo": Entry("train", "demo", "Post-train a small model on a bundled task. No key, no GPU."),
     "train": Entry("train", "train", "Train a model, then check on held-out rows that it helped."),
     "data.check": Entry("data", "check", "Show what CARL makes of a dataset, and what it drops."),
@@ -42,6 +49,45 @@ OPERATIONS = {
     "run.show": Entry("runtime", "show_run", "Show a run's status, result and warnings."),
     "run.logs": Entry("runtime", "run_logs", "Print a run's log."),
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
+    "run.wait": Entry("runtime", "wait_for_run", "Watch a run until it ends, and show its result."),
+    # Setting up.
+    "project.init": Entry("workspace", "init_project", "Make this folder a project."),
+    "config.show": Entry("workspace", "show_config", "Show each setting, and where it is from."),
+    "config.set": _personal("workspace", "set_config", "Change a setting."),
+    "trust.status": Entry("workspace", "trust_status", "Say whether this folder is trusted."),
+    "trust.acknowledge": _personal("workspace", "acknowledge", "Trust this folder."),
+    "trust.enable": _personal("workspace", "enable_trust", "Ask before trusting a folder."),
+    "trust.disable": _personal("workspace", "disable_trust", "Trust every folder, unasked."),
+    "trust.reset": _personal("workspace", "reset_trust", "Stop trusting this folder, or all."),
+    "doctor": Entry("workspace", "doctor", "Check the optional dependencies, and say how to mend."),
+    "update": Entry("workspace", "update", "Report newer versions of the dependencies."),
+    # The chat agent.
+    "status": _personal("agent", "status", "Show the project, the chat model and live runs."),
+    "session.list": _personal("agent", "list_sessions", "List chat sessions, newest first."),
+    "session.show": _personal("agent", "show_session", "Show a session's messages and cost."),
+    "session.resume": _personal("agent", "resume_session", "Go on with a session."),
+    "session.compact": _personal("agent", "compact_session", "Summarise a session's history."),
+    "session.delete": _personal("agent", "delete_session", "Delete a session."),
+    "file.list": Entry("agent.files", "list_files", "List the project's files."),
+    "file.read": Entry("agent.files", "read", "Read lines of a text file in the project."),
+    "file.search": Entry("agent.files", "search", "Find lines in the project's files."),
+    "file.edit": Entry("agent.files", "edit", "Replace a piece of text in a project's file."),
+    "file.write": Entry("agent.files", "write", "Write a whole text file in the project."),
+    "context.ingest": Entry("agent.sources", "ingest", "Take in a document, repository or card."),
+    "context.search": Entry("agent.sources", "search", "Search what has been ingested."),
+    "context.list": Entry("agent.sources", "list_sources", "List what has been ingested."),
+    "context.remove": Entry("agent.sources", "remove", "Drop something that was ingested."),
+    "memory.recall": Entry("agent.memory", "recall", "Recall what is remembered about a subject."),
+    "memory.remember": Entry("agent.memory", "remember", "Remember a fact for later."),
+    "memory.list": Entry("agent.memory", "list_memories", "List memories, with their strength."),
+    "memory.forget": Entry("agent.memory", "forget", "Forget a memory."),
+    "commit": Entry("agent.rules", "commit", "Add a lesson to the house rules."),
+    "rules": Entry("agent.rules", "show", "Show the house rules that apply here."),
+    "hypothesize": Entry("agent.hypotheses", "hypothesize", "Write a config that tests an idea."),
+    "queue.add": Entry("autonomy", "add", "Leave a sticky note."),
+    "queue.list": Entry("autonomy", "list_notes", "List sticky notes, the next one first."),
+    "queue.status": Entry("autonomy", "status", "Count the sticky notes in each state."),
+    "queue.cancel": Entry("autonomy", "cancel", "Take a sticky note off the queue."),
     # Who may do what.
     "identity.show": _access("show_identity", "Say who you are, and what you may call."),
     "identity.list": _access("list_identities", "List the agents' identities."),
@@ -111,6 +157,14 @@ OPERATIONS = {
 GROUPS = {
     "data": "Check, convert and curate datasets.",
     "eval": "Score models and completions, and compare the scores.",
+    "project": "Start a project.",
+    "config": "Show and change settings.",
+    "trust": "Say which folders may instruct the agent.",
+    "session": "List, resume and delete chat sessions.",
+    "file": "Read, search and edit the project's files, as the agent does.",
+    "context": "Give the agent documents to search.",
+    "memory": "See and change what the agent remembers.",
+    "queue": "Keep sticky notes of work to do.",
     "claim": "Check what an agent says it did.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "process": "Run a program with a time limit, in a sandbox if need be.",

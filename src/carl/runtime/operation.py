@@ -132,6 +132,8 @@ class Parameter:
 
 Effects = Callable[[Context, Mapping[str, Any]], Iterable[Effect | Use]]
 """The gate checks each as it is yielded, so yield a file's `Use` before looking inside the file."""
+Preview = Callable[[Context, Mapping[str, Any]], str]
+"""For whoever approves: what the call will do, where its arguments don't say. It runs no code."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,7 @@ class Operation:
     """Its result is an identity token, which must reach an agent unmasked."""
     coherence: Callable[[Any], Coherence | None]
     """What the result says of a model's coherence, for the step."""
+    preview: Preview
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -168,9 +171,17 @@ def operation(
     looks_at_record: bool = False,
     gives_token: bool = False,
     coherence: Callable[[Any], Coherence | None] = lambda result: None,
+    preview: Preview = lambda context, arguments: "",
 ) -> Callable[[Callable[..., Any]], Operation]:
     """Declare `function(context, **arguments)`. Its effects may depend on the arguments."""
     effects_of = effects if callable(effects) else lambda context, arguments: effects
     return lambda function: Operation(
-        function, effects_of, exit_code, stops_safely, looks_at_record, gives_token, coherence
+        function,
+        effects_of,
+        exit_code,
+        stops_safely,
+        looks_at_record,
+        gives_token,
+        coherence,
+        preview,
     )

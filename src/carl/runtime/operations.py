@@ -1,8 +1,8 @@
-"""`carl run list`, `show`, `logs` and `stop`; `carl trace list` and `show`."""
+"""`carl run list`, `show`, `logs`, `wait` and `stop`; `carl trace list` and `show`."""
 
 import time
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any, get_args
 
 from carl.runtime import registry, trace, uses
@@ -60,6 +60,35 @@ def run_logs(
         shown = len(events)
         time.sleep(POLL_SECONDS * follow)
     return [asdict(event) for event in events]
+
+
+def _how_it_ended(run: dict[str, Any]) -> int:
+    return {"completed": 0, "running": 0, "gate_failed": 3}.get(run["status"], 1)
+
+
+@operation(_reads_run, exit_code=_how_it_ended, stops_safely=True)
+def wait_for_run(
+    context: Context,
+    run: RunId,
+    timeout: Annotated[
+        float | None, About("Return after this long, and leave it running.", metavar="SECONDS")
+    ] = None,
+) -> dict[str, Any]:
+    if timeout is not None and not timeout >= 0:
+        raise InputError("carl.usage.invalid", "--timeout can't be negative.", "Try --timeout 60.")
+    found, began, offset = registry.find(context.cwd, run, context.warn_of), time.monotonic(), 0
+    if (record := found.read())["status"] != "running":
+        return record
+    while True:
+        record = found.read()
+        events, offset = found.events(offset)
+        for event in events:
+            context.emit(replace(event, data=event.data | {"watching": found.id}))
+        overdue = timeout is not None and time.monotonic() - began >= timeout
+        if record["status"] != "running" or overdue:
+            return record
+        context.poll()
+        time.sleep(POLL_SECONDS)
 
 
 def _stop_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

@@ -1,27 +1,82 @@
 """Settings describe the machine, not the experiment: flag, then environment, project and user."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
+from typing import NamedTuple
 
 from carl.runtime.project import find_project, user_state
 from carl_core.errors import InputError
 
-DEFAULTS = {"device": "auto"}
 FILE_NAME = "settings.toml"
 
 
+class Setting(NamedTuple):
+    help: str
+    default: str = ""
+    pattern: str = ".*"
+    wanted: str = "text"
+    needs_trust: bool = True
+    """A project's value counts only if its folder is trusted."""
+
+
+_AMOUNT = r"\$?(\d{1,9}(\.\d{0,6})?|\.\d{1,6})", "an amount of dollars, such as 2.50"
+SETTINGS = {
+    "device": Setting("auto, cpu, mps, cuda or cuda:N.", "auto", needs_trust=False),
+    "provider": Setting("Who answers in chat. By default, whichever has a key."),
+    "chat_model": Setting("The provider's name for the model."),
+    "base_url": Setting("The provider's address.", "", r"https?://[^\s@]+", "an http(s) URL"),
+    "context_window": Setting("The chat model's, in tokens.", "", r"[1-9]\d{2,8}", "100 or more"),
+    "input_price": Setting("Dollars for a million input tokens.", "", *_AMOUNT),
+    "output_price": Setting("Dollars for a million output tokens.", "", *_AMOUNT),
+    "max_budget_usd": Setting("The most that one chat session may cost.", "", *_AMOUNT),
+    "tool_timeout": Setting(
+        "Seconds that a tool may be silent.", "600", r"(?=.*[1-9])\d{1,7}(\.\d+)?", "seconds"
+    ),
+    "org_memory": Setting("A shared folder, for memories of the org scope."),
+}
+
+
 def setting(name: str, cwd: Path, flag: str | None = None) -> str:
-    if given := flag or os.environ.get(f"CARL_{name.upper()}"):
-        return given
-    project = find_project(cwd)
-    for folder in [*([project / ".carl"] if project else []), user_state()]:
-        if name in (values := _read(folder / FILE_NAME)):
-            return str(values[name])
-    return DEFAULTS[name]
+    """Empty if it isn't set and has no default."""
+    return with_origin(name, cwd, flag)[0]
 
 
-def _read(path: Path) -> dict[str, object]:
+def with_origin(name: str, cwd: Path, flag: str | None = None) -> tuple[str, str]:
+    """The value, and what gave it: a flag, a variable, a file or `default`."""
+    variable = f"CARL_{name.upper()}"
+    given = {f"--{name.replace('_', '-')}": flag, variable: os.environ.get(variable)}
+    for origin, value in given.items():
+        if value:
+            return checked(name, value, origin), origin
+    for file in _files(cwd, needs_trust=SETTINGS[name].needs_trust):
+        if name in (values := read(file)):
+            return checked(name, str(values[name]), str(file)), str(file)
+    return SETTINGS[name].default, "default"
+
+
+def checked(name: str, value: str, origin: str) -> str:
+    if not re.fullmatch(SETTINGS[name].pattern, value):
+        # The value isn't quoted: it may be a URL with a password.
+        raise InputError(
+            "carl.settings.invalid",
+            f"{origin}: {name} must be {SETTINGS[name].wanted}.",
+            SETTINGS[name].help,
+        )
+    return value
+
+
+def _files(cwd: Path, *, needs_trust: bool) -> list[Path]:
+    project, own = find_project(cwd), user_state() / FILE_NAME
+    if not (project and (file := project / ".carl" / FILE_NAME).is_file()):
+        return [own]
+    from carl.runtime.trust import is_trusted
+
+    return [own] if needs_trust and not is_trusted(project) else [file, own]
+
+
+def read(path: Path) -> dict[str, object]:
     if not path.is_file():
         return {}
     try:
@@ -30,10 +85,10 @@ def _read(path: Path) -> dict[str, object]:
         raise InputError(
             "carl.settings.invalid", f"{path}: {error}", 'Write one setting a line: device = "cpu"'
         ) from error
-    if unknown := sorted(values.keys() - DEFAULTS.keys()):
+    if unknown := sorted(values.keys() - SETTINGS.keys()):
         raise InputError(
             "carl.settings.invalid",
             f"{path}: unknown setting '{unknown[0]}'.",
-            f"The settings are: {', '.join(DEFAULTS)}.",
+            f"The settings are: {', '.join(SETTINGS)}.",
         )
     return values

@@ -1,13 +1,12 @@
 """Starting, resuming and ending a run, in this process or in one that outlives it."""
 
-import os
 import subprocess
 import sys
 from functools import partial
 from typing import Any
 
 from carl.evals.lineage import seen_by
-from carl.runtime import registry
+from carl.runtime import children, registry
 from carl.runtime.journal import RESULT_KEYS, Journal
 from carl.runtime.models import ancestry
 from carl.runtime.operation import Context, Event
@@ -138,12 +137,12 @@ def in_background(journal: Journal, device: str, context: Context) -> dict[str, 
     command = [sys.executable, "-P", "-m", "carl", "train", "--resume", run.id, "--device", device]
 
     def spawn() -> int:
-        with (run.path / OUTPUT).open("ab") as output:
+        with (run.path / OUTPUT).open("ab") as output, children.for_carl(context) as inheritance:
             return subprocess.Popen(
                 command,
                 cwd=context.cwd,
-                # It is CARL itself, and needs the token for the Hub and the keyring as we do.
-                env=os.environ | context.inherited(),
+                env=inheritance.environment,
+                pass_fds=inheritance.descriptors,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

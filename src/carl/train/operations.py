@@ -17,7 +17,7 @@ from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
 from carl.train import launch
-from carl.train.config import Override, load_config, parse_set
+from carl.train.config import Override, dump_config, load_config, parse_set
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -54,7 +54,18 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
         yield Use("write")
 
 
-@operation(_train_effects, exit_code=_exit_code, stops_safely=True, coherence=measured_coherence)
+def _preview(context: Context, arguments: Mapping[str, Any]) -> str:
+    config = dump_config(_configure(context, arguments)[0], given_only=True)
+    return f"{config}# Other keys take their defaults, or follow from the data."
+
+
+@operation(
+    _train_effects,
+    exit_code=_exit_code,
+    stops_safely=True,
+    coherence=measured_coherence,
+    preview=_preview,
+)
 def train(
     context: Context,
     config: Annotated[

@@ -63,6 +63,8 @@ def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Call", text(request["operation"], "bold"))
     for name in request["chosen"]:
         yield from _argument(name, request["arguments"][name])
+    for row in request.get("preview", "").splitlines():
+        yield field("", text("│ ", "dim"), text(row))
     if request["partly_hidden"]:
         yield field("Warning", text("Part of it looks like a secret, and is not shown.", "red"))
     for need in request["needs"]:

@@ -177,4 +177,5 @@ VIEWS: dict[str, View] = {
     "run.show": show_run,
     "run.logs": _log,
     "run.stop": show_run,
+    "run.wait": show_run,
 }

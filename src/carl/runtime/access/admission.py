@@ -16,7 +16,7 @@ from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
 from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_value
-from carl_core.redaction import mask_all
+from carl_core.redaction import mask, mask_all
 
 Decide = Callable[[str, Answer], object]
 """Puts the answer to a request through the gate."""
@@ -122,13 +122,16 @@ class Admission:
                 f"The person can give it: `carl consent set {use.consent} on`.",
             )
 
-    def obtain_approval(self, decide: Decide) -> None:
+    def obtain_approval(self, decide: Decide, preview: Callable[[], str] = str) -> None:
         if not self._to_approve:
             return
         loose = self._digest(self._name, self._arguments)
         answer = approvals.take([self._exact_digest(), loose])
         if answer is None:
-            asked = approvals.open_request(self._exact_digest(), self._request())
+            # The asker sees the request too, so it quotes no file that they may not yet read.
+            unread = any(use.effect == "read" for use in self._to_approve)
+            digest, shown = self._exact_digest(), "" if unread else mask(preview())
+            asked = approvals.open_request(digest, self._request() | {"preview": shown})
             if self._context.ask and (given := self._context.ask(asked)):
                 decide(asked["id"], given)
                 # Worked out anew, in case a file was changed while the question was open.

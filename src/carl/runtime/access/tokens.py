@@ -25,6 +25,7 @@ ISSUER = "carl"
 EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
 JWT = "urn:ietf:params:oauth:token-type:jwt"
 DELEGATE = "identity.delegate"
+SESSION_SECONDS = 30 * 86400
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
@@ -33,7 +34,7 @@ def issue(
 ) -> dict[str, Any]:
     expand(capabilities)
     project = real(project)
-    if not project.is_dir() or real(Path.home()).is_relative_to(project):
+    if not can_bind(project):
         fault = "would give an agent your whole home" if project.is_dir() else "is not a folder"
         raise InputError(
             "carl.identity.invalid_target",
@@ -42,6 +43,25 @@ def issue(
         )
     claims = {"sub": checked(name), "sid": checked(session), "scope": " ".join(capabilities)}
     return _sign(claims | {"aud": project.as_uri()}, time.time() + seconds)
+
+
+def can_bind(folder: Path) -> bool:
+    return folder.is_dir() and not real(Path.home()).is_relative_to(real(folder))
+
+
+def for_session(name: str, capabilities: Sequence[str], project: Path, session: str) -> str:
+    """The same identity at each turn, so that its handles and approvals last. None is stored."""
+    wanted = {"sub": name, "scope": " ".join(capabilities), "aud": real(project).as_uri()}
+    query = """SELECT claims FROM identities WHERE NOT revoked
+        AND json_extract(claims, '$.sid') = ? ORDER BY rowid DESC"""
+    with transaction() as db:
+        known = [json.loads(claims) for (claims,) in db.execute(query, (session,))]
+    for claims in known:
+        # A run ends with the identity that began it, so one is replaced well before it expires.
+        lasts = claims["exp"] - time.time() > SESSION_SECONDS / 2
+        if lasts and "parent" not in claims and wanted.items() <= claims.items():
+            return jwt.encode(claims, signing_key("identity"), "EdDSA")
+    return str(issue(name, capabilities, project, session, SESSION_SECONDS)["access_token"])
 
 
 def exchange(request: Mapping[str, str], actor: str, seconds: float) -> dict[str, Any]:

@@ -1,0 +1,1 @@
+"""The chat agent: its loop, tools, context, sessions, memory and house rules."""

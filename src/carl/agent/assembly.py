@@ -1,0 +1,66 @@
+"""Putting an agent together for a session: its identity, model, tools and system text."""
+
+from decimal import Decimal
+from pathlib import Path
+
+from carl.agent import prompt
+from carl.agent.catalogue import READ_ONLY, Catalogue
+from carl.agent.clipping import output_limit
+from carl.agent.hooks import Hooks
+from carl.agent.loop import Agent
+from carl.agent.rules.reading import rules_text
+from carl.agent.sessions import Session
+from carl.agent.toolbox import Toolbox, read_only
+from carl.llm.choosing import Choice, connect
+from carl.runtime import trace, trust
+from carl.runtime.access import tokens
+from carl.runtime.access.tools import visible_tools
+from carl.runtime.operation import Context
+from carl.runtime.settings import setting
+from carl_core.errors import CarlError
+from carl_core.steps import Chain
+
+NAME = "carl"
+
+
+def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | None) -> Agent:
+    folder, intent = Path(session.record.project), session.record.intent
+    trusted = trust.is_trusted(folder)
+    chain = Chain(session.id, f"agent:{NAME}", trace.keep)
+    caller, offered = Context(context.cwd, context.emit, ask=context.ask, chain=chain), []
+    if has_tools := tokens.can_bind(folder):
+        can = ["*"] if trusted else READ_ONLY
+        caller.tokens = (tokens.for_session(NAME, can, folder, session.id),)
+        offered = visible_tools(tokens.verify(caller.tokens[0]))
+    if not (has_tools and trusted) and not session.record.turns:
+        context.warn_of(_untrusted(folder) if has_tools else _at_home(folder))
+    catalogue = Catalogue(offered, intent)
+    model = connect(context, choice, chain=chain, cap=cap, spent=session.spent, on=session.charge)
+    toolbox = Toolbox(
+        catalogue,
+        caller,
+        context,
+        Hooks(folder, trusted=trusted),
+        float(setting("tool_timeout", context.cwd)),
+        output_limit(model.window),
+        [] if trusted else [read_only],
+    )
+    rules = rules_text(folder if trusted else None, intent, context.warn_of)
+    system = prompt.system_text(folder if has_tools else None, catalogue.more, rules, trusted)
+    return Agent(model, system, toolbox, session, context)
+
+
+def _untrusted(folder: Path) -> CarlError:
+    return CarlError(
+        "carl.trust.read_only",
+        f"{folder} isn't trusted: the agent only reads, and loads no rules or hooks from there.",
+        "`carl trust acknowledge` changes that.",
+    )
+
+
+def _at_home(folder: Path) -> CarlError:
+    return CarlError(
+        "carl.agent.no_project",
+        f"The agent has no tools in {folder}, which holds your whole home.",
+        "Start CARL in a project's folder.",
+    )

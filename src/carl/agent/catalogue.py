@@ -1,0 +1,119 @@
+"""Operations as tools: which are shown, and how the rest are found."""
+
+import inspect
+import re
+from collections.abc import Sequence
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from carl.llm.types import Tool
+from carl.runtime import index
+from carl.runtime.operation import Parameter
+from carl_core.errors import nearest
+from carl_core.steps import SchemaError
+
+CORE = ("data.check", "train", "run.list", "run.show")
+CORE += ("file.list", "file.read", "file.search", "memory.recall")
+FIRST = {
+    "explore": ("context.ingest", "context.search", "run.logs"),
+    "train": ("train", "run.wait", "run.stop", "file.edit", "file.write"),
+    "evaluate": ("eval.run", "eval.compare", "infer"),
+    "sticky": ("queue.add", "queue.list"),
+    "free": (),
+}
+READ_ONLY = ("data.check", "eval.compare", "eval.score", "run.list", "run.show", "run.logs")
+READ_ONLY += ("run.wait", "file.list", "file.read", "file.search", "context.list", "context.search")
+READ_ONLY += ("memory.recall", "handle.open", "handle.read", "handle.head", "handle.tail")
+_RENAMED = {"memory.recall": "recall_relevant"}
+_JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
+MOST_FOUND = 5
+
+# Found tools are called through one fixed tool, so the list that is cached never changes.
+FIND = Tool(
+    "find_tools",
+    "Describe further tools, with their arguments.",
+    {
+        "type": "object",
+        "properties": {"query": {"type": "string", "description": "Tools' names, or a task."}},
+        "required": ["query"],
+    },
+)
+CALL = Tool(
+    "call_tool",
+    "Call a tool that find_tools described.",
+    {
+        "type": "object",
+        "properties": {"name": {"type": "string"}, "arguments": {"type": "object"}},
+        "required": ["name"],
+    },
+)
+
+
+def tool_name(operation: str) -> str:
+    return _RENAMED.get(operation, operation.replace(".", "_"))
+
+
+class Catalogue:
+    def __init__(self, operations: Sequence[str], intent: str) -> None:
+        self.operations = list(operations)
+        first = dict.fromkeys([*FIRST.get(intent, ()), *CORE])
+        shown = [name for name in first if name in operations]
+        self.more = [tool_name(name) for name in operations if name not in shown]
+        self.tools = [*map(as_tool, shown), *([FIND, CALL] if self.more else [])]
+
+    def operation_named(self, tool: str) -> str:
+        """One that exists but isn't offered is left for the gate to refuse, and to record."""
+        known = {tool_name(name): name for name in index.OPERATIONS}
+        if self.operations and (tool in known or tool in index.OPERATIONS):
+            return known.get(tool, tool)
+        close = nearest(tool, map(tool_name, self.operations))
+        raise SchemaError(
+            "carl.tool.unknown",
+            f"There is no tool '{tool}'.",
+            f"Did you mean {close}?" if close else "find_tools searches the tools.",
+        )
+
+    def search(self, query: str) -> list[dict[str, Any]]:
+        words = set(re.findall(r"\w+", query.lower().replace(".", "_")))
+        stems = {part[:5] for word in words for part in word.split("_") if len(part) > 2}
+
+        def fit(name: str) -> int:
+            named = {each[:5] for each in re.split(r"[._]", name)}
+            told = {each[:5] for each in re.findall(r"\w+", index.OPERATIONS[name].summary.lower())}
+            return 3 * len(stems & named) + len(stems & told)
+
+        exact = [name for name in self.operations if tool_name(name) in words]
+        ranked = sorted(filter(fit, self.operations), key=fit, reverse=True)
+        if len(exact) == len(words):
+            ranked = []
+        found = [*dict.fromkeys([*exact, *ranked])][: max(MOST_FOUND, len(exact))]
+        return [vars(as_tool(name)) for name in found]
+
+
+def as_tool(name: str) -> Tool:
+    operation = index.load(name)
+    parameters = [each for each in operation.parameters if not each.about.secret]
+    detail = " ".join((inspect.getdoc(operation.function) or "").split())
+    schema = {
+        "type": "object",
+        "properties": {each.name: _property(each) for each in parameters},
+        "required": [each.name for each in parameters if each.required],
+    }
+    return Tool(tool_name(name), f"{index.OPERATIONS[name].summary} {detail}".strip(), schema)
+
+
+def _property(parameter: Parameter) -> dict[str, Any]:
+    about = parameter.about
+    form = f" As {about.metavar}." if "=" in (about.metavar or "") else ""
+    described = _of_type(parameter.type) | {"description": about.help + form}
+    has_default = not parameter.required and parameter.default not in (None, (), False, "")
+    return described | ({"default": parameter.default} if has_default else {})
+
+
+def _of_type(kind: Any) -> dict[str, Any]:
+    if get_origin(kind) in (Union, UnionType):
+        kinds = [each for each in get_args(kind) if each is not NoneType]
+        return _of_type(kinds[0]) if len(kinds) == 1 else {}
+    if get_origin(kind) in (Sequence, list):
+        return {"type": "array", "items": _of_type(get_args(kind)[0])}
+    return {"type": _JSON_TYPES[kind]} if kind in _JSON_TYPES else {}

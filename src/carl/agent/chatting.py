@@ -1,0 +1,145 @@
+"""`carl ask`: one turn of a session. The REPL takes each of its turns through this too."""
+
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from carl.agent import costs, sessions
+from carl.agent.intent import INTENTS, classify
+from carl.llm import choosing
+from carl.runtime import gate, trust
+from carl.runtime.access.allowances import parse_dollars
+from carl.runtime.operation import About, Context, Event, Use, operation
+from carl.runtime.settings import setting
+from carl_core.errors import CarlError, InputError, as_carl_error
+from carl_core.redaction import excerpt
+
+if TYPE_CHECKING:
+    from carl.agent.loop import Agent
+
+Provider = Annotated[
+    str | None, About(f"One of {', '.join(choosing.PROVIDERS)}.", metavar="PROVIDER")
+]
+ChatModel = Annotated[str | None, About("The provider's name for the model.", metavar="MODEL")]
+Budget = Annotated[str | None, About("The most that the session may cost.", metavar="DOLLARS")]
+Result = dict[str, Any]
+
+ENDINGS = {
+    "done": (0, ""),
+    "length": (1, "The reply ran out of tokens."),
+    "refusal": (1, "The model declined to answer."),
+    "denials": (3, "The turn was ended after five rounds of nothing but denials."),
+    "repeating": (1, "The turn was ended because the model kept repeating a call."),
+    "rounds": (1, "The turn was ended after 500 rounds of tool calls."),
+}
+
+
+def chat_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    # It makes the agent's identity.
+    yield from (Use("govern"), Use("write"))
+    yield from choosing.uses(choosing.require(context, arguments["provider"], arguments["model"]))
+
+
+@operation(chat_effects, exit_code=lambda result: ENDINGS[result["stop"]][0], stops_safely=True)
+def ask(
+    context: Context,
+    prompt: Annotated[str | None, About("What to ask, or have done.", positional=True)] = None,
+    attach: Annotated[
+        str | None, About("Text to go with it. By default, what is piped in.", metavar="TEXT")
+    ] = None,
+    session: Annotated[
+        str | None, About("Go on with this session: an id, or `last`.", metavar="ID")
+    ] = None,
+    provider: Provider = None,
+    model: ChatModel = None,
+    max_budget_usd: Budget = None,
+    allow_minutes: Annotated[
+        float | None, About("Let it train and run sandboxed code this long, unasked.", metavar="N")
+    ] = None,
+    intent: Annotated[
+        str | None, About(f"For a new session: {', '.join(INTENTS)}.", metavar="KIND")
+    ] = None,
+) -> Result:
+    if not (prompt or "").strip():
+        prompt, attach = attach, None
+    if not (prompt and prompt.strip()):
+        raise InputError("carl.usage.invalid", "There is no prompt.", 'Try carl -p "a question".')
+    if intent not in (None, *INTENTS):
+        hint = f"Choose from {', '.join(INTENTS)}."
+        raise InputError("carl.usage.invalid", f"There is no intent '{intent}'.", hint)
+    choice, cap = choosing.require(context, provider, model), budget(context, max_budget_usd)
+    id = session and sessions.find(session, context.cwd, context.warn_of)
+    if not id:
+        title = excerpt(" ".join(prompt[:1000].split()), 80)
+        here = context.cwd.resolve()
+        id = sessions.create(trust.folder_of(here), here, intent or classify(prompt), title).id
+    try:
+        with sessions.held(id) as held:
+            agent = open_agent(context, held, choice, cap)
+            if allow_minutes is not None:
+                granted = {"session": id, "purposes": ["train", "exec"], "minutes": allow_minutes}
+                gate.run("allowance.grant", granted, Context(context.cwd, tokens=context.tokens))
+            return _turn(context, agent, prompt, attach)
+    except BaseException as cause:
+        error = as_carl_error(cause)
+        if not session and not sessions.load(id).transcript:
+            sessions.delete(id)
+        else:
+            error.context = {"session": id, **error.context}
+        if error is cause:
+            raise
+        raise error from cause
+
+
+def budget(context: Context, flag: str | None) -> Decimal | None:
+    given = setting("max_budget_usd", context.cwd, flag)
+    return parse_dollars(given, "--max-budget-usd") if given else None
+
+
+def open_agent(
+    context: Context, session: sessions.Session, choice: choosing.Choice, cap: Decimal | None
+) -> "Agent":
+    from carl.agent.assembly import assemble
+
+    if not context.cwd.resolve().is_relative_to(session.record.project):
+        raise InputError(
+            "carl.session.elsewhere",
+            f"Session {session.id[:8]} belongs to {session.record.project}.",
+            "Go on with it from that folder.",
+        )
+    agent = assemble(context, session, choice, cap)
+    session.record.provider, session.record.model = agent.model.provider, agent.model.name
+    return agent
+
+
+def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> Result:
+    from carl.agent.noticing import noticing
+
+    session, record = agent.session, agent.session.record
+    parts = [agent.toolbox.fitted(prompt)]
+    if attach and attach.strip():
+        parts.append(f"<attached>\n{agent.toolbox.fitted(attach)}\n</attached>")
+    here = str(context.cwd.resolve())
+    if here != (record.cwd if record.turns else record.project):
+        parts.append(f"(Paths now start at the working folder, {Path(here)}.)")
+    record.cwd, record.turns = here, record.turns + 1
+    about = {"session": session.id, "intent": record.intent}
+    about |= {"provider": agent.model.provider, "model": agent.model.name}
+    context.emit(Event("session", f"Session {session.id}", about))
+    start, charged = len(session.transcript), len(session.charges)
+    try:
+        with noticing(context, agent, prompt) as calls:
+            stop = agent.turn("\n\n".join(parts))
+    finally:
+        agent.report_usage()
+    if ending := ENDINGS[stop][1]:
+        context.warn_of(CarlError(f"carl.agent.{stop}", ending))
+    replies = [each for each in session.transcript[start:] if each.role == "assistant"]
+    return about | {
+        "answer": replies[-1].text,
+        "stop": stop,
+        "tool_calls": calls,
+        "cost": costs.summary(session.charges[charged:]),
+        "session_cost": costs.summary(session.charges),
+    }

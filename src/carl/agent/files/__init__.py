@@ -1,0 +1,1 @@
+"""Reading, searching and editing files inside the project."""

@@ -1,0 +1,126 @@
+"""The user's own commands, before and after a tool."""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from carl.agent.catalogue import tool_name
+from carl.agent.watchdog import watched
+from carl.runtime import gate, index
+from carl.runtime.access.places import real
+from carl.runtime.operation import Context
+from carl.runtime.project import user_state
+from carl_core.errors import CarlError, InputError, Interrupted, Refused, nearest
+from carl_core.files import to_json
+
+FILE_NAME = "hooks.toml"
+MOMENTS = ("before", "after")
+EXAMPLE = 'Write: [[before]], then tool = "train", then command = ["python", "check.py"].'
+
+
+@dataclass(frozen=True)
+class Hook:
+    moment: str
+    command: Sequence[str]
+    tool: str = "*"
+    timeout: float = 30
+
+    def matches(self, name: str) -> bool:
+        return fnmatchcase(name, self.tool) or fnmatchcase(tool_name(name), self.tool)
+
+
+class Hooks:
+    def __init__(self, project: Path, *, trusted: bool) -> None:
+        self._project = project
+        files = [user_state() / FILE_NAME, *([project / ".carl" / FILE_NAME] if trusted else [])]
+        self._hooks = [hook for file in files if file.is_file() for hook in _read(file)]
+
+    def before(self, turn: Context, call: Mapping[str, Any]) -> None:
+        """Raises unless each one passes: a guard that is broken lets nothing through."""
+        for passed, said in self._run(turn, "before", call):
+            if not passed:
+                raise Refused(
+                    "carl.hook.blocked", f"A hook of the person's blocked this: {said}", None
+                )
+
+    def after(self, turn: Context, call: Mapping[str, Any]) -> list[str]:
+        """What they have to tell the model."""
+        notes = []
+        for passed, said in self._run(turn, "after", call):
+            if not passed:
+                turn.warn_of(CarlError("carl.hook.failed", f"A hook failed: {said}"))
+            notes += [f"A hook {'says' if passed else 'failed'}: {said}"] if said else []
+        return notes
+
+    def protect(self, request: gate.Request) -> None:
+        """A hook runs as the person, so an agent that could edit its script would be the person."""
+        named = (self._project / word for hook in self._hooks for word in hook.command)
+        # Unlike `Path`, `os.path` takes a word that is too long for a name.
+        scripts = [real(path) for path in named if not os.path.isdir(path)]  # noqa: PTH112
+        for written in (use.path for use in request.uses if use.path and use.effect == "write"):
+            if any(script.is_relative_to(written) for script in scripts):
+                raise Refused(
+                    "carl.hook.protected",
+                    f"A hook runs {written}, or a file in it, so the agent can't change that.",
+                    "The person can edit it. Or ask to write a narrower path.",
+                )
+
+    def _run(
+        self, turn: Context, moment: str, call: Mapping[str, Any]
+    ) -> Iterator[tuple[bool, str]]:
+        for hook in self._hooks:
+            if hook.moment == moment and hook.matches(call["tool"]):
+                yield self._outcome(turn, hook, to_json({"hook": moment, **call}))
+
+    def _outcome(self, turn: Context, hook: Hook, given: str) -> tuple[bool, str]:
+        job = {"argv": hook.command, "stdin": given, "timeout": hook.timeout, "sandbox": False}
+        person = Context(self._project, tokens=())
+        try:
+            done = watched(partial(gate.run, "process.run", job), person, turn, stops_safely=True)
+        except Interrupted:
+            raise
+        except CarlError as error:
+            return False, error.message
+        turn.poll()
+        out, err = (done[name]["preview"].strip() for name in ("stdout", "stderr"))
+        if (done["status"], done["exit_code"]) == ("exited", 0):
+            return True, out
+        ending = f"status {done['exit_code']}" if done["status"] == "exited" else done["status"]
+        return False, f"{hook.command[0]} ({ending}). {err or out}".strip()
+
+
+def _read(file: Path) -> list[Hook]:
+    try:
+        tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeError) as error:
+        raise _invalid(file, str(error)) from error
+    for moment, entries in tables.items():
+        if moment not in MOMENTS or not isinstance(entries, list):
+            raise _invalid(file, f"'{moment}' is neither [[before]] nor [[after]]")
+    return [_hook(file, moment, each) for moment, entries in tables.items() for each in entries]
+
+
+def _hook(file: Path, moment: str, entry: Any) -> Hook:
+    keys = {"command", "tool", "timeout"}
+    if not isinstance(entry, dict) or "command" not in entry or entry.keys() - keys:
+        raise _invalid(file, "a hook has a command, and may have a tool and a timeout")
+    hook = Hook(moment, **entry)
+    words = hook.command if isinstance(hook.command, list) else []
+    if not words or not all(isinstance(each, str) and "\0" not in each for each in words):
+        raise _invalid(file, "a command is a list of words, which no shell reads")
+    if not isinstance(hook.timeout, int | float) or not hook.timeout > 0:
+        raise _invalid(file, "a timeout is a number of seconds above 0")
+    # A guard with a slip in its name would never run, and nobody would know.
+    if not isinstance(hook.tool, str) or not any(map(hook.matches, index.OPERATIONS)):
+        close = nearest(str(hook.tool), index.OPERATIONS, cutoff=0)
+        raise _invalid(file, f"'{hook.tool}' names no tool; the nearest is {close}")
+    return hook
+
+
+def _invalid(file: Path, fault: str) -> InputError:
+    return InputError("carl.hook.invalid", f"{file}: {fault}.", EXAMPLE)

@@ -1,0 +1,1 @@
+"""A statement, turned into a config with a predicted result."""

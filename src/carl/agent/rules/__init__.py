@@ -1,0 +1,1 @@
+"""House rules: the project's and the user's own."""

@@ -1,0 +1,1 @@
+"""Documents, repositories and model cards, kept as passages that can be searched."""

@@ -1,0 +1,1 @@
+"""Chat providers, and what their calls cost."""

@@ -1,0 +1,105 @@
+"""A conversation, in a form that belongs to no provider."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from decimal import Decimal
+from typing import Any, Literal, Protocol
+
+CONTEXT_OVERFLOW = "carl.llm.context_overflow"
+"""The code of the error for a request that doesn't fit the model's window."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, so they may be empty, cut off or not JSON at all."""
+
+
+@dataclass(frozen=True)
+class Message:
+    """Two in a row may have one role. Each call is followed by its `tool` message, in order."""
+
+    role: Literal["user", "assistant", "tool"]
+    text: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None
+    is_error: bool = False
+    native: dict[str, Any] | None = None
+    """JSON that the provider which wrote the message needs back, such as signed thinking."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Message":
+        calls = tuple(ToolCall(**each) for each in stored.get("calls", ()))
+        return cls(**{**stored, "calls": calls})
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    schema: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    system: str
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    max_tokens: int = 4096
+
+
+@dataclass(frozen=True)
+class Usage:
+    """No token is in two of these."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_input_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(asdict(self).values())
+
+
+@dataclass(frozen=True)
+class Reply:
+    message: Message
+    stop: Literal["end", "tools", "length", "refusal", "pause"]
+    usage: Usage
+
+
+@dataclass(frozen=True)
+class Charge:
+    """One call, finished or not."""
+
+    kind: str
+    """What it was for: `turn`, `summary`, `lessons` or `hypothesis`."""
+    model: str
+    usage: Usage
+    dollars: Decimal | None
+    """None if the model's price isn't known."""
+
+
+OnText = Callable[[str], None]
+
+
+class Model(Protocol):
+    """A provider behind its meter: all that the rest of CARL sees of one."""
+
+    @property
+    def provider(self) -> str: ...
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def window(self) -> int:
+        """In tokens, input and output together."""
+
+    def complete(self, request: Request, kind: str, on_text: OnText | None = None) -> Reply: ...
