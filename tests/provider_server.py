@@ -275,7 +275,7 @@ class _Anthropic:
 
     def is_authorised(self, headers):
         need(headers["anthropic-version"], "anthropic-version is required")
-        return headers["x-api-key"] == KEY
+        return headers["x-api-key"] == KEY or headers["authorization"] == f"Bearer {KEY}"
 
     @staticmethod
     def _blocks(content):

@@ -108,7 +108,7 @@ def require(context: Context, provider: str | None = None, model: str | None = N
     raise InputError(
         "carl.llm.no_provider",
         "No chat model is set up.",
-        "Run `carl init`, set ANTHROPIC_API_KEY, or pass `--provider local`, which needs no account.",
+        "Run `carl init`, set ANTHROPIC_API_KEY, or pass `--provider local` for no account.",
     )
 
 
