@@ -50,8 +50,8 @@ def test_every_operation_is_a_subcommand_with_json(carl, name):
         (["train", "--config", "no.yaml"], "carl.config.unreadable", "no.yaml"),
         (["train", "--model", "m", "--data", "no.csv"], "carl.data.unreadable", "no.csv"),
         (["run", "show", "last"], "carl.run.not_found", "carl train"),
-        (["train a model for me"], "carl.agent.unavailable", "--help"),
-        (["-p", "hello"], "carl.agent.unavailable", "--help"),
+        (["train a model for me"], "carl.usage.no_terminal", "-p"),
+        (["-p", "hello"], "carl.llm.no_provider", "carl init"),
     ],
 )
 def test_a_users_mistake_is_exit_2_and_one_clear_error(carl, words, code, says):

@@ -2,20 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, get_origin
+from typing import Any, NamedTuple, get_origin
 
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from carl.cli import outline
 from carl.runtime import index
 from carl.runtime.operation import Parameter
 from carl.runtime.principal import inherited_tokens
 from carl_core.errors import InputError
-
-HELP = "Post-train a language model, and find out whether it really got better."
-EPILOG = (
-    "New here? `carl demo` trains a small model in a couple of minutes. Every command takes --json."
-)
 
 # The router takes these out before Typer sees them. They are declared so that help lists them.
 GLOBAL_FLAGS = {"json": "Print one JSON value on stdout.", "debug": "Show tracebacks."}
@@ -35,62 +31,91 @@ def _lighten(parameters: list[Any], callback: object) -> list[Any]:
     return parameters
 
 
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, Any]
+
+
+class _HelpWanted(Exception):
+    """Typer would print it, and not every front door shows text in that way."""
+
+
 class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _lighten(super().get_params(ctx), self.callback)
+
+    def get_help(self, ctx: Any) -> str:
+        raise _HelpWanted(super().get_help(ctx))
 
 
 class _Group(TyperGroup):
     def get_params(self, ctx: Any) -> list[Any]:
         return _lighten(super().get_params(ctx), self.callback)
 
+    def get_help(self, ctx: Any) -> str:
+        raise _HelpWanted(super().get_help(ctx))
 
-def parse(words: Sequence[str]) -> tuple[str, dict[str, Any]] | None:
-    """The operation and its arguments, or None if the words asked for help, which is now shown."""
-    parsed: list[tuple[str, dict[str, Any]]] = []
+
+def parse(words: Sequence[str], *, lasting: bool = False) -> Call | str:
+    """A call, or the help that was asked for. A `lasting` process has a use for every operation."""
+    if words and words[0] in ("-h", "--help"):
+        return outline.overview(_offered(words))
+    parsed: list[Call] = []
     try:
-        typer.main.get_command(_app(words, parsed.append)).main(
+        typer.main.get_command(_app(words, parsed.append, lasting)).main(
             list(words), prog_name="carl", standalone_mode=False
         )
+    except _HelpWanted as wanted:
+        return str(wanted)
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "carl")
         name = ".".join(command.split()[1:])
         if name in index.OPERATIONS and any(p.about.secret for p in index.load(name).parameters):
             # Typer's message would repeat the words, and one of them may be the secret.
+            advice = " If you typed a secret, it is in your shell's history." * (not lasting)
             raise InputError(
                 "carl.usage.invalid",
                 f"`{command}` takes a name and its flags. The value comes from stdin or a prompt.",
-                f"Try `{command} --help`. If you typed a secret, it is in your shell's history.",
+                f"Try `{command} --help`.{advice}",
             ) from None
-        raise InputError(
-            "carl.usage.invalid", error.format_message(), f"Try `{command} --help`."
-        ) from error
-    return parsed[0] if parsed else None
+        hint = f"Try `{command} --help`."
+        if not lasting and len(words) > 3 and not any(word.startswith("-") for word in words):
+            hint += f' To say it to the agent, quote it: carl "{" ".join(words[:3])} ..."'
+        raise InputError("carl.usage.invalid", error.format_message(), hint) from error
+    return parsed[0]
 
 
-def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None]) -> typer.Typer:
+def _app(words: Sequence[str], keep: Callable[[Call], None], lasting: bool) -> typer.Typer:
     options: dict[str, Any] = {
         "cls": _Group,
         "add_completion": False,
         "rich_markup_mode": None,
         "context_settings": {"help_option_names": ["-h", "--help"], "max_content_width": 100},
     }
-    root = typer.Typer(help=HELP, epilog=EPILOG, **options)
+    root = typer.Typer(**options)
+    # With a callback, it stays a group even when it has one command.
+    root.callback()(lambda: None)
     groups, offered = {"": root}, _offered(words)
+    summaries = {name: it.summary for name, it in index.OPERATIONS.items() if it.command or lasting}
+    summaries |= outline.DOORS
+    # Building every command would take longer than a light one runs.
+    if asked := [name for name in summaries if [name.partition(".")[0]] == [*words[:1]]]:
+        summaries = {name: summaries[name] for name in asked}
     for group, summary in index.GROUPS.items():
-        groups[group] = typer.Typer(help=summary, **options)
-        above, _, word = group.rpartition(".")
-        shown = any(name.startswith(f"{group}.") for name in offered)
-        groups[above].add_typer(groups[group], name=word, hidden=not shown)
-    for name, entry in index.OPERATIONS.items():
-        if not entry.command:
-            continue
+        if inside := [name for name in summaries if name.startswith(f"{group}.")]:
+            groups[group] = typer.Typer(help=summary, **options)
+            above, _, word = group.rpartition(".")
+            groups[above].add_typer(groups[group], name=word, hidden=not {*inside} & {*offered})
+    for name, summary in summaries.items():
         path = name.split(".")
-        parameters = index.load(name).parameters if list(words[: len(path)]) == path else []
-        parameters = [each for each in parameters if not each.about.secret]
+        parameters = outline.parameters(name) if list(words[: len(path)]) == path else []
         group, _, verb = name.rpartition(".")
         register = groups[group].command(
-            verb, cls=_Command, help=entry.summary, hidden=name not in offered
+            verb,
+            cls=_Command,
+            help=summary,
+            epilog=outline.EPILOGS.get(name),
+            hidden=name not in offered,
         )
         register(_command(name, parameters, keep))
     return root
@@ -99,18 +124,18 @@ def _app(words: Sequence[str], keep: Callable[[tuple[str, dict[str, Any]]], None
 def _offered(words: Sequence[str]) -> Collection[str]:
     """An agent's help lists only what it may call."""
     if not ({"-h", "--help"} & {*words} and inherited_tokens()):
-        return index.OPERATIONS
+        return [*index.OPERATIONS, *outline.DOORS]
     from carl.runtime.access import tokens, tools
 
-    return tools.visible_tools(tokens.narrowest(inherited_tokens()))
+    return [*tools.visible_tools(tokens.narrowest(inherited_tokens())), "flow"]
 
 
 def _command(
-    name: str, parameters: list[Parameter], keep: Callable[[tuple[str, dict[str, Any]]], None]
+    name: str, parameters: list[Parameter], keep: Callable[[Call], None]
 ) -> Callable[..., None]:
     def command(**values: Any) -> None:
         given = {each.name: values[each.name] for each in parameters}
-        keep((name, {key: value for key, value in given.items() if value is not None}))
+        keep(Call(name, {key: value for key, value in given.items() if value is not None}))
 
     declared = [_declare(parameter) for parameter in parameters]
     declared += [
@@ -134,5 +159,5 @@ def _declare(parameter: Parameter) -> tuple[str, Any, Any]:
         kind, default = list[str] | None, None
     if about.positional:
         return parameter.name, kind, typer.Argument(default, help=about.help, metavar=about.metavar)
-    flag = about.flag or f"--{parameter.name.replace('_', '-')}"
+    flag = outline.flag(parameter)
     return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=about.metavar)

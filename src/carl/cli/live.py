@@ -14,6 +14,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
+from carl.cli.narration import Narrator
 from carl.cli.views.parts import text
 from carl.runtime.operation import Context, Event
 
@@ -27,6 +28,7 @@ COLOURS = {
     "accuracy": "cyan",
 }
 LABEL_WIDTH = 8
+STOPPING = "Stopping. Ctrl-C again doesn't wait."
 
 
 def sparkline(values: Sequence[float], width: int, bars: str = BARS) -> str:
@@ -44,16 +46,19 @@ def sparkline(values: Sequence[float], width: int, bars: str = BARS) -> str:
 
 
 class Dashboard:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, activity: str = "Starting") -> None:
         self._context = context
         self._spinner = Spinner("line")
-        self._activity = "Starting"
+        self._activity = activity
         self._step: dict[str, Any] | None = None
         self._curves: dict[str, list[float]] = defaultdict(list)
 
     def take(self, event: Event) -> None:
         if event.kind == "activity":
             self._activity = event.message
+            return
+        if event.kind == "tool_result":
+            self._step, self._curves = None, defaultdict(list)
             return
         if self._step and self._step["stage"] != event.data["stage"]:
             self._curves = defaultdict(list)
@@ -65,11 +70,11 @@ class Dashboard:
                 self._curves[name] = [*self._curves[name], value]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        if self._step:
+        if step := self._step:
             yield Text()
-            yield self._table(self._step, options)
+            yield self._table(step, options)
         stopping = "Saving, then stopping. Ctrl-C again quits without saving."
-        stopping = stopping if self._step else "Stopping. Ctrl-C again doesn't wait."
+        stopping = stopping if step and "watching" not in step else STOPPING
         self._spinner.text = text(stopping if self._context.stop_requested else self._activity)
         yield self._spinner
 
@@ -106,14 +111,13 @@ def _one_line(value: str) -> Text:
 @contextmanager
 def live_display(context: Context) -> Iterator[None]:
     console, dashboard = Console(stderr=True, highlight=False), Dashboard(context)
+    narrator = Narrator()
 
     def show(event: Event) -> None:
-        if event.kind in ("step", "activity"):
+        if event.kind in ("step", "activity", "tool_result"):
             dashboard.take(event)
-        elif event.kind == "warning":
-            console.print(text(f"Warning: {event.message}", "yellow"))
-        else:
-            console.print(text(event.message))
+        if event.kind not in ("step", "activity") and (line := narrator.line(event)):
+            console.print(text(line, "yellow" if event.kind == "warning" else ""))
 
     context.emit = show
     with Live(dashboard, console=console, refresh_per_second=4, transient=True):

@@ -1,6 +1,7 @@
 """The process's streams and signals."""
 
 import errno
+import io
 import json
 import os
 import re
@@ -15,6 +16,10 @@ from carl_core.errors import InputError
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+PATIENCE = 3
+"""Seconds to wait for a pipe that nobody asked us to read."""
+LONGEST_PIPED = 16 << 20
 
 
 def safe(text: str) -> str:
@@ -38,6 +43,39 @@ def write(stream: TextIO, text: str, end: str = "\n") -> bool:
         discard(stream.fileno())
         return False
     return True
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def read_piped(*, wait: bool) -> str | None:
+    """What is piped in, if anything. Schedulers and editors leave stdin open, and send nothing."""
+    if sys.stdin is None or sys.stdin.isatty() or not sys.stdin.readable():
+        return None
+    if not hasattr(sys.stdin, "buffer"):
+        return sys.stdin.read()
+    if not (wait or _speaks_within(PATIENCE)):
+        note = f"Nothing came on stdin in {PATIENCE} s, so it is left out. `--attach -` waits."
+        write(sys.stderr, note)
+        return None
+    if len(data := sys.stdin.buffer.read(LONGEST_PIPED + 1)) > LONGEST_PIPED:
+        raise InputError(
+            "carl.usage.invalid",
+            "More than 16 MiB was piped in.",
+            "Save it to a file, and name the file in the prompt.",
+        )
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def _speaks_within(seconds: float) -> bool:
+    from select import select
+
+    try:
+        return bool(select([sys.stdin], [], [], seconds)[0])
+    except io.UnsupportedOperation:
+        # It is in memory.
+        return True
 
 
 def read_stdin() -> str:
@@ -88,6 +126,16 @@ def reserved_stdout() -> Iterator[TextIO]:
         finally:
             sys.stdout.flush()
             os.dup2(real.fileno(), 1)
+
+
+@contextmanager
+def restoring_signals() -> Iterator[None]:
+    before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def unwind_on_signals() -> None:
