@@ -48,7 +48,9 @@ def outside(context: Context, given: str) -> Refused:
 
 def shown(context: Context, path: Path) -> str:
     """From the working folder, so that it can be given back as it is."""
-    return os.fsencode(os.path.relpath(path, real(context.cwd))).decode(errors="backslashreplace")
+    near = path.is_relative_to(project_of(context))
+    name = os.path.relpath(path, real(context.cwd)) if near else path
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 @contextmanager
@@ -57,7 +59,8 @@ def blaming_links(context: Context, path: Path) -> Iterator[None]:
     try:
         yield
     except (CarlError, OSError):
-        inside(context, path)
+        if path.is_relative_to(project_of(context)):
+            inside(context, path)
         raise
 
 

@@ -3,9 +3,8 @@
 import difflib
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
-from os.path import commonprefix
 
 from carl.agent.files.decoding import masked, with_newlines
 from carl.agent.files.walking import some
@@ -23,8 +22,8 @@ def replaced(raw: str, old: str, new: str, name: str) -> str:
     text, old, new = with_newlines(raw), with_newlines(old), with_newlines(new)
     at = _only_place(masked(text), old, name)
     # What both share is left alone, with any secret or odd byte in it.
-    head = len(commonprefix([old, new]))
-    tail = len(commonprefix([old[head:][::-1], new[head:][::-1]]))
+    head = _shared(old, new)
+    tail = _shared(old[head:][::-1], new[head:][::-1])
     middle = new[head : len(new) - tail]
     secrets = redaction.spans(text)
     start, end = (_unmasked(text, secrets, n, name) for n in (at + head, at + len(old) - tail))
@@ -128,6 +127,6 @@ def diff(before: str, after: str) -> str:
     return "\n".join([*lines[:MOST_DIFF_LINES], *more])
 
 
-def _shared(old: list[str], new: list[str]) -> int:
+def _shared(old: Sequence[str], new: Sequence[str]) -> int:
     differing = (at for at, (one, other) in enumerate(zip(old, new, strict=False)) if one != other)
     return next(differing, min(len(old), len(new)))

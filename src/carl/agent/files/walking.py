@@ -12,7 +12,7 @@ from typing import NamedTuple
 from carl.agent.files.confinement import blaming_links, must_exist, shown
 from carl.agent.files.globs import Glob
 from carl.handles.data.safe_files import _folder_of
-from carl.runtime.access.places import Places, project_of
+from carl.runtime.access.places import SENSITIVE_FILE, SENSITIVE_FOLDERS, Places, project_of
 from carl.runtime.operation import Context, Use
 from carl_core.errors import Refused
 
@@ -22,6 +22,12 @@ PASSED_OVER = {".git", ".hg", ".svn", ".carl", ".venv", ".tox", ".nox", ".cache"
 PASSED_OVER |= {"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"}
 PASSED_OVER |= {".ipynb_checkpoints", "site-packages"}
 _MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+
+
+def is_sensitive(parts: Sequence[str]) -> bool:
+    """By name alone, so that it holds outside a project and in an archive too."""
+    in_folder = any(part.casefold() in SENSITIVE_FOLDERS for part in parts)
+    return in_folder or any(map(SENSITIVE_FILE.fullmatch, parts[-1:]))
 
 
 class Found(NamedTuple):
@@ -102,7 +108,7 @@ class Walk:
         place = self._places.of(folder)
         if place == "state":
             return False
-        if place == "sensitive":
+        if folder.name.casefold() in SENSITIVE_FOLDERS:
             self._leave("sensitive", folder)
             return False
         try:
@@ -120,7 +126,7 @@ class Walk:
         path, excludes = self._root.joinpath(*parts), self._context.excludes
         if is_link:
             self._leave("links, which are never followed", path)
-        elif self._places.of(path) == "sensitive":
+        elif self._place == "sensitive" or is_sensitive(parts):
             self._leave("sensitive", path)
         elif excludes and excludes(Use("read", path)):
             self.left_out.add("withheld by the policy")

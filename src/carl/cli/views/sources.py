@@ -1,0 +1,60 @@
+"""`carl context`."""
+
+import time
+from typing import Any
+
+from rich.text import Text
+
+from carl.cli.views.files import notes
+from carl.cli.views.parts import Arguments, Parts, View, columns, line, text
+
+Result = dict[str, Any]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _ingested(result: Result, arguments: Arguments) -> Parts:
+    what = result["source"] if result["complete"] else f"part of {result['source']}"
+    amount = f"{_count(result['passages'], 'passage')} from {_count(result['files'], 'file')}"
+    yield line(f"Ingested {what}{' again' * result['replaced']}: {amount}.")
+    yield from notes(result)
+
+
+def _found(result: Result, arguments: Arguments) -> Parts:
+    for number, each in enumerate(result["passages"]):
+        if number:
+            yield text("")
+        source = "" if each["place"].startswith(each["source"]) else f"  in {each['source']}"
+        yield Text.assemble(line(each["place"], "bold cyan"), line(source, "dim"))
+        yield from (text(f"  {one}") for one in each["text"].split("\n"))
+    if not result["passages"]:
+        yield text("No passage has those words.")
+    yield from notes(result)
+
+
+def _listed(result: list[Result], arguments: Arguments) -> Parts:
+    if not result:
+        return iter([text("Nothing has been ingested. `carl context ingest FILE` takes one in.")])
+    rows = (
+        [
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(each["time"])),
+            *(f"{each[key]:,}" for key in ("files", "passages", "characters")),
+            each["source"] + " (in part)" * (not each["complete"]),
+        ]
+        for each in result
+    )
+    return columns(["ingested", "files", "passages", "characters", "source"], rows)
+
+
+def _removed(result: Result, arguments: Arguments) -> Parts:
+    yield line(f"Removed {result['source']}: {_count(result['passages'], 'passage')}.")
+
+
+VIEWS: dict[str, View] = {
+    "context.ingest": _ingested,
+    "context.search": _found,
+    "context.list": _listed,
+    "context.remove": _removed,
+}
