@@ -39,9 +39,9 @@ def load_model(spec: ModelSpec, device: torch.device, dtype: torch.dtype) -> tup
         model.requires_grad_(False)
     model.to(device).eval()
     for module in model.modules():
-        if type(module).__name__ == "Linear4bit" and hasattr(module, "quant_state"):
-            # In eval mode, on some CPUs, it repacks its weights in a form with no backward pass.
-            module.train()
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            # Or in eval mode a 4-bit layer repacks its weights, in a form with no backward pass.
+            module.support_avx512bf16_for_cpu = False
     return model, saver
 
 
