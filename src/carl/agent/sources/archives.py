@@ -1,7 +1,6 @@
 """A repository's tarball, read as it arrives. Nothing is unpacked to disk."""
 
 import gzip
-import io
 import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -22,13 +21,15 @@ class _Enough(Exception):
     """What has been read is kept."""
 
 
-class _Arriving(io.RawIOBase):
+class _Arriving:
     def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks, self._rest = chunks, b""
+        self._chunks, self._rest = chunks, bytearray()
 
-    def read(self, size: int = -1) -> bytes:
-        self._rest = self._rest or next(filter(None, self._chunks), b"")
-        given, self._rest = self._rest[:size], self._rest[size:]
+    def read(self, size: int) -> bytes:
+        while len(self._rest) < size and (chunk := next(filter(None, self._chunks), b"")):
+            self._rest += chunk
+        given = bytes(self._rest[:size])
+        del self._rest[:size]
         return given
 
 

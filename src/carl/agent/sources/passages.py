@@ -74,13 +74,16 @@ class Gathering:
         self.left_out = LeftOut()
         self.complete = True
 
-    def is_late(self) -> bool:
-        """Also the moment to be interrupted, and to show that the work goes on."""
+    def poll(self) -> None:
+        """A tool that reports nothing for long is taken to have hung."""
         self._context.poll()
-        if (now := time.monotonic()) > self._heard + 1:
+        if (now := time.monotonic()) > self._heard + 5:
             self._heard = now
-            self._context.emit(Event("activity", f"Reading: {self._size:,} characters so far"))
-        if late := now > self._began + SECONDS:
+            self._context.emit(Event("activity", "Still reading"))
+
+    def is_late(self) -> bool:
+        self.poll()
+        if late := time.monotonic() > self._began + SECONDS:
             self.stop(f"Reading was stopped after {SECONDS} s.")
         return late
 

@@ -11,7 +11,7 @@ from carl_core.errors import CarlError, InputError
 
 MOST_WORDS = 64
 _COMMON = re.compile(
-    "an?|and|are|be|by|can|did|do|does|for|from|how|i|in|is|it|its|my|of|on|or|that|the|this|to"
+    "an?|and|are|be|by|can|did|do|does|for|from|how|i|in|is|it|its|many|much|my|of|on|or|that|the|this|to"
     "|was|were|what|when|where|which|who|why|with"
 )
 # Thai, Chinese and Japanese put no spaces between words, and Korean joins particles to them.

@@ -48,7 +48,7 @@ def gather(
     if origin.kind == "hub" and offline:
         message = f"HF_HUB_OFFLINE is set, so {origin.name} wasn't fetched."
         raise CarlError("carl.context.offline", message, "Unset it, or ingest a saved README.md.")
-    url = _signed_in(origin.url) if sign_in else origin.url
+    url = _signed_in(origin) if sign_in else origin.url
     with closing(_download(context, origin, url, _allowed(origin, allow_private))) as chunks:
         if origin.kind == "github":
             archives.gather(chunks, origin.within, gathering)
@@ -56,7 +56,7 @@ def gather(
         data = bytearray()
         for chunk in chunks:
             data += chunk
-            gathering.is_late()
+            gathering.poll()
     last = fetching.parsed(origin.url)
     gathering.add_only(last.path.rpartition("/")[2] or last.host, bytes(data))
 
@@ -83,9 +83,12 @@ def _download(
         raise
 
 
-def _signed_in(text: str) -> str:
+def _signed_in(origin: Remote) -> str:
     """The downloader sends a URL's login to that host alone, and never after a redirect from it."""
-    url = fetching.parsed(text)
+    url = fetching.parsed(origin.url)
+    if not origin.name.startswith("github:"):
+        message = "The token is for the server in GITHUB_API_URL, and this is github.com."
+        raise InputError("carl.usage.invalid", message, "Leave out --sign-in, or unset that.")
     if not (token := next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), "").strip()):
         raise InputError("carl.context.no_token", "GITHUB_TOKEN is not set.", "Export a token.")
     if url.scheme != "https" and not _is_this_machine(url.host):
