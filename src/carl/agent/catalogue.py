@@ -12,8 +12,10 @@ from carl.runtime.operation import Parameter
 from carl_core.errors import nearest
 from carl_core.steps import SchemaError
 
-CORE = ("data.check", "train", "run.list", "run.show")
-CORE += ("file.list", "file.read", "file.search", "memory.recall")
+CORE = (
+    *("data.check", "train", "run.list", "run.show"),
+    *("file.list", "file.read", "file.search", "memory.recall"),
+)
 FIRST = {
     "explore": ("context.ingest", "context.search", "run.logs"),
     "train": ("train", "run.wait", "run.stop", "file.edit", "file.write"),
@@ -21,9 +23,11 @@ FIRST = {
     "sticky": ("queue.add", "queue.list"),
     "free": (),
 }
-READ_ONLY = ("data.check", "eval.compare", "eval.score", "run.list", "run.show", "run.logs")
-READ_ONLY += ("run.wait", "file.list", "file.read", "file.search", "context.list", "context.search")
-READ_ONLY += ("memory.recall", "handle.open", "handle.read", "handle.head", "handle.tail")
+READ_ONLY = (
+    *("data.check", "eval.compare", "eval.score", "run.list", "run.show", "run.logs", "run.wait"),
+    *("file.list", "file.read", "file.search", "context.list", "context.search", "memory.recall"),
+    *("handle.open", "handle.read", "handle.head", "handle.tail"),
+)
 _RENAMED = {"memory.recall": "recall_relevant"}
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 MOST_FOUND = 5

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.agent import costs, sessions
 from carl.agent.intent import INTENTS, classify
 from carl.llm import choosing
 from carl.runtime import gate, trust
+from carl.runtime.access import approvals
 from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.operation import About, Context, Event, Use, operation
 from carl.runtime.settings import setting
@@ -122,7 +122,10 @@ def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> 
         parts.append(f"<attached>\n{agent.toolbox.fitted(attach)}\n</attached>")
     here = str(context.cwd.resolve())
     if here != (record.cwd if record.turns else record.project):
-        parts.append(f"(Paths now start at the working folder, {Path(here)}.)")
+        parts.append(f"(Paths now start at the working folder, {here}.)")
+    if context.ask:
+        # The person has spoken since their no, and is there to be asked.
+        approvals.lapse_rejections(session.id)
     record.cwd, record.turns = here, record.turns + 1
     about = {"session": session.id, "intent": record.intent}
     about |= {"provider": agent.model.provider, "model": agent.model.name}

@@ -5,9 +5,9 @@ import re
 _SIGNS = {
     "sticky": r"sticky|remind me|overnight|(for|till|until) later|to-?do|(leave|add) an? note"
     r"|(to|on|in) the queue|^queue\b|while i'?m (away|gone|out|asleep)",
-    "train": r"(re|post-?)?train(?! (set|data|split|rows|file))(?![.\w])|fine-?\s?tun(e|ing)"
+    "train": r"(re|post-?)?train(?! (set|data|split|rows|file)|\.?\w)|fine-?\s?tun(e|ing)"
     r"|teach|distil+|(run|do|start|try|launch|resume) (\w+ ){0,2}(training|sft|dpo|grpo|lora)",
-    "evaluate": r"eval(uate|uation)?(?! (set|data|split|rows|file))(?![.\w])|compare|benchmark"
+    "evaluate": r"eval(uate|uation)?(?! (set|data|split|rows|file)|\.?\w)|compare|benchmark"
     r"|score|accuracy|regress\w*|(get|got|is it|any) (better|worse)|did (\w+ ){1,3}(help|improve)"
     r"|how (good|well)|test (my|the) (model|adapter)",
     "explore": r"explore|look|show|list|inspect|check|describe|summari[sz]e|read|find|search"

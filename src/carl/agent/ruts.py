@@ -10,8 +10,10 @@ MOST_DENIED_ROUNDS = 5
 MOST_REPEATS = 2
 """A second try may follow a passing fault. A third is a loop."""
 MOST_IDLE_POLLS = 20
-POLLING = ("run.list", "run.show", "run.logs", "run.wait", "process.poll", "process.wait")
-POLLING += ("process.list", "approval.list", "queue.list", "queue.status")
+POLLING = (
+    *("run.list", "run.show", "run.logs", "run.wait", "process.poll", "process.wait"),
+    *("process.list", "approval.list", "queue.list", "queue.status"),
+)
 
 
 class Ruts:

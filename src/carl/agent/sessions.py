@@ -12,6 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from carl.agent import costs
 from carl.llm.types import Charge, Message
 from carl.runtime.project import find_project, user_state
 from carl_core.errors import CarlError, InputError
@@ -96,7 +97,8 @@ class Session:
 
     def replay(self, entry: dict[str, Any]) -> None:
         if "charge" in entry:
-            Decimal(entry["charge"]["dollars"] or 0)
+            # Adding it up shows that it is whole.
+            costs.summary([entry["charge"]])
             self.charges.append(entry["charge"])
         elif "compacted" in entry:
             self.messages, self.measured = [*map(Message.from_dict, entry["compacted"])], None

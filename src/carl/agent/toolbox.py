@@ -176,7 +176,8 @@ class Toolbox:
 
 
 def _some_rows(rows: Spool, result: Result) -> list[Any]:
-    kept, room = [], LONGEST_KEPT
+    kept: list[Any] = []
+    room = LONGEST_KEPT
     for line in rows.lines():
         if (room := room - len(line)) < 0:
             result.notes.append(f"These are only the first {len(kept)} rows.")

@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from decimal import Decimal
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_args
 
 CONTEXT_OVERFLOW = "carl.llm.context_overflow"
 """The code of the error for a request that doesn't fit the model's window."""
+Role = Literal["user", "assistant", "tool"]
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class ToolCall:
 class Message:
     """Two in a row may have one role. Each call is followed by its `tool` message, in order."""
 
-    role: Literal["user", "assistant", "tool"]
+    role: Role
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     call_id: str | None = None
@@ -35,7 +36,12 @@ class Message:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Message":
         calls = tuple(ToolCall(**each) for each in stored.get("calls", ()))
-        return cls(**{**stored, "calls": calls})
+        message = cls(**{**stored, "calls": calls})
+        texts = [message.text, *(text for call in calls for text in asdict(call).values())]
+        texts += [message.call_id] * (message.role == "tool")
+        if message.role not in get_args(Role) or not all(isinstance(it, str) for it in texts):
+            raise ValueError("not a message")
+        return message
 
 
 @dataclass(frozen=True)

@@ -54,9 +54,11 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
         yield Use("write")
 
 
-def _preview(context: Context, arguments: Mapping[str, Any]) -> str:
-    config = dump_config(_configure(context, arguments)[0], given_only=True)
-    return f"{config}# Other keys take their defaults, or follow from the data."
+def _preview(context: Context, arguments: Mapping[str, Any]) -> tuple[str, Path | None]:
+    config, run = _configure(context, arguments)
+    rest = "# Other keys take their defaults, or follow from the data."
+    source = run.path if run else _config_file(context, arguments["config"])
+    return dump_config(config, given_only=True) + rest, source
 
 
 @operation(

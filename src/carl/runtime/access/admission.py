@@ -122,15 +122,18 @@ class Admission:
                 f"The person can give it: `carl consent set {use.consent} on`.",
             )
 
-    def obtain_approval(self, decide: Decide, preview: Callable[[], str] = str) -> None:
+    def obtain_approval(
+        self, decide: Decide, preview: Callable[[], tuple[str, Path | None]] = lambda: ("", None)
+    ) -> None:
         if not self._to_approve:
             return
         loose = self._digest(self._name, self._arguments)
         answer = approvals.take([self._exact_digest(), loose])
         if answer is None:
+            digest, (text, quoted) = self._exact_digest(), preview()
             # The asker sees the request too, so it quotes no file that they may not yet read.
-            unread = any(use.effect == "read" for use in self._to_approve)
-            digest, shown = self._exact_digest(), "" if unread else mask(preview())
+            unread = quoted and Use("read", places.real(quoted)) in self._to_approve
+            shown = "" if unread else mask(text)
             asked = approvals.open_request(digest, self._request() | {"preview": shown})
             if self._context.ask and (given := self._context.ask(asked)):
                 decide(asked["id"], given)

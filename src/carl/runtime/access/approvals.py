@@ -61,6 +61,14 @@ def hand_over(digest: str, request: dict[str, Any], approval: dict[str, Any]) ->
         db.execute(f"INSERT INTO approvals (digest, {_COLUMNS}) VALUES (?,?,?,?,?,?,?)", row)
 
 
+def lapse_rejections(session: str) -> None:
+    """So that the session's agent may ask again."""
+    query = """UPDATE approvals SET expires = :now WHERE status = 'rejected' AND expires > :now
+        AND json_extract(request, '$.session') = :session"""
+    with transaction() as db:
+        db.execute(query, {"now": time.time(), "session": session})
+
+
 def requests() -> list[dict[str, Any]]:
     """Newest first."""
     with transaction() as db:
