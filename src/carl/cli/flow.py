@@ -53,6 +53,12 @@ def split(text: str) -> list[str]:
         ) from error
 
 
+def as_typed(text: str) -> list[str]:
+    """The words, still in their quotes."""
+    split(text)
+    return _WORD.findall(text)
+
+
 def understand(words: Sequence[str]) -> Flow | str:
     """The whole flow, or the help that was asked for. The steps may be one word, or many."""
     chain = [word for word in words if word not in FLAGS]
@@ -76,8 +82,7 @@ def _names_step(word: str) -> bool:
 
 def _divided(text: str) -> Iterator[list[str]]:
     step: list[str] = []
-    split(text)
-    for typed in _WORD.findall(text):
+    for typed in as_typed(text):
         if _names_step(typed) and not _wants_value(step):
             yield from [step] if step else []
             step = typed[1:].split(".")

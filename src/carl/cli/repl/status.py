@@ -1,0 +1,78 @@
+"""The status bar, kept fresh by a thread that starts once the prompt is drawn."""
+
+import threading
+from pathlib import Path
+from typing import Any
+
+from carl.cli.repl.conversation import Conversation
+from carl.cli.repl.jobs import as_person
+from carl.cli.repl.screen import Screen
+from carl.cli.terminal import safe
+from carl.runtime import gate
+from carl_core.errors import as_carl_error
+
+POLL_SECONDS = 1.5
+
+
+class Status:
+    def __init__(self, conversation: Conversation, screen: Screen, cwd: Path) -> None:
+        self._conversation, self._screen = conversation, screen
+        self._context = as_person(cwd)
+        self._context.emit = lambda event: self._warn(event.message)
+        self._found: dict[str, Any] = {}
+        self._queued = 0
+        self._warned: set[str] = set()
+        self._stale = threading.Event()
+        self._thread = threading.Thread(target=self._follow, daemon=True)
+
+    @property
+    def live_runs(self) -> list[dict[str, Any]]:
+        return [*self._found.get("live_runs", ())]
+
+    def start(self) -> None:
+        if not self._thread.ident:
+            self._thread.start()
+
+    def refresh(self) -> None:
+        self._stale.set()
+
+    def line(self, width: int) -> str:
+        usage, found = self._conversation.usage, self._found
+        cost = usage.get("cost_usd", "0")
+        parts = ["cost unknown" if cost is None else f"${float(cost):.{4 if usage else 2}f}"]
+        if self._conversation.budget and cost is not None:
+            parts[0] += f" of ${self._conversation.budget.removeprefix('$')}"
+        if "window" in usage:
+            parts.append(f"context {usage['context_tokens'] / usage['window']:.0%}")
+        parts.append(f"queue {self._queued}")
+        for run in self.live_runs[:1]:
+            steps = f" {run['step']}/{run['total_steps']}" * bool(run["total_steps"])
+            more = f" +{len(self.live_runs) - 1}" * (len(self.live_runs) > 1)
+            parts.append(f"run {run['run_id'][:8]}{steps}{more}")
+        model = found.get("model") or (found.get("provider") and self._conversation.model)
+        model = safe(model or found.get("provider") or ("no model" if found else "..."))
+        # The name gives way first: it is the one part that doesn't change.
+        room = width - len(" · ".join(parts)) - 4
+        shown = model if len(model) <= room else f"…{model[1 - room :]}" * (room > 6)
+        return " · ".join(filter(None, [shown, *parts]))
+
+    def _follow(self) -> None:
+        while True:
+            self._stale.clear()
+            before = self._found, self._queued
+            try:
+                self._queued = gate.run("queue.status", {}, self._context)["queued"]
+                self._found = gate.run("status", self._conversation.choice, self._context)
+            except Exception as cause:  # noqa: BLE001 - it is shown, once
+                error = as_carl_error(cause)
+                self._warn(f"{error.message} {error.hint or ''}")
+                # A poll that fails leaves a step, so the next waits until something is typed.
+                self._stale.wait()
+            if before != (self._found, self._queued):
+                self._screen.wake()
+            self._stale.wait(POLL_SECONDS)
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            self._screen.warn(message)
