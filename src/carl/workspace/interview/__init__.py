@@ -1,0 +1,1 @@
+"""`carl env`: a few answers become a carl.yaml that `carl train` accepts."""
