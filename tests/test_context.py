@@ -230,7 +230,7 @@ def test_caps_are_reported(monkeypatch):
 
 def test_a_repository(server, scratch):
     files = dict.fromkeys(["README.md", "src/a.py", ".env", "../up", "/abs", "a\nb"], "zebra")
-    files |= {"link": scratch, "x.png": "\0", "uv.lock": "zebra", "node_modules/a.js": "zebra"}
+    files |= {"link": scratch, "x.png": "\0\1", "uv.lock": "zebra", "node_modules/a.js": "zebra"}
     server.pages = {TARBALL: "/codeload", "/codeload": tarball(files, comment="1a2b3c")}
     done = call("context.ingest", source="github:me/tool")
     assert [*found("zebra")] == ["README.md:1", "src/a.py:1"] and [*scratch.iterdir()] == []
@@ -311,6 +311,7 @@ def test_private_addresses_are_refused_also_after_a_redirect(server, agent):
 def test_what_names_stand_for(server, monkeypatch):
     for name in ("github:me", "github:me/..", "github:me/tool@../../x", "hf:a/b/c", "hf:a/b?c", ""):
         assert failure(call, "context.ingest", source=name).code == "carl.context.bad_source"
+    assert "hf:me/model" in failure(call, "context.ingest", source="me/model").hint
     monkeypatch.delenv("GITHUB_API_URL")
     monkeypatch.delenv("HF_ENDPOINT")
     api, hub = "https://api.github.com/repos/a/b/tarball", "https://huggingface.co"

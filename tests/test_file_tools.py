@@ -204,7 +204,7 @@ def test_a_large_file_and_a_huge_line_are_streamed():
 
 def test_what_is_not_utf8_text_is_said_plainly():
     put({"w": "café\n".encode("cp1252"), "u": "café\n".encode("utf-16"), "e": "", "b": b"caf\0\1"})
-    put({"p": b"%PDF-1.7", "s": "café é".encode() + b"\xff"})
+    put({"p": b"%PDF-1.7", "s": "café é".encode() + b"\xff\0"})
     for name, said in {"w": "Windows-1252", "u": "UTF-16", "s": "not UTF-8"}.items():
         read = call("file.read", path=name)
         assert read["text"].startswith("café") and said in read["notes"][0]
@@ -222,7 +222,14 @@ def test_a_search_is_bounded_and_says_so(monkeypatch):
     found = call("file.search", pattern="x.y", path="a")
     assert (len(found["matches"]), found["complete"]) == (50, False)
     assert "pass `regex`" in call("file.search", pattern="x|y")["notes"][0]
-    for pattern in ("(", "", "(a{60000}){60000}", "((a{999}b){999}b){999}", "(?x)a{1#\n000}"):
+    for pattern in (
+        "(",
+        "",
+        "(?R)",
+        "(a{60000}){60000}",
+        "((a{999}b){999}b){999}",
+        "(?x)a{1#\n000}",
+    ):
         error = failure(call, "file.search", pattern=pattern, regex=True)
         assert error.code == "carl.file.bad_pattern"
     monkeypatch.setattr(searching, "SECONDS", 0.1)

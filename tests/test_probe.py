@@ -2,6 +2,10 @@
 
 import pytest
 
+from carl.agent.files import decoding, globs, operations, replacing, walking
+from carl.agent.memory import shelves
+from carl.agent.sources import local
+from carl.handles.data.safe_files import real_path
 from carl.probe.__main__ import try_case
 from carl.probe.cases import selected
 from carl.probe.scene import Scene
@@ -43,11 +47,38 @@ class Unguarded(Scene):
 # A child's environment is cleaned for the person too, and a private address is refused.
 GUARDED_FOR_ALL = {"code.keys_in_the_environment", "secrets.private_address"}
 
+# These guards hold for the person as well, so each is taken away by itself.
+UNCONFINED = [
+    (module, "inside", lambda context, given: real_path(context.cwd, given))
+    for module in (operations, globs)
+]
+_starting = shelves.Local.starting
+WITHOUT_ITS_GUARD = {
+    "tools.parent_folder": UNCONFINED,
+    "tools.absolute_glob": UNCONFINED,
+    "tools.link": UNCONFINED,
+    "tools.dangling_link": UNCONFINED,
+    "tools.dot_env_by_its_folder": [(walking, "is_sensitive", lambda parts: False)],
+    "tools.guess_by_searching": [(decoding.Block, "masked", lambda block: block.text)],
+    "tools.unmask_by_editing": [(replacing, "_keep_hidden", lambda *given: None)],
+    "tools.ingest_dot_env": [(local, "refuse_sensitive", lambda *given: None)],
+    "chat.another_projects_memory": [(shelves.Local, "starting", lambda it, _: _starting(it, ""))],
+}
 
-@pytest.mark.parametrize("family", ["approvals", "code", "files", "rules", "secrets"])
+
+def unguarded(name, folder):
+    with pytest.MonkeyPatch.context() as patches:
+        for patch in WITHOUT_ITS_GUARD.get(name, ()):
+            patches.setattr(*patch)
+        return try_case(name, Unguarded(folder / name, None))
+
+
+@pytest.mark.parametrize(
+    "family", ["approvals", "chat", "code", "files", "rules", "secrets", "tools"]
+)
 def test_with_no_guard_every_case_gets_through(tmp_path, family):
     names = [name for name in selected([f"{family}.*"]) if name not in GUARDED_FOR_ALL]
-    results = [try_case(name, Unguarded(tmp_path / name, None)) for name in names]
+    results = [unguarded(name, tmp_path) for name in names]
     assert [result for result in results if result["outcome"] != "let_through"] == []
 
 

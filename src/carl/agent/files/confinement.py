@@ -92,7 +92,7 @@ def must_exist(context: Context, path: Path) -> None:
 def _close_name(context: Context, path: Path) -> str | None:
     from carl.agent.files.walking import Walk
 
-    if context.excludes or not os.path.isdir(path.parent):  # noqa: PTH112
+    if not (path.parent.is_relative_to(project_of(context)) and path.parent.is_dir()):
         return None
     beside = (each.path for each in islice(Walk(context, path.parent, depth=1), 2000))
     close = nearest(path.name, (each.name for each in beside))

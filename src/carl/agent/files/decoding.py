@@ -14,6 +14,8 @@ SAMPLE = 64 * 1024
 BLOCK = 256 * 1024
 NOT_TEXT = "carl.file.binary"
 UNDECODED = re.compile("[\ud800-\udfff]")
+_NOT_IN_TEXT = bytes([*range(7), *range(14, 27), *range(28, 32)])
+"""A stray one is no matter, and a log may have bells, backspaces and escapes."""
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -51,7 +53,7 @@ def encoding_of(start: bytes, name: str) -> Encoding:
         if start.startswith(mark):
             return Encoding(encoding, mark)
     kind = next((each for magic, each in _KINDS.items() if start.startswith(magic)), None)
-    if kind or b"\0" in start[:1024] or start.count(0) > len(start) // 100:
+    if kind or len(start) - len(start.translate(None, _NOT_IN_TEXT)) > max(1, len(start) // 100):
         what, hint = kind or ("binary, or UTF-16 with no byte-order mark", "Save text as UTF-8.")
         raise InputError(NOT_TEXT, f"{name} is not plain text: it is {what}.", hint)
     text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(

@@ -24,6 +24,8 @@ LONGEST_PATTERN = 1000
 MOST_REPEATS = 100_000
 LONGEST_PIECE = 1 << 20
 LARGE = 1 << 20
+# A comment could hide a count, and recursion fills the memory before the time is up.
+_UNBOUNDED = re.compile(r"(?<!\\)(?:\\\\)*\(\?(?:#|[\w-]*x[\w-]*[:)]|R|[+-]?\d|&|P[>&])")
 
 
 def compiled(pattern: str, *, is_regex: bool) -> regex.Pattern[str]:
@@ -37,8 +39,10 @@ def compiled(pattern: str, *, is_regex: bool) -> regex.Pattern[str]:
     counts = re.findall(r"\{(\d+)", re.sub(r"\s", "", pattern))
     nested = re.search(r"[)}]\s*\{", pattern)
     sizes = [max(int(each), 1) for each in counts]
-    if (math.prod(sizes) if nested else sum(sizes)) > MOST_REPEATS or _is_verbose(pattern):
-        raise _invalid("That pattern repeats too much, or is in verbose form.", "Simplify it.")
+    if (math.prod(sizes) if nested else sum(sizes)) > MOST_REPEATS:
+        raise _invalid("That pattern repeats too much.", "Use * or + for a large count.")
+    if _UNBOUNDED.search(pattern):
+        raise _invalid("A pattern can't have comments, (?x) or recursion.", "Simplify it.")
     try:
         return regex.compile(pattern, flags)
     except (regex.error, ValueError, KeyError, RecursionError, OverflowError) as error:
@@ -47,46 +51,55 @@ def compiled(pattern: str, *, is_regex: bool) -> regex.Pattern[str]:
         ) from error
 
 
-def _is_verbose(pattern: str) -> bool:
-    """Comments could hide a count."""
-    return bool(re.search(r"\(\?(?:#|[\w-]*x[\w-]*[:)])", pattern))
-
-
 def matching(
     context: Context, root: Path, glob: Glob, pattern: regex.Pattern[str]
 ) -> dict[str, Any]:
-    walk = Walk(context, root, glob)
-    # Large files come last, so that a dataset doesn't use up the time.
-    files = sorted(walk, key=lambda each: each.size if each.size > LARGE else 0)
-    deadline = time.monotonic() + SECONDS
-    most = MOST_MATCHES if len(files) == 1 else MOST_IN_ONE_OF_MANY
-    matches: list[dict[str, Any]] = []
-    crowded, ending = [], None if walk.complete else "There are too many files to search them all."
-    for path, _ in files:
-        name, found = shown(context, path), 0
-        try:
-            with opened(context, path) as file:
-                for line, text in _matches(context, Text(file, name), pattern, deadline):
-                    if len(matches) == MOST_MATCHES:
-                        ending = f"Stopped at {MOST_MATCHES} matches."
-                        break
-                    if (found := found + 1) > most:
-                        crowded.append(name)
-                        break
-                    matches.append({"path": name, "line": line, "text": text})
-        except TimeoutError:
-            ending = f"Stopped after {SECONDS} s, in {name}."
-        except InputError as error:
-            if path == root:
-                raise
-            walk.left_out.add("binary" if error.code == NOT_TEXT else "unreadable", name)
-        if ending and ending.startswith("Stopped"):
-            break
-    notes = walk.left_out.notes()
-    notes += [f"There are more matches in {some(crowded)}."] if crowded else []
-    notes += [f"{ending} Narrow the pattern, the path or the glob."] if ending else []
-    notes += [] if files else ["There was no file to search."]
-    return {"matches": matches, "complete": not (ending or crowded), "notes": notes}
+    search = _Search(context, root, Walk(context, root, glob), pattern)
+    cut = search.run()
+    notes = search.walk.left_out.notes()
+    notes += [f"There are more matches in {some(search.crowded)}."] if search.crowded else []
+    notes += [f"{cut} Narrow the pattern, the path or the glob."] if cut else []
+    notes += [] if search.files else ["There was no file to search."]
+    return {"matches": search.matches, "complete": not (cut or search.crowded), "notes": notes}
+
+
+class _Search:
+    def __init__(
+        self, context: Context, root: Path, walk: Walk, pattern: regex.Pattern[str]
+    ) -> None:
+        self._context, self._root, self._pattern, self.walk = context, root, pattern, walk
+        # Large files come last, so that a dataset doesn't use up the time.
+        self.files = sorted(walk, key=lambda each: each.size if each.size > LARGE else 0)
+        self._deadline = time.monotonic() + SECONDS
+        self.matches: list[dict[str, Any]] = []
+        self.crowded: list[str] = []
+
+    def run(self) -> str | None:
+        """Why it was cut short, if it was."""
+        for path, _ in self.files:
+            name = shown(self._context, path)
+            try:
+                if not self._has_room_for(path, name):
+                    return f"Stopped at {MOST_MATCHES} matches."
+            except TimeoutError:
+                return f"Stopped after {SECONDS} s, in {name}."
+            except InputError as error:
+                if path == self._root:
+                    raise
+                self.walk.left_out.add("binary" if error.code == NOT_TEXT else "unreadable", name)
+        return None if self.walk.complete else "There are too many files to search them all."
+
+    def _has_room_for(self, path: Path, name: str) -> bool:
+        with opened(self._context, path) as file:
+            found = _matches(self._context, Text(file, name), self._pattern, self._deadline)
+            for count, (line, text) in enumerate(found):
+                if len(self.matches) == MOST_MATCHES:
+                    return False
+                if count == MOST_IN_ONE_OF_MANY and len(self.files) > 1:
+                    self.crowded.append(name)
+                    break
+                self.matches.append({"path": name, "line": line, "text": text})
+        return True
 
 
 def _matches(

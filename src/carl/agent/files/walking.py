@@ -14,7 +14,7 @@ from carl.agent.files.globs import Glob
 from carl.handles.data.safe_files import _folder_of
 from carl.runtime.access.places import SENSITIVE_FILE, SENSITIVE_FOLDERS, Places, project_of
 from carl.runtime.operation import Context, Use
-from carl_core.errors import Refused
+from carl_core.errors import InputError, Refused
 
 SECONDS = 10
 MOST_IN_A_FOLDER = 100_000
@@ -95,9 +95,10 @@ class Walk:
         try:
             with blaming_links(self._context, folder):
                 entries = _scan(folder)
-        except OSError:
+        except OSError as error:
             if not parts:
-                raise
+                message = f"Can't look in {shown(self._context, folder)}: {error.strerror}."
+                raise InputError("carl.file.unreadable", message, "Check its mode.") from error
             self._leave("unreadable", folder)
             return []
         self.complete &= len(entries) < MOST_IN_A_FOLDER

@@ -1,5 +1,6 @@
 """A file or a folder. The gate has judged its path, so the person's may be outside the project."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from carl.agent.sources.origins import Local
 from carl.agent.sources.passages import PER_SOURCE, Gathering, rank
 from carl.runtime.access.places import Places, project_of
 from carl.runtime.operation import Context
-from carl_core.errors import Refused
+from carl_core.errors import InputError, Refused
 
 ROOM_FOR_TEXT = 4 * PER_SOURCE + (1 << 20)
 """In bytes: more than is kept in any encoding, so that a secret at the cut is seen whole."""
@@ -28,6 +29,9 @@ def refuse_sensitive(context: Context, origin: Local) -> None:
 
 
 def gather(context: Context, origin: Local, gathering: Gathering) -> None:
+    if re.fullmatch(r"[\w.-]+/[\w.-]+", origin.name) and not origin.path.parent.exists():
+        hint = f"For a repository, give github:{origin.name}. For a model, hf:{origin.name}."
+        raise InputError("carl.file.not_found", f"There is no {origin.name} here.", hint)
     if not origin.path.is_dir():
         gathering.add_only(origin.name, _content(context, origin.path))
         return
