@@ -57,7 +57,7 @@ def read(
 @operation(_on_folder)
 def search(
     context: Context,
-    pattern: Annotated[str, About("The text. In lower case, it matches any.", positional=True)],
+    pattern: Annotated[str, About("Text to find. Lower case matches any case.", positional=True)],
     path: Within = ".",
     glob: Matching = None,
     regex: Annotated[bool, About("The pattern is a regular expression.")] = False,

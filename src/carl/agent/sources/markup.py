@@ -23,6 +23,9 @@ class Page(HTMLParser):
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         if tag in _UNSEEN:
             self._unseen.append(tag)
+        elif tag in ("main", "article") and self._unseen == ["nav"]:
+            # A menu that was never closed would otherwise hide the page.
+            self._unseen.clear()
         self._verbatim |= tag == "pre"
         if re.fullmatch("h[1-6]", tag):
             self._add(f"\n\n{'#' * int(tag[1])} ")

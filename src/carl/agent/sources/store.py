@@ -3,8 +3,9 @@
 import json
 import sqlite3
 import time
+from bisect import bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -43,12 +44,11 @@ def keep(project: Path, about: Record, passages: Sequence[Passage]) -> Record:
         before = _records(db, project)
         others = [each for each in before if each["source"] != about["source"]]
         room = PER_PROJECT - sum(each["characters"] for each in others)
-        totals = accumulate(len(each.text) for each in passages)
-        kept = passages[: len([*takewhile(lambda total: total <= room, totals)])]
+        kept = passages[: bisect_right([*accumulate(len(each.text) for each in passages)], room)]
         full = f"A project's sources may have {PER_PROJECT:,} characters in all"
         if not kept:
             raise InputError("carl.context.full", f"{full}.", "`context remove` makes room.")
-        record = about | {
+        record: Record = about | {
             "files": len({each.place.rpartition(":")[0] for each in kept}),
             "passages": len(kept),
             "characters": size(kept),
