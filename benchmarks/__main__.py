@@ -1,4 +1,4 @@
-"""Seconds a step and peak memory, for CARL and the installed TRL in turn; and the ledger."""
+"""Seconds a step and peak memory, for CARL and the installed TRL in turn; the ledger; start-up."""
 
 import argparse
 import os
@@ -7,7 +7,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import ledger
+from benchmarks import ledger, startup
 from benchmarks.measure import Measurement, measure_carl, measure_trl
 from benchmarks.workloads import Workload, workloads
 
@@ -58,7 +58,7 @@ def table_row(workload: Workload, ours: Measurement, theirs: dict[int, Measureme
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
-    names = [*workloads(), "ledger"]
+    names = [*workloads(), "ledger", "startup"]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="some workloads")
     parser.add_argument("--problems", type=Path, help="word problems in GSM8K's JSON Lines form")
     parser.add_argument("--carl-steps", type=int, default=5, help="timed steps (default 5)")
@@ -76,12 +76,15 @@ def main() -> None:
         print(
             f"The load average is {load:.1f}; these figures need an idle machine.", file=sys.stderr
         )
+    machine = f"{platform.machine()}, {os.cpu_count()} cores"
+    if "startup" in options.only:
+        table = startup.table(startup.measure())
+        print(f"\n{machine}; typer {version('typer')}\n\n{table}", flush=True)
     if "ledger" in options.only:
         print("ledger: this takes about two minutes", file=sys.stderr, flush=True)
-        machine = f"{platform.machine()}, {os.cpu_count()} cores"
         table = ledger.table(ledger.measure())
         print(f"\n{machine}; cryptography {version('cryptography')}\n\n{table}", flush=True)
-    if set(options.only) != {"ledger"}:
+    if set(options.only) - {"ledger", "startup"}:
         against_trl(options)
 
 

@@ -23,8 +23,8 @@ class Question:
 
     @property
     def choices(self) -> str:
-        allow = f", a [N] also allows {USUAL_MINUTES} or N minutes of training" * self._trains
-        return f"y approves{allow}, n rejects. Other text rejects and tells the model why."
+        allow = f"a approves, and allows {USUAL_MINUTES} minutes of training (a 10 allows 10).\n"
+        return f"\n{allow * self._trains}y approves. n rejects. Other text rejects, and tells why."
 
     def show(self) -> None:
         from carl.cli.views.access import VIEWS

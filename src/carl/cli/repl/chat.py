@@ -26,7 +26,8 @@ from carl_core.redaction import excerpt
 
 STILLNESS = 0.4
 """Seconds without a key before the prompt turns into a question."""
-TIME_TO_STOP = 10
+PATIENCE = 1
+TIME_TO_STOP = 120
 
 
 def open_chat(options: dict[str, Any], *, debug: bool) -> int:
@@ -56,8 +57,8 @@ class Chat:
         self._history = SavedHistory(self._screen.warn)
         self._prompt = Prompt(self, self._screen, self._history, Completions(cwd))
         self._job: Job | None = None
-        self._asides: list[Job] = []
-        """Quick commands that run beside the job."""
+        self._aside: Job | None = None
+        """A quick command that runs beside the job."""
         self._waiting: deque[str] = deque()
         self._question: Question | None = None
         self._offered, self._leaving = "", False
@@ -99,8 +100,10 @@ class Chat:
             terminal.write(sys.stdout, " " * self._screen.size.columns + "\r\x1b[K", end="")
 
     def _close(self) -> None:
-        for job in [*self._asides, *filter(None, [self._job])]:
-            job.done.wait(TIME_TO_STOP)
+        for job in filter(None, [self._aside, self._job]):
+            if not job.done.wait(1):
+                terminal.write(sys.stdout, "Stopping. Ctrl-C doesn't wait.")
+                job.done.wait(TIME_TO_STOP)
         for run in self._status.live_runs:
             self._screen.say(f"Run {run['run_id']} goes on. `carl run wait` watches it.")
         if session := self._conversation.session:
@@ -119,12 +122,22 @@ class Chat:
             question.reply(line)
             return
         self._history.append_string(line)
-        if not self._job:
-            self._job = self._start(line)
-        elif runs_at_once(line):
-            self._asides.append(self._start(line))
-        else:
-            self._waiting.append(line)
+        self._waiting.append(line)
+        self._start_what_can()
+
+    def _start_what_can(self) -> None:
+        if self._aside and not self._aside.done.is_set():
+            return
+        self._aside = None
+        while not self._leaving and (not self._job or self._job.done.is_set()):
+            self._job = self._start(self._waiting.popleft()) if self._waiting else None
+            if not self._job:
+                return
+        # Lines that come in a burst keep their order. Only slow work is overtaken.
+        slow = self._job and time.monotonic() - self._job.began > PATIENCE
+        if slow and (quick := next(filter(runs_at_once, self._waiting), None)):
+            self._waiting.remove(quick)
+            self._aside = self._start(quick)
 
     def _start(self, line: str) -> Job:
         job = Job(line, self._screen, self._cwd, debug=self._debug)
@@ -167,9 +180,7 @@ class Chat:
         return question if question and question.posed else None
 
     def advance(self) -> bool:
-        self._asides = [each for each in self._asides if not each.done.is_set()]
-        while self._job and self._job.done.is_set() and not self._leaving:
-            self._job = self._start(self._waiting.popleft()) if self._waiting else None
+        self._start_what_can()
         if self._offered and not self._job:
             self._prompt.offer(self._prompt.buffer.text or self._offered)
             self._offered = ""
@@ -178,7 +189,7 @@ class Chat:
             question.posed = True
         if self._screen.errands or self._leaving:
             self._prompt.pause()
-        return bool(self._job) and not self._posed
+        return bool(self._job) and (bool(self._waiting) or not self._posed)
 
     def drawn(self) -> None:
         self._status.start()
@@ -189,7 +200,7 @@ class Chat:
                 self._screen.say("Ctrl-D or /exit leaves.", "dim")
             self._prompt.buffer.reset()
             return
-        for job in (self._job, *self._asides):
+        for job in filter(None, [self._job, self._aside]):
             job.interrupt()
         if self._waiting and not self._prompt.buffer.text:
             self._prompt.offer(self._waiting.popleft())

@@ -92,9 +92,10 @@ class Commands:
 
     def _compact(self) -> None:
         if self._in_session():
-            self._screen.write(
-                self._screen.view("session.compact", self._conversation.compact(self._job), {})
-            )
+            result = self._conversation.compact(self._job)
+            # If it did compact, an event has said so.
+            if not result["compacted"]:
+                self._screen.write(self._screen.view("session.compact", result, {}))
 
     def _cost(self) -> None:
         from carl.cli.views.sessions import costs

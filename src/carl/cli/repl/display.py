@@ -39,6 +39,7 @@ class Display:
     def take(self, event: Event) -> None:
         if event.kind == "text":
             self._after_text = True
+            self._dashboard.take(Event("activity", "Writing"))
             self._answer.add(event.message)
             return
         if event.kind in ("usage", "session", "token"):

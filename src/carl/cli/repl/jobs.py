@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ class Job:
         self.line, self.screen, self._debug = line, screen, debug
         self.context = as_person(cwd)
         self.display: Display | None = None
+        self.began = time.monotonic()
         self.done = threading.Event()
         self._stops_safely = True
         self._lock = threading.Lock()
