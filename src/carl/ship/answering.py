@@ -1,16 +1,17 @@
 """`carl infer`: one answer, token by token, in the format that the model was taught."""
 
 import math
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
-from carl.runtime import uses
+from carl.runtime import gate, uses
 from carl.runtime.extras import require_extra
 from carl.runtime.models import as_it_began, find_model
-from carl.runtime.operation import About, Context, Device, Event, operation
+from carl.runtime.operation import About, Context, Device, Event, Use, operation
 from carl.runtime.settings import setting
 from carl_core.coherence import phi_of, trace
 from carl_core.errors import InputError
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     from carl.engine.chat import Chat
 
 
-def _coherence(result: dict[str, Any]) -> Coherence:
-    tokens = result["tokens"]
+def _coherence(result: dict[str, Any]) -> Coherence | None:
+    if (tokens := result.get("tokens")) is None:
+        return None
     found = trace([each["phi"] for each in tokens], [each["probability"] for each in tokens])
     return Coherence(
         found.phi,
@@ -32,15 +34,29 @@ def _coherence(result: dict[str, Any]) -> Coherence:
     )
 
 
-@operation(lambda context, given: uses.of_model(context, given["model"]), coherence=_coherence)
+def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
+    if given["propose_hypothesis"]:
+        if given["prompt"] is not None:
+            hint = 'To test an idea of your own: carl hypothesize "the idea" --run RUN.'
+            raise InputError("carl.usage.invalid", "--propose-hypothesis takes no prompt.", hint)
+        # `hypothesize` goes through the gate itself.
+        return
+    if missing := [name for name in ("model", "prompt") if given[name] is None]:
+        message = f"'infer' needs a {' and a '.join(missing)}."
+        raise InputError("carl.usage.invalid", message, 'Try carl infer last "a question".')
+    yield from uses.of_model(context, given["model"])
+
+
+@operation(_effects, coherence=_coherence)
 def infer(
     context: Context,
     model: Annotated[
-        str, About("A run, the folder of an adapter or a model, or a Hub id.", positional=True)
-    ],
+        str | None,
+        About("A run, the folder of an adapter or a model, or a Hub id.", positional=True),
+    ] = None,
     prompt: Annotated[
-        str, About("What to ask. `-` reads it from stdin.", positional=True, piped=True)
-    ],
+        str | None, About("What to ask. `-` reads it from stdin.", positional=True, piped=True)
+    ] = None,
     phi: Annotated[bool, About("Colour each token by how sure the model was.")] = False,
     before: Annotated[bool, About("Ask the model that the run started from.")] = False,
     system_prompt: Annotated[
@@ -51,7 +67,15 @@ def infer(
     temperature: Annotated[float, About("0 always takes the likeliest token.")] = 0,
     seed: Annotated[int, About("For a temperature above 0.")] = 0,
     device: Device = None,
+    propose_hypothesis: Annotated[
+        bool, About("Ask nothing: read the run (by default the last), and propose the next.")
+    ] = False,
 ) -> dict[str, Any]:
+    if propose_hypothesis:
+        run = "last" if model is None else model
+        proposal: dict[str, Any] = gate.run("hypothesize", {"run": run}, context)
+        return proposal
+    assert model is not None and prompt is not None
     source = find_model(context.cwd, model, context.warn_of)
     for wrong, message, hint in (
         (not prompt.strip(), "The prompt is empty.", 'Try carl infer last "a question".'),

@@ -237,6 +237,17 @@ class Eval(Block):
         return self
 
 
+class Hypothesis(Block):
+    """What the run is meant to show. Training doesn't read it."""
+
+    statement: Text
+    metric: Literal["score", "gain", "lift"]
+    predicted: float
+    predicted_by: Literal["person", "agent", "model", "rules"] = "person"
+    reason: str | None = None
+    was: dict[str, str | None] = Field(default_factory=dict)
+
+
 class Config(Block):
     name: Text | None = None
     model: Model
@@ -244,13 +255,15 @@ class Config(Block):
     preprocessing: Preprocessing = Field(default_factory=Preprocessing)
     training: Training = Field(default_factory=Training)
     eval: Eval = Field(default_factory=Eval)
+    # Left out when absent, so that the config of a run without one is the same to the byte.
+    hypothesis: Hypothesis | None = Field(default=None, exclude_if=lambda block: block is None)
 
     @model_validator(mode="before")
     @classmethod
     def _empty_blocks(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        blocks = cls.model_fields.keys() - {"name"}
+        blocks = cls.model_fields.keys() - {"name", "hypothesis"}
         return value | {name: {} for name in blocks if value.get(name) is None}
 
     def scorer_names(self) -> list[str]:

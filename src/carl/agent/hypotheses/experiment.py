@@ -1,0 +1,132 @@
+"""The config that a hypothesis starts from, and that config with one idea's changes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from carl.agent.hypotheses.keys import Keys, changes, keys_of
+from carl.data.sources import reading
+from carl.evals.exam import rows_hash
+from carl.runtime import registry
+from carl.runtime.operation import Context, Use
+from carl.runtime.project import CONFIG_NAME, find_project
+from carl.runtime.runs import CONFIG, EVALUATION, Run
+from carl.train import defaults, sets
+from carl.train.config import Override, load_config, parse_set
+from carl.train.plan import _choose_scorers
+from carl.train.schema import Config
+from carl_core.errors import CarlError, InputError
+
+_THE_EXAM = ("data.eval", "data.eval_columns", "data.eval_fraction")
+
+
+@dataclass(frozen=True)
+class Settled:
+    """What training would make of a config, as far as is known without the model."""
+
+    config: Config
+    keys: Keys
+    scorer: str
+    test_set: str | None
+
+
+def data_uses(config: Config) -> Iterator[Use]:
+    models = (config.model.base, config.model.start_adapter)
+    return reading(*(each for each in config.sources() if each not in models))
+
+
+def settle(given: Config, context: Context) -> Settled:
+    for use in data_uses(given):
+        context.require(use)
+    config = given.model_copy(deep=True)
+    load = sets.Loader(config, context.poll)
+    train = load(config.data.train)
+    config.training.method = defaults.method_for(config, train.rows)
+    stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
+    rows = sets.gather(config, stages, train, load)
+    _choose_scorers(config, stages, rows | {"train": train})
+    for stage in stages:
+        count = len(rows[sets.set_name(stage, stages)].rows)
+        defaults.fill_controls(stage, count, lora=config.model.lora is not None)
+    test_set = rows_hash(rows["test"]) if "test" in rows else None
+    return Settled(given, keys_of(config, stages), str(config.eval.scorer), test_set)
+
+
+@dataclass
+class Start:
+    context: Context
+    file: Path | None
+    flags: list[Override]
+    run: Run | None = None
+
+    @classmethod
+    def of(cls, context: Context, arguments: Mapping[str, Any]) -> "Start":
+        """It reads no config yet."""
+        named = {"model": "model.base", "data": "data.train"}
+        flags = [(key, arguments[it], f"--{it}") for it, key in named.items() if arguments[it]]
+        flags.append(("hypothesis", None, "hypothesize"))
+        if arguments["run"] is not None:
+            run = trained_run(context, arguments["run"])
+            return cls(context, run.path / CONFIG, flags, run)
+        if arguments["config"] is not None:
+            return cls(context, context.cwd / Path(arguments["config"]).expanduser(), flags)
+        file = (find_project(context.cwd) or context.cwd) / CONFIG_NAME
+        return cls(context, file if file.is_file() else None, flags)
+
+    def load(self, assignments: Sequence[str] = ()) -> Config:
+        overrides = [*self.flags, *self._thawed, *map(parse_set, assignments)]
+        return load_config(self.file, overrides, self.context.cwd)
+
+    @cached_property
+    def _thawed(self) -> list[Override]:
+        """A run's max_length that only fitted its rows would drop them under a longer prompt."""
+        if not self.run or self.run.config()["preprocessing"]["overlong"] != "drop":
+            return []
+        dropped = any(it["code"] == "carl.data.dropped" for it in self.run.read()["warnings"])
+        return [] if dropped else [("preprocessing.max_length", None, "hypothesize")]
+
+    @cached_property
+    def settled(self) -> Settled:
+        return settle(self.load(), self.context)
+
+    def changed(self, assignments: Sequence[str]) -> Settled:
+        """Refuses a change of nothing, and one that would be judged by another exam."""
+        before, config = self.settled, self.load(assignments)
+        if config.eval != before.config.eval or config.hypothesis:
+            raise _moves_the_goal("A hypothesis can't change `eval` or `hypothesis`.")
+        after = settle(config, self.context)
+        if after.scorer != before.scorer:
+            # The scorer was left to the data and the method, and must not follow the change.
+            after = settle(self.load([*assignments, f"eval.scorer={before.scorer}"]), self.context)
+        moved = [each["key"] for each in changes(before.keys, after.keys)]
+        if after.test_set != before.test_set or any(key.startswith(_THE_EXAM) for key in moved):
+            raise _moves_the_goal("That would change the test rows.")
+        if not moved:
+            raise InputError(
+                "carl.hypothesis.no_change",
+                f"{', '.join(assignments) or 'That'} changes nothing in this training.",
+                "It has that value already, or its method doesn't use the key.",
+            )
+        if config.model.start_adapter and any(key.startswith("model.lora.") for key in moved):
+            message = "model.lora can't differ from that of model.start_adapter."
+            raise InputError("carl.config.invalid", message, "Change something else.")
+        return after
+
+
+def _moves_the_goal(message: str) -> CarlError:
+    return InputError(
+        "carl.hypothesis.changes_eval",
+        f"{message} Scores on another exam can't be compared.",
+        "Make that change in the config that you start from. To try other training rows, first "
+        "give the test rows a file of their own, as data.eval.",
+    )
+
+
+def trained_run(context: Context, reference: str) -> Run:
+    run = registry.find(context.cwd, reference, lambda damage: None, trained=True)
+    if run.read()["method"] == EVALUATION:
+        message = f"Run {run.id} is an evaluation, and trained nothing."
+        raise InputError("carl.usage.invalid", message, "Name a training run: `carl run list`.")
+    return run

@@ -1,0 +1,54 @@
+"""What a run shows, as numbers and codes. No row, answer or reply is among them."""
+
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+from carl.runtime.runs import Run
+from carl_core.errors import InputError
+from carl_core.files import read_lines
+
+POINTS = 6
+LEARNED_FROM = ("carl.train.diverged", "carl.train.coherence_trap")
+"""Failures that a change to the config can mend."""
+_COMPARISON = ("scorer", "n", "baseline", "candidate", "gain", "low", "high", "verdict", "margin")
+
+
+def facts_of(run: Run) -> dict[str, Any]:
+    record = run.read()
+    gate, failure = record["gate"], (record["failure"] or {}).get("code")
+    if record["status"] not in ("completed", "gate_failed") and failure not in LEARNED_FROM:
+        raise InputError(
+            "carl.hypothesis.unfinished_run",
+            f"Run {run.id} has no result to learn from: its status is {record['status']}.",
+            f"`carl run show {run.id}` says how to go on.",
+        )
+    history = read_lines(run.path / "train_history.jsonl")[0]
+    stages = groupby(history, lambda line: (line.get("stage_index"), line["stage"]))
+    dev = read_lines(run.path / "validation_history.jsonl")[0]
+    return {
+        "run_id": run.id,
+        "status": record["status"],
+        # A warning's message may quote a row, so only its code is given.
+        "warnings": [*filter(None, [failure]), *(each["code"] for each in record["warnings"])],
+        "curves": [_curve(method, [*lines]) for (_, method), lines in stages],
+        "dev_scores": [{"step": each["step"], "score": each["score"]} for each in dev[-20:]],
+        "held_out": _held_out(gate) if gate and gate["n"] else None,
+    }
+
+
+def _held_out(gate: dict[str, Any]) -> dict[str, Any]:
+    after = {key: gate["after"][key] for key in ("stop_rate", "collapsed", "phi")}
+    return {key: gate[key] for key in _COMPARISON} | after
+
+
+def _curve(method: str, lines: list[dict[str, Any]]) -> dict[str, Any]:
+    """Means over equal spans, since single steps are noisy. GRPO's loss says nothing."""
+    measure = "reward" if method == "grpo" else "loss"
+    values = [line[measure] for line in lines if line.get(measure) is not None]
+    count = min(POINTS, len(values))
+    spans = (
+        values[at * len(values) // count : (at + 1) * len(values) // count] for at in range(count)
+    )
+    means = [round(fmean(span), 4) for span in spans]
+    return {"method": method, "steps": len(lines), "measure": measure, "means": means}
