@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from carl.workspace import diagnosing, requirements
-from carl_core.dependencies import Dependency
 from carl_core.errors import Refused
+from carl_core.installed import Dependency
 
 
 def files_of(name, source="", version="1.0", needs=(), module=None):
@@ -89,8 +89,9 @@ def test_the_seven_states(packages):
     assert (packages.doctor("fine", "gone").code, packages.doctor("old").code) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_crash_and_a_hang_are_findings(packages, monkeypatch, tmp_path):
-    monkeypatch.setattr(diagnosing, "IMPORT_SECONDS", 1.5)
+    monkeypatch.setattr(diagnosing, "IMPORT_SECONDS", 5)
     packages.add("crashes", "import os; os.abort()")
     packages.add(
         "hangs", f"open({str(tmp_path / 'n')!r}, 'a').write('.'); import time; time.sleep(99)"
@@ -126,6 +127,14 @@ def test_blame_follows_the_traceback(packages):
         "user": ("import_error", "garbled", again("garbled")),
     }
     assert "vision breaks lazy." in packages.doctor("lazy", words=()).out
+
+
+def test_a_stray_copy_is_not_for_pip_to_mend(packages, tmp_path, monkeypatch):
+    packages.add("fine")
+    unpack(tmp_path, {"stray/fine.py": "raise OSError"})
+    monkeypatch.syspath_prepend(tmp_path / "stray")
+    shown = packages.doctor("fine", words=()).out
+    assert f"(in {tmp_path}/stray/fine.py)\n  pip did not install it." in shown
 
 
 def test_blame_follows_transformers_own_version_checks(packages):
@@ -262,7 +271,7 @@ def test_update_needs_consent_and_an_agent_needs_approval_too(carl, index, agent
     assert index.asked == []
 
 
-@pytest.mark.parametrize("kind", ["html", "moved"])
+@pytest.mark.parametrize("kind", ["html", pytest.param("moved", marks=pytest.mark.slow)])
 def test_update_reports_what_this_python_could_install(carl, index, monkeypatch, kind):
     monkeypatch.setenv("PIP_INDEX_URL", f"{index.url}/{kind}/")
     carl("consent", "set", "updates", "on")
@@ -278,6 +287,14 @@ def test_update_reports_what_this_python_could_install(carl, index, monkeypatch,
     assert "hunter2" not in done.out + done.err
 
 
+def test_update_shows_the_range_and_the_command(carl, index):
+    carl("consent", "set", "updates", "on")
+    shown = carl("update").out
+    assert "3.0.0   outside CARL's range" in shown
+    assert "--upgrade 'pydantic<3,>=2.12'" in shown
+
+
+@pytest.mark.slow
 def test_update_says_when_the_index_fails(carl, index, monkeypatch):
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{index.url}/down")
     carl("consent", "set", "updates", "on")

@@ -30,7 +30,7 @@ SHAPES = {
     "ends_on_user": lambda n: {"messages": turns(f"Say {n}", "Done.", "Again?")},
     "json": lambda n: {"prompt": f"Get {n}", "completion": json.dumps({"said": PROSE.format(n)})},
     "pairs": lambda n: {"prompt": f"Say {n}", "chosen": PROSE.format(n), "rejected": "No."},
-    "short_pairs": lambda n: {"prompt": f"Is {n}?", "chosen": "yes", "rejected": "no"},
+    "short_pairs": lambda n: {"prompt": f"Is {n}?", "chosen": "a b", "rejected": "c"},
     "half_pairs": lambda n: SHAPES["pairs" if n % 2 else "prose"](n),
     "prompts": lambda n: {"prompt": f"Write about {n}"},
     "documents": lambda n: {"text": PROSE.format(n)},
@@ -189,5 +189,5 @@ def test_an_agent_stays_in_the_project_and_runs_no_reward(agent):
     Path("mine.py").write_text(f"open('ran', 'w')\n{REWARD}")
     bot.call("env", mode="full", step=True)
     assert gate.call("env", step=True)["answers"] == {}
-    assert bot.call("env", dataset=data, reward="mine.py:brief")["written"]
+    assert bot.call("env", dataset=data, reward="mine.py:brief")["file"]
     assert not Path("ran").exists()

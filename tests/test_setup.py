@@ -208,8 +208,9 @@ def test_a_bad_file_is_shown_and_mended(carl):
     assert users_file().read_text() == "device = cpu"
 
 
-def test_a_project_value_changes_no_standing(carl, scratch):
+def test_a_project_value_changes_no_standing(carl, scratch, agent):
     put("carl.yaml", "")
+    assert not agent().call("config.show")["project_file_ignored"]
     assert (
         "until this folder is trusted" in carl("config", "set", "provider", "vllm", "--project").err
     )

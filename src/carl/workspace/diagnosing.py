@@ -18,7 +18,7 @@ from carl_core.errors import CarlError
 from carl_core.redaction import excerpt
 
 if TYPE_CHECKING:
-    from carl_core.dependencies import Finding
+    from carl_core.installed import Finding
 
 IMPORT_SECONDS = 120
 """A first import of torch from a network disk can take a minute."""
@@ -29,9 +29,10 @@ Result = dict[str, Any]
 @operation(configuring.reading_settings, exit_code=lambda report: int(not report["ok"]))
 def doctor(context: Context) -> Result:
     from carl.workspace import requirements
-    from carl_core.dependencies import Site, probe
+    from carl_core.dependencies import probe
+    from carl_core.installed import Site
 
-    context.emit(Event("activity", "Importing each optional dependency, in a process of its own."))
+    context.emit(Event("activity", "Importing each optional dependency, in a separate process."))
     installed = Site([*_import_path(context)], requirements.satisfies)
     found = probe(
         requirements.dependencies(), installed, children.environment(context), IMPORT_SECONDS

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from carl.runtime import children
 from carl.runtime.operation import Context, Event
 from carl.workspace import requirements
-from carl_core import dependencies
 from carl_core.errors import CarlError
+from carl_core.installed import Site
 from carl_core.redaction import excerpt
 
 _PROGRESS = ("Collecting", "Downloading", "Installing", "Successfully", "Resolved", "Installed")
@@ -21,7 +21,7 @@ _PROGRESS = ("Collecting", "Downloading", "Installing", "Successfully", "Resolve
 
 def is_installed(extra: str) -> bool:
     """At supported versions, by the metadata. Only `carl doctor` imports anything."""
-    site = dependencies.Site(sys.path, requirements.satisfies)
+    site = Site(sys.path, requirements.satisfies)
     return all(site.examine(each).status == "ok" for each in requirements.dependencies([extra]))
 
 

@@ -11,7 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
 from carl.runtime.extras import DISTRIBUTION, EXTRAS
-from carl_core.dependencies import Dependency, canonical
+from carl_core.installed import Dependency, canonical
 
 NEVER_SUGGESTED = {"carl", "carl-core", "carl-studio", DISTRIBUTION}
 """The first three are other people's on PyPI, and CARL itself need not have come from an index."""

@@ -10,7 +10,7 @@ from carl.runtime.operation import Context, Event, Use, operation
 if TYPE_CHECKING:
     from packaging.version import Version
 
-    from carl_core.dependencies import Finding
+    from carl_core.installed import Finding
 
 
 def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
@@ -50,7 +50,7 @@ def update(context: Context) -> dict[str, Any]:
 def _installed() -> list["Finding"]:
     from carl.runtime.extras import EXTRAS
     from carl.workspace import requirements
-    from carl_core.dependencies import Site
+    from carl_core.installed import Site
 
     site = Site(sys.path, requirements.satisfies)
     found = map(site.examine, requirements.dependencies(["", *EXTRAS]))

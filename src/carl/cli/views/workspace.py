@@ -1,5 +1,6 @@
 """`carl init`, `env`, `project`, `config`, `trust`, `doctor` and `update`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,12 @@ def _env(result: Result, arguments: Arguments) -> Parts:
         yield from (line(f"  {a}  {b}") for a, b in (question["choices"] | others).items())
         return
     yield text(result["config"])
-    if result["written"]:
+    if result["file"]:
         file = Path(result["file"])
         usual = file == (find_project(Path.cwd()) or Path()) / CONFIG_NAME
-        train = "carl train" if usual else f"carl train --config {shlex.quote(str(file))}"
+        train = (
+            "carl train" if usual else f"carl train --config {shlex.quote(os.path.relpath(file))}"
+        )
         yield text(f"Wrote {file}. `{train}` runs it, and --dry-run shows the plan first.")
 
 
@@ -145,11 +148,9 @@ def _doctor(report: Result, arguments: Arguments) -> Parts:
 def _cause(blamed: str | None, repair: str | None, faults: list[Result]) -> Parts:
     first = next((each for each in faults if each["name"] == blamed), faults[0])
     others = ", ".join(each["name"] for each in faults if each["name"] != blamed)
-    who = blamed or "A file that belongs to no package"
-    yield line(f"{who} breaks {others}." if others else f"{who} is broken.", "bold red")
+    yield line(f"{blamed} breaks {others}." if others else f"{blamed} is broken.", "bold red")
     yield line(f"  {first['detail']}")
-    if repair:
-        yield line(f"  {repair}", "bold")
+    yield line(f"  {repair or 'pip did not install it. Mend or remove that file.'}", "bold")
 
 
 def _update(report: Result, arguments: Arguments) -> Parts:

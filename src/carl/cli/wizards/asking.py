@@ -1,6 +1,8 @@
 """The kinds of question, and what is said between them."""
 
+import shutil
 import sys
+import textwrap
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,10 +28,23 @@ _STYLE = questionary.Style(
         ("instruction", "fg:ansibrightblack"),
     ]
 )
+# What stays on the screen is the answer alone, without its description.
+_LIST: dict[str, Any] = {"style": _STYLE, "erase_when_done": True}
 
 
-def say(text: str = "") -> None:
-    terminal.write(sys.stdout, safe(text))
+def say(text: str) -> None:
+    for line in safe(text).split("\n"):
+        terminal.write(sys.stdout, _wrapped(line, _width()))
+
+
+def _width() -> int:
+    return max(40, shutil.get_terminal_size().columns)
+
+
+def _wrapped(line: str, width: int, indent: int = 0) -> str:
+    room = max(20, width - indent)
+    lines = textwrap.wrap(line, room, break_long_words=False, break_on_hyphens=False)
+    return ("\n" + " " * indent).join(lines)
 
 
 def complain(error: CarlError) -> None:
@@ -57,24 +72,25 @@ def leaving_with(hint: str) -> Iterator[None]:
 
 def _choices(labels: Mapping[str, str], checked: Collection[str] = ()) -> list[Choice]:
     width = max((len(value) for value, label in labels.items() if label), default=0)
-    titles = {value: f"{value:<{width}}  {label}".rstrip() for value, label in labels.items()}
-    return [
-        Choice(safe(title).replace("\n", "\\n"), value, checked=value in checked)
-        for value, title in titles.items()
-    ]
+
+    def title(value: str) -> str:
+        name = safe(value).replace("\n", "\\n")
+        return f"{name:<{width}}  {_wrapped(labels[value], _width() - 1, width + 7)}".rstrip()
+
+    return [Choice(title(value), value, checked=value in checked) for value in labels]
 
 
 def select(prompt: str, labels: Mapping[str, str], default: str | None = None) -> str:
-    question = questionary.select(safe(prompt), _choices(labels), default, style=_STYLE)
-    return str(question.unsafe_ask())
+    question = questionary.select(safe(prompt), _choices(labels), default, **_LIST)
+    say(f"? {prompt} {(answer := str(question.unsafe_ask()))}")
+    return answer
 
 
 def several(prompt: str, labels: Mapping[str, str], checked: Collection[str]) -> list[str]:
     how = "(Space ticks, Enter goes on)"
-    question = questionary.checkbox(
-        prompt, _choices(labels, checked), instruction=how, style=_STYLE
-    )
-    return list(question.unsafe_ask())
+    question = questionary.checkbox(prompt, _choices(labels, checked), instruction=how, **_LIST)
+    say(f"? {prompt} {', '.join(answer := list(question.unsafe_ask())) or 'none'}")
+    return answer
 
 
 def confirm(prompt: str, *, default: bool = False) -> bool:

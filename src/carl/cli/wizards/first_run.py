@@ -1,6 +1,7 @@
 """`carl init` at a terminal. Each answer takes effect at once, so leaving loses nothing."""
 
 import os
+import re
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -86,6 +87,8 @@ def _provider(cwd: Path) -> None:
     later = {} if current else {"later": "Slash commands work with no chat model"}
     provider = asking.select("Who should answer in chat?", keep | PROVIDERS | later)
     if provider not in PROVIDERS:
+        if current in HOSTED and not (settings["base_url"] or key_name(current) in stored):
+            _key(cwd, key_name(current), stored)
         return
     before = settings if provider == current else {}
     asked = {
@@ -93,7 +96,9 @@ def _provider(cwd: Path) -> None:
     }
     if provider not in ("anthropic", "openrouter", "local"):
         prompt = "Address (empty for the usual):"
-        asked["base_url"] = asking.text(prompt, before.get("base_url") or "")
+        typed = asking.text(prompt, before.get("base_url") or "")
+        # Only an address with a port is guessed at: a hosted service's key must not go in clear.
+        asked["base_url"] = f"http://{typed}" if re.match(r"[\w.-]+:\d", typed) else typed
     if provider in HOSTED:
         _key(cwd, key_name(provider), stored)
     for name in (each for each, value in asked.items() if before.get(each) and not value):

@@ -21,14 +21,10 @@ def interview(cwd: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
             try:
                 state = run(cwd, "env", **flags | answer, step=True)
             except InputError as error:
-                say(error.message if error.code == "carl.env.invalid" else _whole(error))
+                asking.complain(error)
                 # If the fault lies with a flag and not the answer, this raises.
                 state = run(cwd, "env", **flags, step=True)
     return flags | dict(state["answers"])
-
-
-def _whole(error: InputError) -> str:
-    return f"{error.message} {error.hint or ''}"
 
 
 def _begin(cwd: Path, flags: dict[str, Any]) -> dict[str, Any] | None:

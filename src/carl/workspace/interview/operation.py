@@ -105,7 +105,7 @@ def env(
         draft.save({})
         survey.release()
         _warn(interview, context)
-    return {**result, "resumed": resumed, "file": str(target), "config": text, "written": not step}
+    return {**result, "resumed": resumed, "config": text, "file": None if step else str(target)}
 
 
 def _check_target(target: Path, force: bool) -> None:

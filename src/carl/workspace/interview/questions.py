@@ -52,6 +52,7 @@ GATES = {
     "none": "Always. Every row is trained on, and nothing is measured",
 }
 FEW_TEST_ROWS = 30
+_HELD_OUT = re.compile(r"(?i)(?<![a-z])(test|eval|dev|valid|held)")
 
 
 @dataclass
@@ -125,7 +126,8 @@ class Interview:
         visible = (file for file in found if file.is_file() and not file.name.startswith("."))
         withheld = self._context.excludes or (lambda use: False)
         allowed = (file for file in visible if not withheld(Use("read", file)))
-        return {str(file.relative_to(here)): "" for file in islice(allowed, 12)}
+        names = [str(file.relative_to(here)) for file in islice(allowed, 12)]
+        return dict.fromkeys(sorted(names, key=lambda name: bool(_HELD_OUT.search(name))), "")
 
     def _dataset(self, answer: str) -> str:
         source, self._unnamed = locate(answer, self._context.cwd), False

@@ -14,9 +14,7 @@ from carl.workspace.interview.questions import MODELS, Interview
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
 
-HEADER = (
-    "# Written by `carl env`. `carl train --dry-run` shows the keys that are left to the data.\n"
-)
+HEADER = "# Written by `carl env`. `carl train --dry-run` shows the other keys.\n"
 DOCUMENT_TOKENS = 2048
 SURE_TO_FIT = 24_000
 """Characters, in the 8,192 tokens of the models that are offered. Prose has about 4 to a token."""
