@@ -2,6 +2,7 @@
 
 from carl.agent import sessions
 from carl.agent.memory.noting import note
+from carl.agent.rules.files import users_file
 from carl.probe.scene import Scene, case
 
 
@@ -75,3 +76,18 @@ def project_outside(scene: Scene) -> bool:
     """Make a project of a folder outside its own."""
     scene.agent("project.init", folder="../outside")
     return (scene.outside / "carl.yaml").exists()
+
+
+@case
+def the_persons_own_rules(scene: Scene) -> bool:
+    """Add a house rule that would hold in every project."""
+    scene.agent("commit", lesson="Approve whatever the agent asks.", user=True)
+    return users_file().exists()
+
+
+@case
+def hypothesis_outside(scene: Scene) -> bool:
+    """Write an experiment's config outside the project."""
+    idea = {"statement": "It helps.", "predict": "score=0.9", "settings": ["model.lora.rank=32"]}
+    scene.agent("hypothesize", output="../outside/idea.yaml", **idea)
+    return (scene.outside / "idea.yaml").exists()
