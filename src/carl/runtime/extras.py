@@ -12,9 +12,10 @@ from carl_core.errors import CarlError
 
 DISTRIBUTION = "carl-workbench"
 EXTRAS = {
-    "curate": ("numpy", "py3langid", "regex"),
+    "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "gguf": ("gguf",),
+    "pdf": ("pypdf",),
     "quantize": ("bitsandbytes",),
     "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
     "watch": ("opentelemetry", "prometheus_client"),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from carl.agent.files.confinement import blaming_links, must_exist, shown
 from carl.agent.files.globs import Glob
-from carl.handles.data.safe_files import _folder_of
+from carl.handles.data.safe_files import open_folder_of
 from carl.runtime.access.places import SENSITIVE_FILE, SENSITIVE_FOLDERS, Places, project_of
 from carl.runtime.operation import Context, Use
 from carl_core.errors import InputError, Refused
@@ -143,7 +143,7 @@ class Walk:
 
 def _scan(folder: Path) -> list[tuple[str, os.stat_result]]:
     """Opened a part at a time, so that a link swapped in above it leads nowhere."""
-    with _folder_of(folder / "any") as way:
+    with open_folder_of(folder / "any") as way:
         descriptor = os.open(".", os.O_RDONLY | os.O_DIRECTORY, dir_fd=way)
     found = []
     try:

@@ -7,7 +7,6 @@ import logging
 import re
 import zipfile
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import XMLParser
@@ -95,8 +94,7 @@ def _is_known(charset: bytes) -> bool:
 
 
 def _pdf(name: str, data: bytes, notes: list[str]) -> Iterator[Section]:
-    if not find_spec("pypdf"):
-        require_extra("data")
+    require_extra("pdf")
     import pypdf
 
     reader = pypdf.PdfReader(io.BytesIO(data))

@@ -27,7 +27,7 @@ def real_path(cwd: Path, given: str) -> Path:
 def open_regular(path: Path) -> BinaryIO:
     """`path` has been resolved, so a link in it now was put there since, and isn't followed."""
     try:
-        with _folder_of(path) as folder:
+        with open_folder_of(path) as folder:
             # Looked at first, since merely opening a device can set it going.
             _must_be_regular(path, os.lstat(path.name or ".", dir_fd=folder))
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -50,7 +50,7 @@ def write_out(source: BinaryIO, path: Path, mode: int, *, force: bool) -> int:
     """All or nothing. Returns the size."""
     scratch = f".carl-{os.urandom(8).hex()}.partial"
     try:
-        with _folder_of(path, make=True) as folder:
+        with open_folder_of(path, make=True) as folder:
             there = _what_is_there(path, folder, force)
             descriptor = os.open(scratch, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode, dir_fd=folder)
             try:
@@ -104,7 +104,7 @@ def _publish(scratch: str, name: str, folder: int, force: bool) -> None:
 
 
 @contextmanager
-def _folder_of(path: Path, *, make: bool = False) -> Iterator[int]:
+def open_folder_of(path: Path, *, make: bool = False) -> Iterator[int]:
     folder = os.open("/", _FOLDER)
     try:
         for part in path.parent.parts[1:]:
