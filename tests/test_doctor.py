@@ -287,6 +287,7 @@ def test_update_reports_what_this_python_could_install(carl, index, monkeypatch,
     assert "hunter2" not in done.out + done.err
 
 
+@pytest.mark.slow
 def test_update_shows_the_range_and_the_command(carl, index):
     carl("consent", "set", "updates", "on")
     shown = carl("update").out

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from html.parser import HTMLParser
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -102,7 +103,8 @@ def use_of(url: str) -> Use:
 def client(indexes: Indexes) -> httpx2.Client:
     verify: ssl.SSLContext | bool = True
     if cert := indexes.cert:
-        verify = ssl.create_default_context(**{"capath" if os.path.isdir(cert) else "cafile": cert})  # noqa: PTH112
+        file, folder = (None, cert) if Path(cert).is_dir() else (cert, None)
+        verify = ssl.create_default_context(cafile=file, capath=folder)
     return httpx2.Client(headers={"Accept": ACCEPT}, verify=verify, proxy=indexes.proxy, timeout=20)
 
 
