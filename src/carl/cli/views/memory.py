@@ -12,9 +12,9 @@ def _age(seconds: float) -> str:
 
 
 def _author(memory: dict[str, Any]) -> str:
-    shared = memory["scope"] == "org" or memory["scope"] == "user"
-    kind, _, name = memory["author"].partition(":")
-    return name if kind == "person" else memory["author"] + f" ({memory['origin']})" * shared
+    shared = memory["scope"] in ("user", "org")
+    kind, _, name = str(memory["author"]).partition(":")
+    return name if kind == "person" else f"{kind}:{name}" + f" ({memory['origin']})" * shared
 
 
 def _table(found: list[dict[str, Any]], none: str) -> Parts:
