@@ -1,0 +1,98 @@
+"""The ways in that need no terminal: `carl -p` and `carl flow`; and how words are routed."""
+
+import io
+import json
+import os
+import sys
+
+import pytest
+
+from carl.cli import terminal
+from carl.cli.router import route
+from tests.provider_server import call, say
+from tests.test_cli import make_run
+
+
+@pytest.mark.parametrize(
+    ("typed", "kind", "words"),
+    [
+        ("hi", "repl", ["chat", "--", "hi"]),
+        ("hello", "repl", ["chat", "--", "hello"]),
+        ("thanks", "repl", ["chat", "--", "thanks"]),
+        ("trim my data", "repl", ["chat", "--", "trim my data"]),
+        ("help me out", "repl", ["chat", "--", "help me out"]),
+        ("chat trian", "repl", ["chat", "--", "trian"]),
+        ("-c --model m", "repl", ["chat", "--session", "last", "--model", "m"]),
+        ("--model m -p why so", "command", ["ask", "--model", "m", "--", "why so"]),
+        ("-p train -c", "command", ["ask", "--session", "last", "--", "train"]),
+        ("ask --attach -c -- -p", "command", ["ask", "--attach", "-c", "--", "-p"]),
+    ],
+)
+def test_words_are_routed(typed, kind, words):
+    assert route(typed.split()) == (kind, words)
+
+
+@pytest.mark.parametrize("typed", ["evl", "runs list", "trian --dry-run", "data.check", "hlep"])
+def test_a_slip_is_no_prompt(carl, typed):
+    slip = carl(*typed.split())
+    assert (slip.code, "Did you mean" in slip.err) == (2, True)
+
+
+@pytest.mark.parametrize("typed", ["chat", "-c", "hello there", "session resume"])
+def test_without_a_terminal_the_repl_names_the_flag(carl, typed):
+    refused = carl(*typed.split())
+    assert (refused.code, refused.out, "carl -p" in refused.err) == (2, "", True)
+
+
+def test_only_the_answer_is_on_stdout(carl, provider):
+    provider.script(call("run_list", text="Looking."), say("None\tyet.\x1b[2J"))
+    answered = carl("-p", "any runs?")
+    assert (answered.code, answered.out) == (0, "None\tyet.\\x1b[2J\n")
+    assert "> run list\n" in answered.err
+    assert not any(noise in answered.err for noise in ("Looking", "Thinking", "\n\n"))
+
+
+def test_a_silent_pipe_is_left_out_and_piped_text_alone_is_the_prompt(carl, provider, monkeypatch):
+    provider.otherwise = say("Yes.")
+    monkeypatch.setattr(terminal, "PATIENCE", 0)
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as stdin, os.fdopen(writer, "w"):
+        monkeypatch.setattr(sys, "stdin", stdin)
+        answered = carl("-p", "there?")
+    assert (answered.out, "--attach -" in answered.err) == ("Yes.\n", True)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("from a pipe".encode("utf-16"))))
+    assert carl("-p").code == 0
+    assert "from a pipe" in json.dumps(provider.requests[-1]["messages"])
+
+
+def test_a_flow_takes_quotes_and_absolute_paths(carl, scratch):
+    (scratch / "a b.csv").write_text("prompt,answer\na,b\n")
+    steps = f"/data convert {scratch}/a\\ b.csv /queue add '/status' /sticky go on /queue.list"
+    flowed = carl("flow", steps, "--json")
+    rows, _, _, notes = (step["result"] for step in flowed.json["steps"])
+    assert (flowed.code, flowed.json["ok"], rows[0]["answer"]) == (0, True, "b")
+    assert [note["content"] for note in notes] == ["/status", "go on"]
+    listed = carl("flow", "--list", "/train", "--data", "/data", "/status", "--json").json
+    assert [step["command"] for step in listed] == ["/train --data /data", "/status"]
+    assert "/data check" in carl("flow", "--list").out
+
+
+@pytest.mark.parametrize(
+    "rest", ["/run lst", "/trian", "/train --modle x", "/queue add 'a", "/run"]
+)
+def test_a_flow_is_parsed_whole_before_it_runs(carl, rest):
+    assert carl("flow", f"/queue add first {rest}", "--json").error["code"].startswith("carl.usage")
+    assert carl("queue", "list", "--json").json == []
+
+
+def test_a_flow_stops_at_a_failure_unless_told_otherwise(carl, scratch):
+    make_run(scratch).update(status="gate_failed")
+    steps = "/run wait last /data check no.csv /queue add last"
+    stopped = carl("flow", steps, "--json")
+    assert [it["status"] for it in stopped.json["steps"]] == ["failed", "skipped", "skipped"]
+    assert (stopped.code, stopped.json["steps"][0]["result"]["status"]) == (3, "gate_failed")
+    went_on = carl("flow", steps, "--keep-going", "--json")
+    assert (went_on.code, [it["exit_code"] for it in went_on.json["steps"]]) == (3, [3, 2, 0])
+    assert went_on.json["steps"][1]["error"]["code"] == "carl.data.unreadable"
+    shown = carl("flow", "/queue list /data check no.csv /status")
+    assert (shown.code, "last" in shown.out, "1 skipped" in shown.err) == (2, True, True)
