@@ -180,15 +180,15 @@ def test_this_environment_is_healthy(carl):
 
 @pytest.mark.slow
 def test_extras_install_and_repairs_repair(tmp_path):
-    """In an environment of its own, which borrows all but the curate extra from this one."""
+    """In an environment of its own, which borrows all but two extras from this one."""
     venv.create(root := tmp_path / "venv")
     own, python = next(root.glob("lib/*/site-packages")), str(root / "bin/python")
     (borrowed := tmp_path / "borrowed").mkdir()
     for each in Path(site.getsitepackages()[0]).iterdir():
-        if not each.name.startswith(("numpy", "py3langid", "regex")):
+        if not each.name.startswith(("numpy", "py3langid", "pypdf")):
             (borrowed / each.name).symlink_to(each)
     (own / "borrowed.pth").write_text(f"import site; site.addsitedir({str(borrowed)!r})")
-    for name in ("numpy", "py3langid", "regex"):
+    for name in ("numpy", "py3langid", "pypdf"):
         version = metadata.version(name)
         with zipfile.ZipFile(tmp_path / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
             for file, text in files_of(name, version=version).items():
@@ -202,12 +202,12 @@ def test_extras_install_and_repairs_repair(tmp_path):
 
     def curating():
         report = json.loads(run(python, "-m", "carl", "doctor", "--json").stdout)
-        return [each for each in report["dependencies"] if "curate" in each["extras"]]
+        return [each for each in report["dependencies"] if {"curate", "pdf"} & {*each["extras"]}]
 
-    assert "Installed: curate" in run(python, "-m", "carl", "init", "--extras", "curate").stdout
+    assert "Installed: curate" in run(python, "-m", "carl", "init", "--extras", "curate,pdf").stdout
     next(own.glob("numpy-*/METADATA")).write_text("")
     (own / "py3langid/__init__.py").write_text("raise ValueError")
-    next(own.glob("regex-*")).rename(tmp_path / "moved")
+    next(own.glob("pypdf-*")).rename(tmp_path / "moved")
     found = curating()
     states = ["metadata_corrupt", "value_error_on_import", "metadata_missing"]
     assert [each["status"] for each in found] == states

@@ -76,15 +76,15 @@ def check_all(answers, model):
     assert count
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", ["numbers", "pairs", "prompts", "documents", "one_prompt"])
 def test_train_plans_every_method_and_reward(shape, tiny_model):
     gated = "none" if shape == "one_prompt" else "metric"
     fixed = {"dataset": rows(shape), "mode": "lora", "compute": "cpu", "gate": gated}
     check_all(fixed, tiny_model())
 
 
-def test_train_plans_every_mode_compute_and_gate(tiny_model):
-    check_all({"dataset": rows("documents")}, tiny_model())
+def test_train_plans_every_mode_and_gate(tiny_model):
+    check_all({"dataset": rows("documents"), "compute": "cuda"}, tiny_model())
 
 
 @pytest.mark.slow

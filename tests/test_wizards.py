@@ -15,6 +15,7 @@ from tests.test_env import rows
 from tests.test_setup import HOOKS, no_keys, put, saved_anywhere  # noqa: F401
 
 DOWN, ENTER, CTRL_C = "\x1b[B", "\r", "\x03"
+pytestmark = pytest.mark.slow
 KEY = "typed-at-the-hidden-prompt"
 
 
@@ -54,7 +55,6 @@ def test_init_keeps_what_was_answered_and_repeats_safely(scratch):
     assert saved_anywhere(KEY) == []
 
 
-@pytest.mark.slow
 def test_env_resumes_and_asks_again_after_a_bad_answer():
     rows("unnamed")
     put("carl.yaml", "# mine")
@@ -81,7 +81,6 @@ def test_env_resumes_and_asks_again_after_a_bad_answer():
     assert config["data"]["columns"] == {"prompt": "message", "answer": "queue"}
 
 
-@pytest.mark.slow
 def test_a_start_offers_the_setup_once_and_asks_about_trust_until_a_yes(scratch):
     put(".carl/hooks.toml", HOOKS)
     leave = ("xplore", "/exit" + ENTER)

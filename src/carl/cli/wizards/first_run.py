@@ -26,7 +26,8 @@ PROVIDERS = {
 HOSTED = ("anthropic", "openai", "openrouter")
 PURPOSES = {
     "train": "Training, evaluation and local chat. PyTorch can take several GB",
-    "data": "Excel, Parquet, PDF and Hub datasets",
+    "data": "Excel, Parquet and Hub datasets",
+    "pdf": "PDF documents as context for the agent",
     "curate": "Cleaning and de-duplicating datasets",
     "gguf": "Export for llama.cpp and Ollama",
     "quantize": "Training on 4-bit weights",
