@@ -57,6 +57,8 @@ def test_plain_statements_need_no_model(small, statement, changes, prediction):
     [
         (["a wiser model will do better"], "unclear"),
         (["rank 32"], "unclear"),
+        (["rank 32 gets under 90%"], "unclear"),
+        (["it gains 3 points over the base model", *RANK[:2]], "unclear"),
         (["rank 32 won't raise accuracy to 90%"], "unclear"),
         (["rank 32 will lower accuracy to 70%"], "unclear"),
         (["rank 32 and cleaner data gains 3 points"], "unclear"),
@@ -213,7 +215,7 @@ DEV = [{"step": step, "score": score} for step, score in enumerate([0.4, 0.8, 0.
 )
 def test_the_rules_follow_the_facts(means, facts, first):
     keys = {"model.lora.rank": 16, "training.steps": 10, "training.learning_rate": 1e-3}
-    keys |= {"training.method": "sft", "training.seed": 0}
+    keys |= {"training.method": "sft", "training.seed": 0, "model.lora.dropout": 0}
     curves = [{"method": "sft", "steps": 10, "measure": "loss", "means": means}]
     usual = {"held_out": HELD_OUT, "warnings": [], "dev_scores": [], "curves": curves}
     assert next(advice.ideas(usual | facts, keys)).assignments[0] == first

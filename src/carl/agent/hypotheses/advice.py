@@ -107,7 +107,7 @@ def _shape(curve: Facts, keys: Keys, found: Facts) -> Iterator[Idea]:
         yield _gentler(keys, f"{name} went the wrong way, {whole}.")
     elif sign < 0 and last < LEARNED * first:
         reason = f"{name} fell {whole}: the training rows are learned by heart."
-        if "model.lora.rank" in keys and keys.get("training.method") == "sft":
+        if keys.get("model.lora.dropout") == 0 and keys.get("training.method") == "sft":
             yield Idea("Dropout will do better", ["model.lora.dropout=0.1"], reason)
     elif progress(first) < MOVED:
         # A reward that starts at its best has nowhere to go.

@@ -102,7 +102,8 @@ def _same_files(one: Run, other: Run) -> bool:
 
 
 def _how_to_get_a_control(run: Run, claim: Hypothesis) -> str:
-    was = ", ".join(f"{key}={value or 'null'}" for key, value in claim.was.items())
+    was = ", ".join(f"{key}={value or 'null'}" for key, value in [*claim.was.items()][:4])
+    was += ", …" * (len(claim.was) > 4)
     return (
         f"A gain needs a run that differs only in having {was or 'what `was` lists'}, on the same "
         f"rows. Train the config that this one started from, then check {run.id} again."

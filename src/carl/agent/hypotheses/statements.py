@@ -7,6 +7,7 @@ from carl.agent.hypotheses import predictions
 from carl.agent.hypotheses.experiment import Settled
 from carl.agent.hypotheses.keys import key_for, scaled
 from carl.agent.hypotheses.predictions import HUNDREDTHS, NUMBER, Prediction
+from carl.evals.scorers import LOSS
 from carl_core.errors import InputError
 
 _NAMES = {
@@ -51,6 +52,9 @@ _FILLER = frozenset(
         trying train training model my lora set setting going switching to then just only""",
     )
 )
+_QUALIFIED = re.compile(
+    r",\d| (more|better|higher|lower|less|worse|over|than|against|vs|versus|compared|on|of)\b"
+)
 _DOUBT = re.compile(
     r"\b(not|no|never|cannot|fails?|hardly|barely|at most|less than)\b|n['\u2019]t\b"
 )
@@ -77,7 +81,9 @@ def _claim(text: str, scorer: str, by: str) -> tuple[Prediction | None, str]:
         # "gives 2 epochs" and "gets 3 points" name no score.
         if metric == "score" and not measure and unit not in ("%", "percent"):
             continue
-        if re.match(r",\d| (more|better|higher|lower|less|worse)\b", text[found.end() :]):
+        # A prediction is a bound on the good side, and is about the usual comparison.
+        bad_side = "over|above" if (metric, scorer) == ("score", LOSS) else "under|below"
+        if re.search(rf"\b({bad_side})\b", found[0]) or _QUALIFIED.match(text, found.end()):
             continue
         claim = predictions.checked(metric, number, unit, measure, scorer, by)
         return claim, f"{text[: found.start()]} {text[found.end() :]}"

@@ -7,6 +7,7 @@ from carl.cli.views.sessions import dollars
 
 _BY = {"model": "the chat model's guess", "rules": "a rule of thumb", "agent": "an agent's guess"}
 _OVER = {"gain": "the same training without the change", "lift": "the untrained model"}
+_MAIN = ("method", "steps", "epochs", "learning_rate", "rewards")
 _STYLES = {"held": "bold green", "refuted": "bold red", "undecided": "bold yellow"}
 
 
@@ -40,6 +41,19 @@ def _value(value: object) -> str:
     return "none" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def _worth_showing(changes: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Another method brings or drops dozens of keys, most of them at their defaults."""
+    if not any(each["key"].endswith(".method") for each in changes):
+        return changes
+    return [
+        each
+        for each in changes
+        if None not in (each["from"], each["to"])
+        or not each["key"].startswith("training.")
+        or (each["to"] is not None and each["key"].endswith(_MAIN))
+    ]
+
+
 def _hypothesis(result: dict[str, Any], arguments: Arguments) -> Parts:
     if "outcome" in result:
         yield from _judged(result)
@@ -50,7 +64,7 @@ def _hypothesis(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Idea", line(claim["statement"], "bold"))
     if claim["reason"]:
         yield field("Because", line(claim["reason"]))
-    for at, each in enumerate(result["changes"]):
+    for at, each in enumerate(_worth_showing(result["changes"])):
         change = f"{each['key']}: {_value(each['from'])} -> {_value(each['to'])}"
         yield field("" if at else "Changes", line(change))
     yield field("Predicts", line(_predicted(claim, result["scorer"])))
