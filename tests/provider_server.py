@@ -94,6 +94,8 @@ class ProviderServer:
         self.requests, self.violations, self.headers, self.usages = [], [], [], []
         self.otherwise = None
         self.window = WINDOW
+        self.drops_tools = False
+        """As a server does whose template has no place for them. Only in OpenAI's protocol."""
         self.pages = {}
         """JSON by path, for what a server tells of itself. It may replace /v1/models."""
         self.hanging = threading.Event()
@@ -454,7 +456,8 @@ class _OpenAI:
 
     def _prefixes(self):
         digest, count = hashlib.sha256(self.body["model"].encode()), 0
-        for part in [*self.body.get("tools", ()), *self.body["messages"]]:
+        tools = () if self.server.drops_tools else self.body.get("tools", ())
+        for part in [*tools, *self.body["messages"]]:
             digest.update(json.dumps(part).encode())
             count += tokens(part)
             yield digest.digest(), count

@@ -382,6 +382,13 @@ def test_ones_own_server_is_free_and_tells_its_model_window_and_lack_of_tools(
     assert "tool_calls" not in json.dumps(provider.requests[-1])
 
 
+@pytest.mark.parametrize("drops", [True, False])
+def test_an_unknown_server_that_drops_tools_is_found_out_by_its_count(carl, provider, drops):
+    provider.use("openai")
+    provider.drops_tools, provider.otherwise = drops, say("Only talk.")
+    assert ("can't call tools" in carl("ask", "Hello").err) == drops
+
+
 def test_a_choice_of_models_is_left_to_the_user(carl, provider, monkeypatch):
     provider.use("ollama")
     unset(monkeypatch)

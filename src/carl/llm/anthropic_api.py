@@ -67,16 +67,17 @@ def _body(request: Request, *, thinking: bool) -> dict[str, Any]:
     if turns[-1]["role"] == "assistant" and (last := turns[-1]["content"][-1]).get("text"):
         # A paused reply is sent back to be continued, and may not end in white space.
         last["text"] = last["text"].rstrip()
-    system = [{"type": "text", "text": request.system}] if request.system.strip() else []
-    tools = [
+    system: list[Block] = [{"type": "text", "text": request.system}] * bool(request.system.strip())
+    tools: list[Block] = [
         {"name": each.name, "description": each.description, "input_schema": each.schema}
         for each in request.tools
     ]
     # Writing to the cache costs more, and nothing will read a lone question back.
     if tools or len(turns) > 1:
         # The turn before is marked too, as a mark looks back only 20 blocks for a hit.
-        asked: list[Any] = [each["content"] for each in turns if each["role"] == "user"][-2:]
-        for blocks in filter(None, (tools, system, *asked)):
+        asked = [each["content"] for each in turns if each["role"] == "user"][-2:]
+        marked: list[list[Block]] = [tools, system, *asked]
+        for blocks in filter(None, marked):
             blocks[-1] |= MARK
     body = {"max_tokens": request.max_tokens, "system": system, "tools": tools, "messages": turns}
     return {key: value for key, value in body.items() if value}

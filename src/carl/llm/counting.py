@@ -27,7 +27,8 @@ def usage_of(request: Request, call: Call) -> Usage:
         return call.usage
     counted, rest, _ = _parts(request)
     input = most_input(request) if call.capped else counted + rest // USUAL_BYTES
-    output = call.written if call.capped else -(-call.written // USUAL_BYTES)
+    # Thinking is paid for and may never be shown, so only the limit bounds the output.
+    output = request.max_tokens if call.capped else -(-call.written // USUAL_BYTES)
     usage = call.usage or Usage(input)
     return replace(usage, output_tokens=max(usage.output_tokens, min(output, request.max_tokens)))
 

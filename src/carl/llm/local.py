@@ -70,7 +70,6 @@ class Local:
             raw, finished = self._generate(request, call)
         text, calls = markup.parse(raw, request.tools)
         call.say(text.removeprefix(markup.visible(raw, request.tools)))
-        call.usage_is_final = True
         stop: Any = "length" if not finished else "tools" if calls else "end"
         return Reply(Message("assistant", text, calls), stop, Usage())
 
@@ -88,6 +87,8 @@ class Local:
         opening = markup.THINK * chat.verbatim(prompt[-8:]).rstrip().endswith(markup.THINK)
         reused, raw, shown = speaker.keep_start_of(prompt), "", 0
         call.billable, call.usage = True, Usage(len(prompt) - reused, 0, reused)
+        # The count is exact at every token, so there is nothing to guess at after an interrupt.
+        call.usage_is_final = True
         tokens: list[int] = []
         for token in speaker.continuation(prompt, min(room, request.max_tokens), call.poll):
             tokens.append(token)

@@ -77,7 +77,7 @@ def _tagged(name: str, body: str, tools: Sequence[Tool]) -> ToolCall:
     """Qwen's form, in which only the schema tells the text `1` from the number."""
     if "</function>" not in body:
         return ToolCall("", name, body)
-    wanted = next((it.schema.get("properties", {}) for it in tools if it.name == name), {})
+    wanted: Any = next((it.schema.get("properties", {}) for it in tools if it.name == name), {})
     arguments = {
         key: text if "string" in wanted.get(key, {}).get("type", "") else _value(text)
         for key, text in re.findall(r"(?s)<parameter=([^>]*)>\n?(.*?)\n?</parameter>", body)
