@@ -195,7 +195,7 @@ def test_every_operation_has_a_view():
     from carl.cli.render import VIEWS
 
     commands = {name for name, entry in OPERATIONS.items() if entry.command}
-    assert commands - {*VIEWS} == {"infer"}
+    assert commands - {*VIEWS} == set()
 
 
 def test_the_trace_is_filtered_as_the_ledger_is(carl, rows, agent):

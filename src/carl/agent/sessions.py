@@ -85,10 +85,10 @@ class Session:
         self.record.updated = time.time()
         priced = all(each["dollars"] is not None for each in self.charges)
         self.record.cost_usd = f"{self.spent:f}" if priced else None
-        write_json(_folder(self.id) / RECORD, {"format": FORMAT, **asdict(self.record)})
+        write_json(folder_of(self.id) / RECORD, {"format": FORMAT, **asdict(self.record)})
 
     def _append(self, entry: dict[str, Any]) -> None:
-        with (_folder(self.id) / LOG).open("a", encoding="utf-8") as log:
+        with (folder_of(self.id) / LOG).open("a", encoding="utf-8") as log:
             log.write(to_json(entry) + "\n")
             log.flush()
             os.fsync(log.fileno())
@@ -114,7 +114,7 @@ def _root() -> Path:
     return user_state() / "sessions"
 
 
-def _folder(id: str) -> Path:
+def folder_of(id: str) -> Path:
     return _root() / id
 
 
@@ -127,7 +127,7 @@ def create(project: Path, cwd: Path, intent: str, title: str) -> Record:
     scratch.mkdir(mode=0o700)
     (scratch / LOG).touch(mode=0o600)
     write_json(scratch / RECORD, {"format": FORMAT, **asdict(record)})
-    scratch.rename(_folder(record.id))
+    scratch.rename(folder_of(record.id))
     return record
 
 
@@ -139,8 +139,8 @@ def load(id: str) -> Session:
 def _load(id: str) -> tuple[Session, int]:
     session = Session(_record(id))
     with _setting_aside(id, LOG):
-        (_folder(id) / LOG).stat()
-        entries, end = read_lines(_folder(id) / LOG)
+        (folder_of(id) / LOG).stat()
+        entries, end = read_lines(folder_of(id) / LOG)
         for entry in entries:
             session.replay(entry)
     return session, end
@@ -152,13 +152,13 @@ def held(id: str) -> Iterator[Session]:
     with _locked(id):
         session, end = _load(id)
         # A kill may have left half a line.
-        os.truncate(_folder(id) / LOG, end)
+        os.truncate(folder_of(id) / LOG, end)
         yield session
 
 
 @contextmanager
 def _locked(id: str) -> Iterator[None]:
-    descriptor = os.open(_folder(id), os.O_RDONLY)
+    descriptor = os.open(folder_of(id), os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -176,13 +176,13 @@ def _locked(id: str) -> Iterator[None]:
 def delete(id: str) -> None:
     with _locked(id):
         gone = _root() / f".{id}"
-        _folder(id).rename(gone)
+        folder_of(id).rename(gone)
         shutil.rmtree(gone)
 
 
 def _record(id: str) -> Record:
     with _setting_aside(id, RECORD):
-        stored = json.loads((_folder(id) / RECORD).read_bytes())
+        stored = json.loads((folder_of(id) / RECORD).read_bytes())
         if (version := stored.pop("format")) > FORMAT:
             raise CarlError(
                 "carl.format.too_new",
@@ -203,11 +203,11 @@ def _setting_aside(id: str, name: str) -> Iterator[None]:
 
 
 def _set_aside(id: str, name: str, fault: Exception) -> CarlError:
-    if not _folder(id).exists():
+    if not folder_of(id).exists():
         return _not_found(id)
     aside = _root() / "damaged" / f"{id}-{new_id()[:4]}"
     aside.parent.mkdir(exist_ok=True)
-    _folder(id).rename(aside)
+    folder_of(id).rename(aside)
     return CarlError(
         DAMAGED,
         f"Session {id[:8]} is damaged ({name}: {type(fault).__name__}), and has been set aside.",

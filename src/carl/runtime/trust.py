@@ -35,6 +35,15 @@ def is_trusted(folder: Path) -> bool:
     return standing(folder) in ("trusted", "unchecked")
 
 
+def changed_files(folder: Path) -> list[str]:
+    """Since it was trusted."""
+    with transaction() as db:
+        row = db.execute("SELECT digest FROM trust WHERE folder = ?", (_key(folder),)).fetchone()
+    differing = {*(row[0] if row else "").split()} ^ {*_digest(folder).split()}
+    names = {each.partition(":")[0] for each in differing}
+    return [path for path in PINNED if Path(path).name in names]
+
+
 def acknowledge(folder: Path) -> None:
     _keep(_key(folder), _digest(folder))
 

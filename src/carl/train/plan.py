@@ -68,7 +68,7 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     config.training.method = defaults.method_for(config, train.rows)
     stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
     gathered = sets.gather(config, stages, train, load)
-    _choose_scorers(config, stages, gathered | {"train": train})
+    choose_scorers(config, stages, gathered | {"train": train})
     scorers = {
         name: load_scorer(name, config.eval.pattern)
         for name in _scorers_used(config, stages)
@@ -122,7 +122,7 @@ def _scorers_used(config: Config, stages: list[Stage]) -> list[str]:
     return _rewards(stages) + ([str(config.eval.scorer)] if measured else [])
 
 
-def _choose_scorers(config: Config, stages: list[Stage], loaded: dict[str, Dataset]) -> None:
+def choose_scorers(config: Config, stages: list[Stage], loaded: dict[str, Dataset]) -> None:
     from_data = measures.scorer_for(loaded["train"].rows)
     paired = all(row.chosen for row in loaded.get("test", loaded["train"]).rows)
     if from_data == PREFERENCE and not (paired and any(s.method == "dpo" for s in stages)):

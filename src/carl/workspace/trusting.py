@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.runtime import trust
-from carl.runtime.database import transaction
 from carl.runtime.operation import About, Context, Use, operation
 from carl_core.errors import InputError
 from carl_core.redaction import mask
@@ -35,7 +34,7 @@ def trust_status(context: Context) -> Result:
         "settings": {name: mask(str(value)) for name, value in values.items()},
         "hooks": [*_hooks(hooks)],
         "rules": [name for name in RULES if (folder / name).is_file()],
-        "changed": _changed(folder) if standing == "changed" else [],
+        "changed": trust.changed_files(folder) if standing == "changed" else [],
         "problems": problems,
     }
 
@@ -60,15 +59,6 @@ def _hooks(tables: dict[str, Any]) -> Iterator[dict[str, str]]:
             words = hook.get("command", "")
             command = shlex.join(map(str, words)) if isinstance(words, list) else str(words)
             yield {"moment": moment, "tool": str(hook.get("tool", "*")), "command": mask(command)}
-
-
-def _changed(folder: Path) -> list[str]:
-    with transaction() as db:
-        query = "SELECT digest FROM trust WHERE folder = ?"
-        (before,) = db.execute(query, (trust._key(folder),)).fetchone() or ("",)
-    differing = {*before.split()} ^ {*trust._digest(folder).split()}
-    names = {each.partition(":")[0] for each in differing}
-    return [path for path in trust.PINNED if Path(path).name in names]
 
 
 @operation({"govern"})

@@ -15,7 +15,7 @@ from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, EVALUATION, Run
 from carl.train import defaults, sets
 from carl.train.config import Override, load_config, parse_set
-from carl.train.plan import _choose_scorers
+from carl.train.plan import choose_scorers
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
 
@@ -46,7 +46,7 @@ def settle(given: Config, context: Context) -> Settled:
     config.training.method = defaults.method_for(config, train.rows)
     stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
     rows = sets.gather(config, stages, train, load)
-    _choose_scorers(config, stages, rows | {"train": train})
+    choose_scorers(config, stages, rows | {"train": train})
     for stage in stages:
         count = len(rows[sets.set_name(stage, stages)].rows)
         defaults.fill_controls(stage, count, lora=config.model.lora is not None)

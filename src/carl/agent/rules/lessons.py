@@ -14,7 +14,6 @@ from carl.llm import choosing
 from carl.llm.types import Message, Model, Tool
 from carl.runtime.access import approvals
 from carl.runtime.operation import Context
-from carl.runtime.project import user_state
 from carl_core.errors import InputError
 from carl_core.files import write_json
 from carl_core.redaction import excerpt
@@ -84,7 +83,7 @@ def picked(id: str, numbers: str) -> list[str]:
 
 
 def _file(id: str) -> Path:
-    return user_state() / "sessions" / id / "lessons.json"
+    return sessions.folder_of(id) / "lessons.json"
 
 
 def _corrections(session: sessions.Session) -> Iterator[str]:
