@@ -25,7 +25,7 @@ def start():
 
     yield spawn
     for each in started:
-        each.child.close(force=True)
+        each.close()
 
 
 @pytest.fixture

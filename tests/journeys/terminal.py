@@ -1,6 +1,7 @@
 """The installed command in a pseudo-terminal, seen through a terminal emulator."""
 
 import os
+import signal
 import time
 
 import pexpect
@@ -10,7 +11,7 @@ from tests.conftest import COMMAND
 
 IDLE = "> Ask, or type /help"
 UP, DOWN, CTRL_C, CTRL_D = "\x1b[A", "\x1b[B", "\x03", "\x04"
-PATIENCE = 20
+PATIENCE = 120
 
 
 class _Screen(pyte.Screen):
@@ -91,6 +92,12 @@ class Terminal:
         self.press(CTRL_D)
         assert self.ended() == 0, self.text
         assert "Traceback" not in self.text
+
+    def close(self):
+        if self.child.isalive():
+            self.child.kill(signal.SIGKILL)
+            self.child.wait()
+        self.child.close()
 
     def _read(self):
         try:

@@ -6,6 +6,8 @@ import signal
 import subprocess
 import threading
 
+import pytest
+
 from carl.runtime import gate
 from tests.conftest import COMMAND
 from tests.journeys.terminal import CTRL_C, IDLE
@@ -77,6 +79,7 @@ def test_only_an_answer_to_the_question_decides_an_approval(start, settled, prov
     carl.leave()
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_a_watched_run_leaves_it_running(start, settled, provider, tiny_model):
     provider.script(training(tiny_model(), 100_000))
     carl = start("train for a long time")

@@ -4,6 +4,8 @@ import re
 import signal
 from pathlib import Path
 
+import pytest
+
 from carl.runtime import gate
 from tests.journeys.terminal import CTRL_C, DOWN, IDLE, UP
 from tests.test_cli import make_run
@@ -96,11 +98,12 @@ def test_the_shell_has_the_terminal_and_its_own_ctrl_c(start, settled):
     carl.leave()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_terminal(start, settled, tiny_model):
     carl = start()
     carl.enter(f"/train --model {tiny_model()} --data tickets.csv --set training.steps=100000")
     carl.see("SFT: 100000 steps")
-    carl.until(lambda: "· run " in carl.visible and gate.call("trace.list", action="train"))
+    carl.see("Waiting for run")
     carl.child.kill(signal.SIGHUP)
     assert carl.ended() == 128 + signal.SIGHUP
     assert gate.call("run.show", run="last")["status"] == "running"

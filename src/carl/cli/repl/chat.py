@@ -14,7 +14,7 @@ from carl.cli.repl.completion import Completions
 from carl.cli.repl.conversation import Conversation, echo
 from carl.cli.repl.history import SavedHistory, presentable, sets_secret
 from carl.cli.repl.jobs import Job, as_person
-from carl.cli.repl.lines import command_in, runs_at_once
+from carl.cli.repl.lines import command_in, next_aside
 from carl.cli.repl.moves import MOVES, greeting
 from carl.cli.repl.prompt import Prompt
 from carl.cli.repl.screen import Lines, Screen, styled
@@ -22,7 +22,7 @@ from carl.cli.repl.status import Status
 from carl.runtime import gate
 from carl.runtime.operation import Answer
 from carl_core.errors import CarlError
-from carl_core.redaction import excerpt
+from carl_core.redaction import excerpt, mask
 
 STILLNESS = 0.4
 """Seconds without a key before the prompt turns into a question."""
@@ -61,6 +61,7 @@ class Chat:
         """A quick command that runs beside the job."""
         self._waiting: deque[str] = deque()
         self._question: Question | None = None
+        self._stray = Lines(self._screen)
         self._offered, self._leaving = "", False
 
     def run(self, session: str | None, prompt: str | None) -> None:
@@ -69,9 +70,9 @@ class Chat:
             self._resume(session)
         if prompt:
             self.submit(prompt.strip())
-        stray = Lines(self._screen)
+        stray = self._stray
         while not self._leaving:
-            with redirect_stdout(stray), redirect_stderr(stray):  # type: ignore[type-var]
+            with redirect_stdout(stray), redirect_stderr(stray):
                 self._prompt.run()
             self._lend_terminal()
         self._close()
@@ -130,12 +131,14 @@ class Chat:
             return
         self._aside = None
         while not self._leaving and (not self._job or self._job.done.is_set()):
+            if self._stray.unfinished:
+                self._stray.write("\n")
             self._job = self._start(self._waiting.popleft()) if self._waiting else None
             if not self._job:
                 return
         # Lines that come in a burst keep their order. Only slow work is overtaken.
         slow = self._job and time.monotonic() - self._job.began > PATIENCE
-        if slow and (quick := next(filter(runs_at_once, self._waiting), None)):
+        if slow and (quick := next_aside(self._waiting)):
             self._waiting.remove(quick)
             self._aside = self._start(quick)
 
@@ -217,12 +220,19 @@ class Chat:
     def live(self) -> str:
         display, question = self._job and self._job.display, self._question
         lines = [display.live(asking=bool(question))] if display else []
+        lines += (
+            [styled(mask(self._stray.unfinished), "dim")]
+            if display and self._stray.unfinished
+            else []
+        )
         lines += [styled(f"Next: {_one_line(line)}", "dim") for line in self._waiting]
         if question and question.posed:
             lines.append(styled(question.choices, "yellow"))
         elif question and self._prompt.buffer.text:
             lines.append(styled("An approval waits. Send or clear this line to see it.", "yellow"))
-        elif not self._conversation.session and (move := MOVES.get(self._prompt.buffer.text)):
+        elif not (self._conversation.session or self._job) and (
+            move := MOVES.get(self._prompt.buffer.text)
+        ):
             lines.append(styled(f"Enter: {move.about}", "dim"))
         return "\n".join(filter(None, lines))
 

@@ -29,6 +29,7 @@ class Display:
         self._screen, self._narrator = screen, Narrator()
         self._dashboard, self._answer = Dashboard(context, "Working"), Answer(screen)
         self._after_text = True
+        self._watched: str | None = None
         self._tokens = Lines(screen, trusted=True)
 
     @property
@@ -45,6 +46,9 @@ class Display:
         if event.kind in ("usage", "session", "token"):
             return
         self._answer.finish()
+        if (run := event.data.get("watching")) and run != self._watched:
+            self._watched = run
+            self._dashboard.take(Event("activity", f"Waiting for run {run}"))
         if event.kind in ("step", "activity", "tool_result"):
             self._dashboard.take(event)
         if event.kind == "tool_call":

@@ -1,6 +1,7 @@
 """What a typed line is: a command, a shell command, or something said to the agent."""
 
 import re
+from collections.abc import Iterable
 from os.path import lexists
 
 from carl.cli.router import VERBS
@@ -19,9 +20,10 @@ COMMANDS = [*OWN, *(verb for verb in VERBS if verb != "chat")]
 ALIASES = {"quit": "exit", "clear": "new", "resume": "session resume", "?": "help"}
 # These are quick, and don't touch the turn, so they needn't wait for it.
 _AT_ONCE = re.compile(
-    r"(sticky|queue|help|cost|status|allowance|run[ .]+(list|show|stop)|approval[ .]+list"
+    r"(queue|help|status|allowance|run[ .]+(list|show|stop)|approval[ .]+list"
     r"|file[ .]+(read|list|search))(?![\w-])"
 )
+_URGENT = re.compile(r"(sticky|run +stop)\b")
 
 
 def command_in(line: str) -> str | None:
@@ -36,5 +38,10 @@ def command_in(line: str) -> str | None:
     return None if lexists(f"/{word}") or "." in word else word + rest
 
 
-def runs_at_once(line: str) -> bool:
-    return line.startswith("!") or bool(_AT_ONCE.match(command_in(line) or ""))
+def next_aside(waiting: Iterable[str]) -> str | None:
+    """The line to run beside slow work. Only what is urgent passes lines that were sent first."""
+    for at, line in enumerate(waiting):
+        command = command_in(line) or ""
+        if _URGENT.match(command) or (not at and (line[0] == "!" or _AT_ONCE.match(command))):
+            return line
+    return None

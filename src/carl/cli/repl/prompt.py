@@ -13,7 +13,7 @@ from prompt_toolkit.history import History
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.layout import Dimension, HSplit, Layout, Window
-from prompt_toolkit.layout.containers import VerticalAlign
+from prompt_toolkit.layout.containers import AnyContainer, VerticalAlign
 from prompt_toolkit.layout.controls import BufferControl, FormattedTextControl
 from prompt_toolkit.layout.menus import CompletionsMenu
 from prompt_toolkit.layout.processors import AfterInput, ConditionalProcessor
@@ -142,7 +142,7 @@ class Prompt:
         )
         live = Window(FormattedTextControl(self._live), wrap_lines=True, dont_extend_height=True)
         bar = _row(self._owner.bar)
-        rows = [live, _rule(), typing, search, CompletionsMenu(8), _rule(), bar]
+        rows: list[AnyContainer] = [live, _rule(), typing, search, CompletionsMenu(8), _rule(), bar]
         return Layout(HSplit(rows, align=VerticalAlign.TOP), typing)
 
     def _keys(self) -> KeyBindings:

@@ -108,6 +108,7 @@ class Lines(io.TextIOBase):
         return True
 
     def write(self, text: str) -> int:
+        text = text if self._trusted else re.sub(r"\x1b\[[\d;]*[mAK]", "", text)
         *lines, rest = (self.unfinished + text).replace("\r\n", "\n").split("\n")
         # A progress bar draws over itself.
         self.unfinished = rest.rpartition("\r")[2]
