@@ -132,6 +132,7 @@ def test_a_killed_chat_goes_on_from_a_subfolder(start, settled, provider):
     carl.leave()
 
 
+@pytest.mark.slow
 def test_a_damaged_session_is_set_aside_in_plain_sight(start, settled, provider, tmp_path):
     provider.script(say("An older answer."), say("A newer answer."))
     older, newer = (gate.call("ask", prompt=each)["session"] for each in ("one", "two"))
@@ -146,6 +147,7 @@ def test_a_damaged_session_is_set_aside_in_plain_sight(start, settled, provider,
     assert start("session", "resume", "ffff").ended() == 2
 
 
+@pytest.mark.slow
 def test_the_budget_is_a_hard_cap(start, settled, provider):
     provider.use("openai")
     provider.otherwise = say("An answer. " * 200)

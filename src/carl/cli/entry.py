@@ -49,7 +49,7 @@ def _dispatch(words: Sequence[str], as_json: bool, debug: bool) -> int:
         if not at_terminal:
             raise InputError(
                 "carl.usage.no_terminal",
-                "The REPL has no --json." if as_json else "The REPL needs a terminal.",
+                "The REPL needs a terminal, and has no --json.",
                 'For one answer, use carl -p "a question". Add -c or --session ID to go on.',
             )
         return _chat(arguments, debug)
