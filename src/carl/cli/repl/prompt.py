@@ -126,7 +126,7 @@ class Prompt:
         search = SearchToolbar(ignore_case=True)
         placeholder = ConditionalProcessor(
             AfterInput(self._owner.placeholder, "class:quiet"),
-            Condition(lambda: not self.buffer.text),
+            has_focus(self.buffer) & Condition(lambda: not self.buffer.text),
         )
         typing = Window(
             BufferControl(
