@@ -28,9 +28,9 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-# The ledger's benchmark alone needs neither TRL nor torch.
-BENCH_NEEDS := $(if $(filter-out --only ledger,$(or $(ARGS),all)),.bench,.base)
-bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, and the ledger, on an idle machine; ARGS="--help" lists the options
+# These parts need neither TRL nor torch.
+BENCH_NEEDS := $(if $(filter-out --only ledger startup,$(or $(ARGS),all)),.bench,.base)
+bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, start-up and the ledger, on an idle machine; ARGS="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(ARGS)
 

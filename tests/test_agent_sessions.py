@@ -132,6 +132,12 @@ def test_sessions_belong_to_their_project(chat, carl, provider, scratch, monkeyp
     assert gate.call("identity.list") == [] and not folder_of(id).exists()
 
 
+def test_a_session_keeps_to_the_model_that_it_was_given(chat, provider):
+    provider.otherwise = say("Hello.")
+    models = [chat(model="private")["model"], chat()["model"], chat(model="other")["model"]]
+    assert [*models, Chat()()["model"]] == ["private", "private", "other", "test-model"]
+
+
 def test_one_turn_at_a_time(chat, provider):
     provider.otherwise = say("Hello.")
     with sessions.held(chat()["session"]), pytest.raises(CarlError, match="another process"):

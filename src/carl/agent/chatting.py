@@ -38,7 +38,17 @@ ENDINGS = {
 def chat_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     # It makes the agent's identity.
     yield from (Use("govern"), Use("write"))
-    yield from choosing.uses(choosing.require(context, arguments["provider"], arguments["model"]))
+    id = arguments["session"] and sessions.find(arguments["session"], context.cwd, context.warn_of)
+    chosen = flags_for(id, arguments["provider"], arguments["model"])
+    yield from choosing.uses(choosing.require(context, **chosen))
+
+
+def flags_for(id: str | None, provider: str | None, model: str | None) -> dict[str, str | None]:
+    """A session that was begun with a local model mustn't go to a hosted one for want of a flag."""
+    before = sessions.record_of(id).chosen if id else {"provider": None, "model": None}
+    if provider and provider != before["provider"]:
+        return {"provider": provider, "model": model}
+    return before | ({"model": model} if model else {})
 
 
 @operation(chat_effects, exit_code=lambda result: ENDINGS[result["stop"]][0], stops_safely=True)
@@ -68,15 +78,15 @@ def ask(
     if intent not in (None, *INTENTS):
         hint = f"Choose from {', '.join(INTENTS)}."
         raise InputError("carl.usage.invalid", f"There is no intent '{intent}'.", hint)
-    choice, cap = choosing.require(context, provider, model), budget(context, max_budget_usd)
     id = session and sessions.find(session, context.cwd, context.warn_of)
+    chosen, cap = flags_for(id, provider, model), budget(context, max_budget_usd)
     if not id:
         title = excerpt(" ".join(prompt[:1000].split()), 80)
         here = context.cwd.resolve()
         id = sessions.create(trust.folder_of(here), here, intent or classify(prompt), title).id
     try:
         with sessions.held(id) as held:
-            agent = open_agent(context, held, choice, cap)
+            agent = open_agent(context, held, chosen, cap)
             if allow_minutes is not None:
                 granted = {"session": id, "purposes": ["train", "exec"], "minutes": allow_minutes}
                 gate.run("allowance.grant", granted, Context(context.cwd, tokens=context.tokens))
@@ -98,7 +108,7 @@ def budget(context: Context, flag: str | None) -> Decimal | None:
 
 
 def open_agent(
-    context: Context, session: sessions.Session, choice: choosing.Choice, cap: Decimal | None
+    context: Context, session: sessions.Session, chosen: dict[str, str | None], cap: Decimal | None
 ) -> "Agent":
     from carl.agent.assembly import assemble
 
@@ -108,7 +118,8 @@ def open_agent(
             f"Session {session.id[:8]} belongs to {session.record.project}.",
             "Go on with it from that folder.",
         )
-    agent = assemble(context, session, choice, cap)
+    agent = assemble(context, session, choosing.require(context, **chosen), cap)
+    session.record.chosen = chosen
     session.record.provider, session.record.model = agent.model.provider, agent.model.name
     return agent
 

@@ -58,7 +58,10 @@ class Window:
         left = max(left - size(asked), 0)
         summary = clip(self._summary(messages[:cut], left), left)
         opening = OPENING + summary + (f"\n\n{LATEST}{asked}" if asked else "")
-        session.replace_messages([Message("user", opening), *tail])
+        kept = [Message("user", opening), *tail]
+        # In proportion, since `before` is the provider's count and ours is an estimate.
+        share = (self._fixed + estimate(kept)) / (self._fixed + estimate(messages))
+        session.replace_messages(kept, min(int(before * share), self._fixed + estimate(kept)))
         sizes = {"before": before, "after": self.used(session), "summary": summary}
         note = f"Compacted the conversation from about {before} tokens to {sizes['after']}."
         self._turn.emit(Event("compaction", note, sizes))

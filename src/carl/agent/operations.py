@@ -4,7 +4,16 @@ from dataclasses import asdict
 from typing import Annotated, Any
 
 from carl.agent import costs, sessions
-from carl.agent.chatting import Budget, ChatModel, Provider, ask, budget, chat_effects, open_agent
+from carl.agent.chatting import (
+    Budget,
+    ChatModel,
+    Provider,
+    ask,
+    budget,
+    chat_effects,
+    flags_for,
+    open_agent,
+)
 from carl.llm import choosing
 from carl.runtime import registry, trust
 from carl.runtime.operation import About, Context, operation
@@ -67,9 +76,9 @@ def compact_session(
 ) -> Result:
     from carl.agent.loop import UNANSWERED
 
-    choice, cap = choosing.require(context, provider, model), budget(context, max_budget_usd)
     with sessions.held(sessions.find(session, context.cwd, context.warn_of)) as held:
-        agent = open_agent(context, held, choice, cap)
+        chosen, cap = flags_for(held.id, provider, model), budget(context, max_budget_usd)
+        agent = open_agent(context, held, chosen, cap)
         agent.answer_open_calls(UNANSWERED)
         before, compacted = agent.window.used(held), agent.window.compact(held)
         agent.report_usage()

@@ -39,6 +39,8 @@ class Record:
     turns: int = 0
     provider: str | None = None
     model: str | None = None
+    chosen: dict[str, str | None] = field(default_factory=dict)
+    """The provider and model that flags asked for. Later turns keep to them."""
     cost_usd: str | None = "0"
     """A copy for listings. The log has the charges."""
 
@@ -48,6 +50,9 @@ class Record:
             raise TypeError("a field is not text")
         self.created, self.updated = float(self.created), float(self.updated)
         self.turns = int(self.turns)
+        self.chosen = {
+            key: (it := self.chosen.get(key)) and str(it) for key in ("provider", "model")
+        }
 
 
 @dataclass
@@ -74,8 +79,8 @@ class Session:
         native = {"native": message.native} if message.native else {}
         self._append({"message": mask_all(message.to_dict()) | native, "tokens": tokens})
 
-    def replace_messages(self, messages: Sequence[Message]) -> None:
-        self._append({"compacted": [mask_all(each.to_dict()) for each in messages]})
+    def replace_messages(self, messages: Sequence[Message], tokens: int) -> None:
+        self._append({"compacted": [mask_all(it.to_dict()) for it in messages], "tokens": tokens})
 
     def charge(self, charge: Charge) -> None:
         dollars = None if charge.dollars is None else f"{charge.dollars:f}"
@@ -101,13 +106,13 @@ class Session:
             costs.summary([entry["charge"]])
             self.charges.append(entry["charge"])
         elif "compacted" in entry:
-            self.messages, self.measured = [*map(Message.from_dict, entry["compacted"])], None
+            self.messages = [*map(Message.from_dict, entry["compacted"])]
         else:
             message = Message.from_dict(entry["message"])
             self.messages.append(message)
             self.transcript.append(message)
-            if entry["tokens"]:
-                self.measured = (int(entry["tokens"]), len(self.messages))
+        if entry.get("tokens"):
+            self.measured = (int(entry["tokens"]), len(self.messages))
 
 
 def _root() -> Path:
@@ -137,7 +142,7 @@ def load(id: str) -> Session:
 
 
 def _load(id: str) -> tuple[Session, int]:
-    session = Session(_record(id))
+    session = Session(record_of(id))
     with _setting_aside(id, LOG):
         (folder_of(id) / LOG).stat()
         entries, end = read_lines(folder_of(id) / LOG)
@@ -180,7 +185,7 @@ def delete(id: str) -> None:
         shutil.rmtree(gone)
 
 
-def _record(id: str) -> Record:
+def record_of(id: str) -> Record:
     with _setting_aside(id, RECORD):
         stored = json.loads((folder_of(id) / RECORD).read_bytes())
         if (version := stored.pop("format")) > FORMAT:
@@ -224,7 +229,7 @@ def listed(cwd: Path | None, on_damage: OnDamage) -> list[Record]:
     records = []
     for id in _ids():
         try:
-            records.append(_record(id))
+            records.append(record_of(id))
         except CarlError as error:
             on_damage(error)
     if cwd:

@@ -1,5 +1,6 @@
 """Failures to read a model or an adapter, as errors that say what to do."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ from carl_core.redaction import excerpt
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# On import, it asks for a kernel that serves only the repacking that `loading` turns off.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @contextmanager

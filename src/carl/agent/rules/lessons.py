@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.agent import costs, sessions
-from carl.agent.chatting import budget
+from carl.agent.chatting import budget, flags_for
 from carl.agent.rules import consulting
 from carl.agent.rules.adding import LONGEST, Lesson
 from carl.llm import choosing
@@ -45,8 +45,13 @@ _OBJECTION = re.compile(
 )
 
 
+def reader(context: Context, id: str, provider: str | None) -> choosing.Choice | None:
+    """The session's own model, which has seen it already."""
+    return choosing.choose(context, **flags_for(id, provider, None))
+
+
 def propose(context: Context, id: str, provider: str | None, cap: str | None) -> dict[str, Any]:
-    choice = consulting.chosen(context, provider)
+    choice = reader(context, id, provider)
     with sessions.held(id) as session:
         charged = len(session.charges)
         if choice:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from carl.agent.intent import INTENTS
 from carl.agent.rules import adding, files, reading
+from carl.llm import choosing
 from carl.runtime import trust
 from carl.runtime.access.places import Places, project_of
 from carl.runtime.operation import About, Context, Use, operation
@@ -53,9 +54,12 @@ def _commit_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[
         )
     yield Use("write")
     if arguments["from_session"] and arguments["pick"] is None:
-        from carl.agent.rules import consulting
+        from carl.agent import sessions
+        from carl.agent.rules import lessons
 
-        yield from consulting.uses(context, arguments["provider"])
+        id = sessions.find(arguments["lesson"] or "last", context.cwd, context.warn_of)
+        if choice := lessons.reader(context, id, arguments["provider"]):
+            yield from choosing.uses(choice)
         return
     for file in adding.candidates(None) if arguments["user"] else _in_project(project_of(context)):
         yield from (Use("read", file), Use("write", file))

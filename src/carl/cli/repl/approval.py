@@ -54,8 +54,7 @@ class Question:
             if allow:
                 self._allow(int(allow[1] or USUAL_MINUTES))
             return Answer(True, tokens=())
-        again = f"`/approval approve {self._request['id'][:8]}`"
-        screen.say(f"Rejected. If you change your mind, {again}.", "yellow")
+        screen.say("Rejected.", "yellow")
         return Answer(False, None if line.lower() in ("n", "no") else line, tokens=())
 
     def _allow(self, minutes: int) -> None:

@@ -90,6 +90,8 @@ class Conversation:
 
         self.start_anew()
         self.session, self.usage = found["id"], found["cost"]
+        if not any(self.choice.values()):
+            self.choice = found["chosen"]
         spoken = [it for it in found["messages"] if it["role"] != "tool" and it["text"].strip()]
         screen.say(f"Session {found['id'][:8]}, turn {found['turns']}: {found['title']}", "dim")
         for message in spoken[-MESSAGES_RECALLED:]:
