@@ -130,7 +130,8 @@ def test_granite_reads_a_file_with_a_tool_and_answers_from_it(carl, served, scra
     (scratch / "notes.txt").write_text("The best learning rate was 0.00037.\n")
     carl("trust", "acknowledge")
     with served(name, GRANITE):
-        prompt = "Read the file notes.txt with file_read. What was the best learning rate?"
+        # Left to itself, it may copy the project's long path, and get it wrong.
+        prompt = 'Call file_read with {"path": "notes.txt"}. What was the best learning rate?'
         done = carl("ask", prompt, "--max-budget-usd", "0.01", "--json")
         assert done.code == 0, done.out
         assert ("file.read", "ok") in [
