@@ -133,7 +133,7 @@ def test_the_class_is_saved_and_picks_the_first_tools(chat, provider):
     chat("Compare my runs")
     chat("Train one")
     assert len(provider.requests) == 2
-    assert [it["tools"][0]["name"] for it in provider.requests] == ["eval_run"] * 2
+    assert [it["tools"][0]["name"] for it in provider.requests] == ["run_show"] * 2
     assert gate.call("session.list")[0]["intent"] == "evaluate"
 
 

@@ -46,7 +46,7 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
         [] if trusted else [read_only],
     )
     rules = rules_text(folder if trusted else None, intent, context.warn_of)
-    system = prompt.system_text(folder if has_tools else None, catalogue.more, rules, trusted)
+    system = prompt.system_text(has_tools, catalogue.more, rules, trusted)
     return Agent(model, system, toolbox, session, context)
 
 

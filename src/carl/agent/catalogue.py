@@ -17,9 +17,9 @@ CORE = (
     *("file.list", "file.read", "file.search", "memory.recall"),
 )
 FIRST = {
-    "explore": ("context.ingest", "context.search", "run.logs"),
-    "train": ("train", "run.wait", "run.stop", "file.edit", "file.write"),
-    "evaluate": ("eval.run", "eval.compare", "infer"),
+    "explore": ("file.read", "file.list", "data.check", "run.list", "run.logs", "context.ingest"),
+    "train": ("data.check", "train", "run.wait", "file.edit", "file.write"),
+    "evaluate": ("run.show", "eval.run", "eval.compare", "infer"),
     "sticky": ("queue.add", "queue.list"),
     "free": (),
 }
@@ -29,6 +29,18 @@ READ_ONLY = (
     *("handle.open", "handle.read", "handle.head", "handle.tail"),
 )
 _RENAMED = {"memory.recall": "recall_relevant"}
+# Help is written for a person at a shell. A small model copies its examples, and fills every blank.
+_ONLY_IF_ASKED = "Leave out, unless an error asks for it. Then as PART=COLUMN,..."
+_WORDED = {
+    "columns": _ONLY_IF_ASKED,
+    "eval_columns": _ONLY_IF_ASKED,
+    "device": "Leave out, unless the person names one.",
+    "train.model": "A Hub id or a folder. Leave out if carl.yaml has one. For a small model, "
+    "HuggingFaceTB/SmolLM2-135M-Instruct.",
+    "train.config": "Leave out, for the project's carl.yaml.",
+    "train.method": "Leave out: it follows from the data. Or sft, dpo, grpo or cascade.",
+    "train.detach": "Return at once. run_wait then waits for the run, at no cost.",
+}
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 MOST_FOUND = 5
 
@@ -100,16 +112,17 @@ def as_tool(name: str) -> Tool:
     detail = " ".join((inspect.getdoc(operation.function) or "").split())
     schema = {
         "type": "object",
-        "properties": {each.name: _property(each) for each in parameters},
+        "properties": {each.name: _property(name, each) for each in parameters},
         "required": [each.name for each in parameters if each.required],
     }
     return Tool(tool_name(name), f"{index.OPERATIONS[name].summary} {detail}".strip(), schema)
 
 
-def _property(parameter: Parameter) -> dict[str, Any]:
+def _property(operation: str, parameter: Parameter) -> dict[str, Any]:
     about = parameter.about
     form = f" As {about.metavar}." if "=" in (about.metavar or "") else ""
-    described = _of_type(parameter.type) | {"description": about.help + form}
+    worded = _WORDED.get(f"{operation}.{parameter.name}") or _WORDED.get(parameter.name)
+    described = _of_type(parameter.type) | {"description": worded or about.help + form}
     has_default = not parameter.required and parameter.default not in (None, (), False, "")
     return described | ({"default": parameter.default} if has_default else {})
 

@@ -90,6 +90,8 @@ class Charge:
     usage: Usage
     dollars: Decimal | None
     """None if the model's price isn't known."""
+    estimated: bool = False
+    """The provider gave no final count."""
 
 
 OnText = Callable[[str], None]
