@@ -131,11 +131,17 @@ def connect(
     cap: Decimal | None = None,
     spent: Decimal = Decimal(0),
     on: Callable[[Charge], None] = lambda charge: None,
+    before: Callable[[Charge], None] = lambda charge: None,
 ) -> Model:
+    """`before` gets, ahead of each attempt, what to book for the call if the process dies in it.
+
+    `on` then gets the call's one real charge, which takes the place of those.
+    """
     from carl.llm.connecting import open_backend
     from carl.llm.meter import Meter
 
-    return Meter(open_backend(context, choice), context, chain or context.chain, cap, spent, on)
+    backend = open_backend(context, choice)
+    return Meter(backend, context, chain or context.chain, cap, spent, on, before)
 
 
 def has_key(name: str) -> bool:

@@ -22,11 +22,19 @@ RESTART = "\n\n[The reply broke off, and starts again.]\n\n"
 class _Bill:
     """Of one call, over all its attempts."""
 
+    kind: str
     usage: Usage = field(default_factory=Usage)
     dollars: Decimal | None = Decimal(0)
     attempts: int = 0
     estimated: bool = False
     spoke: bool = False
+
+    def add(self, usage: Usage, dollars: Decimal | None) -> None:
+        self.usage = Usage(*map(sum, zip(astuple(self.usage), astuple(usage), strict=True)))
+        self.dollars = None if dollars is None or self.dollars is None else self.dollars + dollars
+
+    def charge(self, model: str) -> Charge:
+        return Charge(self.kind, model, self.usage, self.dollars, self.estimated)
 
 
 @dataclass
@@ -37,6 +45,7 @@ class Meter:
     cap: Decimal | None
     spent: Decimal
     on: Callable[[Charge], None]
+    before: Callable[[Charge], None]
     warned: bool = False
 
     @property
@@ -52,7 +61,7 @@ class Meter:
         return self.backend.facts.window
 
     def complete(self, request: Request, kind: str, on_text: OnText | None = None) -> Reply:
-        bill, context = _Bill(), self.context
+        bill, context = _Bill(kind), self.context
         size = {"messages": len(request.messages), "tools": len(request.tools)}
         with self.chain.step("chat", size) as draft:
             try:
@@ -63,7 +72,7 @@ class Meter:
                 draft.details |= {"usage": asdict(bill.usage), "dollars": dollars}
                 draft.details |= {"attempts": bill.attempts, "estimated": bill.estimated}
                 if bill.attempts:
-                    self.on(Charge(kind, self.name, bill.usage, bill.dollars))
+                    self.on(bill.charge(self.name))
             draft.output = {"stop": reply.stop, "calls": [it.name for it in reply.message.calls]}
         return reply
 
@@ -101,6 +110,7 @@ class Meter:
 
         self.context.poll()
         try:
+            self._reserve(request, bill)
             reply = wait_for(work, self.context.poll, pass_on)
         except BaseException:
             call.abandoned.set()
@@ -146,6 +156,12 @@ class Meter:
             min(wanted, int((left - input) * MILLION // price.output)) if price.output else wanted
         )
 
+    def _reserve(self, request: Request, bill: _Bill) -> None:
+        usage = counting.usage_of(request, Call(capped=self.cap is not None, billable=True))
+        price, feared = self.backend.facts.price, replace(bill, estimated=True)
+        feared.add(usage, price.of(usage) if price else None)
+        self.before(feared.charge(self.name))
+
     def _charge(self, request: Request, call: Call, bill: _Bill) -> Usage:
         usage, price, dollars = counting.usage_of(request, call), self.backend.facts.price, None
         if call.dollars is not None:
@@ -155,8 +171,7 @@ class Meter:
         self.spent += dollars or 0
         bill.attempts += 1
         bill.estimated |= call.billable and not call.usage_is_final
-        bill.usage = Usage(*map(sum, zip(astuple(bill.usage), astuple(usage), strict=True)))
-        bill.dollars = None if dollars is None or bill.dollars is None else bill.dollars + dollars
+        bill.add(usage, dollars)
         return usage
 
     def _check_tools(self, request: Request, reply: Reply, call: Call) -> None:
