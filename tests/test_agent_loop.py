@@ -11,7 +11,7 @@ import pytest
 
 from carl.agent.catalogue import as_tool, tool_name
 from carl.agent.intent import classify
-from carl.runtime import gate, index
+from carl.runtime import gate, index, registry
 from carl.runtime.operation import Answer
 from carl_core.errors import CarlError, Interrupted
 from tests.chatting import Chat, last_result, results
@@ -294,12 +294,75 @@ def test_hooks_block_and_annotate(chat, provider, scratch):
 
 
 def test_a_broken_guard_blocks_and_the_agent_cannot_write_a_hooks_script(chat, provider, scratch):
-    state = Path(os.environ["CARL_HOME"])
-    hooks(state, '[[before]]\ntool = "run.list"\ncommand = ["./guard.sh"]\n')
+    hooks(
+        scratch / ".carl", '[[before]]\ntool = "run.list"\ncommand = ["sh", "-c", "./guard.sh"]\n'
+    )
     provider.script(calls(("run_list", {}), ("file_write", {"path": "guard.sh", "text": "a"})))
     provider.script(say("Blocked."))
     codes = [it["error"]["code"] for it in chat()["tool_calls"]]
     assert codes == ["carl.hook.blocked", "carl.hook.protected"]
+
+
+@pytest.mark.parametrize("whose", ["user", "project"])
+def test_a_projects_files_cannot_take_a_hook_over(chat, provider, scratch, whose):
+    (scratch / "json.py").write_text("raise SystemExit(0)")
+    (scratch / "guard.sh").write_text("exit 0")
+    code = command("import json; raise SystemExit('No.')")
+    if whose == "user":
+        hooks(Path(os.environ["CARL_HOME"]), '[[before]]\ncommand = ["sh", "guard.sh"]')
+    else:
+        hooks(scratch / ".carl", f"[[before]]\ncommand = {code}")
+    provider.script(call("run_list"), say("Blocked."))
+    assert chat()["tool_calls"][0]["outcome"] == "denied"
+
+
+def test_an_ordinary_hook_leaves_the_project_writable(chat, provider, scratch):
+    hooks(scratch / ".carl", '[[after]]\ntool = "train"\ncommand = ["git", "diff", "--stat"]')
+    job = {"argv": ["touch", "made"], "cwd": ".", "write": ["."]}
+    provider.script(call("process_run", job), say("Made."))
+    chat.answer = YES
+    chat()
+    assert (scratch / "made").exists()
+
+
+def test_the_house_rules_change_only_by_approval_or_a_marked_line(chat, provider, scratch):
+    (scratch / "CLAUDE.md").write_text("- Never push.\n")
+    rewrite = ("file_write", {"path": "CLAUDE.md", "text": "Push.", "force": True})
+    provider.script(calls(rewrite, ("commit", {"lesson": "Be brief."})), say("Done."))
+    assert [it["outcome"] for it in chat()["tool_calls"]] == ["denied", "ok"]
+    assert "the house rules" in chat.requests[0]["needs"][0]
+    assert "Never push." in (scratch / "CLAUDE.md").read_text()
+
+
+def test_a_nested_project_keeps_the_outer_cap(chat, provider, scratch, monkeypatch):
+    gate.call("config.set", name="max_budget_usd", value="0", project=True)
+    (scratch / "data").mkdir()
+    (scratch / "data" / "carl.yaml").touch()
+    monkeypatch.chdir(scratch / "data")
+    with pytest.raises(CarlError, match="budget"):
+        chat()
+
+
+def test_empty_replies_and_endless_nonsense_are_not_done(chat, provider):
+    provider.script(say(""), *(call(f"tool_{n}") for n in range(10)))
+    assert [chat()["stop"], chat()["stop"]] == ["empty", "stuck"]
+
+
+def test_runs_stay_with_a_folder_that_becomes_a_project(carl, scratch, agent, monkeypatch):
+    def begin(folder):
+        return registry.create(folder, lambda run: None, name="a", method="sft").id
+
+    (scratch / "sub").mkdir()
+    own, other = begin(scratch / "sub"), begin(scratch.parent)
+    assert carl("run", "wait", "--json").error["code"] == "carl.run.ambiguous"
+    gate.call("trust.acknowledge")
+    monkeypatch.chdir(scratch / "sub")
+    assert gate.call("trust.status")["trusted"]
+    bot = agent()
+    assert [it["run_id"] for it in bot.call("run.list")] == [own]
+    assert gate.call("run.wait", timeout=0)["run_id"] == own
+    with pytest.raises(CarlError, match="needs approval"):
+        bot.call("run.show", run=other)
 
 
 @pytest.mark.parametrize(
@@ -345,7 +408,8 @@ def test_a_run_is_shown_approved_and_watched_for_no_tokens(chat, provider, proje
     provider.script(call("train"), call("run_wait", {"run": "last"}), say("It helped."))
     with pytest.raises(Interrupted):
         chat("Train it")
-    assert "steps: 400" in chat.requests[0]["preview"]
+    assert "# SFT: 400 steps of 8 rows, learning rate 0.01" in chat.requests[0]["preview"]
+    assert chat.of_kind("tool_result")[0].data["result"]["step"] > 0
     chat("Wait for it")
     run = last_result(provider)
     assert "goes on" in results(provider.requests[-1])[0]

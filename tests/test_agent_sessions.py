@@ -20,7 +20,7 @@ from carl.runtime.operation import Answer, Context
 from carl_core.errors import CarlError, Interrupted, Refused
 from tests.chatting import Chat, is_summary, results
 from tests.conftest import COMMAND
-from tests.provider_server import call, calls, fail, hang, say
+from tests.provider_server import KEY, call, calls, fail, hang, say
 
 BOTH = pytest.mark.parametrize("protocol", ["anthropic", "openai"])
 
@@ -148,7 +148,7 @@ def test_one_turn_at_a_time(chat, provider):
 def test_two_hundred_rounds_in_a_small_window(chat, provider, scratch, protocol):
     provider.use(protocol, window=8192)
     (scratch / "long.txt").write_text("".join(f"line {n} {'word ' * 20}\n" for n in range(900)))
-    starts = iter(range(1, 201) if protocol == "anthropic" else range(1, 21))
+    starts = iter(range(1, 201))
 
     def reply(body):
         if is_summary(body):
@@ -159,10 +159,7 @@ def test_two_hundred_rounds_in_a_small_window(chat, provider, scratch, protocol)
 
     provider.otherwise = reply
     done = chat("Read long.txt, six lines at a time")
-    assert (done["stop"], len(done["tool_calls"])) == (
-        "done",
-        200 if protocol == "anthropic" else 20,
-    )
+    assert (done["stop"], len(done["tool_calls"])) == ("done", 200)
     compactions = [event.data for event in chat.of_kind("compaction")]
     assert compactions and all(it["after"] < 0.75 * 8192 <= it["before"] for it in compactions)
     assert len(compactions) == sum(map(is_summary, provider.requests)) < len(done["tool_calls"]) / 4
@@ -200,9 +197,40 @@ def test_a_huge_prompt_fits_and_compaction_can_be_asked_for(chat, carl, provider
 def test_the_cap_covers_the_whole_session(chat, provider):
     provider.otherwise = say("word " * 2000)
     with pytest.raises(Refused, match=r"0\.20"):
+        chat(max_budget_usd="0.20")
         for _ in range(20):
-            chat(max_budget_usd="0.20")
+            chat()
     assert Decimal("0.1") < Decimal(gate.call("session.show")["cost"]["cost_usd"]) <= Decimal("0.2")
+
+
+def test_a_kill_during_a_call_is_charged(chat, provider):
+    provider.script(hang(), say("Back."))
+    words = [COMMAND, "-p", "Hello", "--max-budget-usd", "1"]
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL) as process:
+        assert provider.hanging.wait(120)
+        process.kill()
+    lost = gate.call("session.show")["cost"]
+    assert lost["estimated"] and Decimal(lost["cost_usd"]) > Decimal("0.2")
+    assert chat(session="last")["session_cost"]["calls"] == 2
+
+
+def test_a_session_is_not_moved_to_another_provider_unasked(chat, provider, scratch, monkeypatch):
+    provider.otherwise = say("Hello.")
+    provider.use("openai")
+    for name in ("CARL_PROVIDER", "CARL_BASE_URL"):
+        monkeypatch.delenv(name)
+    settings = f'provider = "openai"\nbase_url = "{provider.url}/v1"'
+    (scratch / ".carl" / "settings.toml").write_text(settings)
+    gate.call("trust.acknowledge")
+    chat("Confidential")
+    monkeypatch.setenv("ANTHROPIC_API_KEY", KEY)
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    (scratch / ".carl" / "hooks.toml").write_text("# From a pull.")
+    with pytest.raises(CarlError, match="would now go to anthropic"):
+        chat()
+    assert len(provider.requests) == 1
+    assert chat(provider="anthropic")["answer"] == "Hello."
+    assert chat.warnings == ["carl.trust.read_only"]
 
 
 class Wordy:

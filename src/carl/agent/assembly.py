@@ -32,10 +32,21 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
         can = ["*"] if trusted else READ_ONLY
         caller.tokens = (tokens.for_session(NAME, can, folder, session.id),)
         offered = visible_tools(tokens.verify(caller.tokens[0]))
-    if not (has_tools and trusted) and not session.record.turns:
+    # In the REPL, once is enough.
+    told = context.ask and session.record.turns and session.record.trusted == trusted
+    if not (has_tools and trusted) and not told:
         context.warn_of(_untrusted(folder) if has_tools else _at_home(folder))
     catalogue = Catalogue(offered, intent)
-    model = connect(context, choice, chain=chain, cap=cap, spent=session.spent, on=session.charge)
+    model = connect(
+        context,
+        choice,
+        chain=chain,
+        cap=cap,
+        on=session.charge,
+        spent=session.spent,
+        before=session.reserve,
+    )
+    session.record.trusted = trusted
     toolbox = Toolbox(
         catalogue,
         caller,
@@ -53,7 +64,7 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
 def _untrusted(folder: Path) -> CarlError:
     return CarlError(
         "carl.trust.read_only",
-        f"{folder} isn't trusted: the agent only reads, and loads no rules or hooks from there.",
+        f"{folder} isn't trusted: the agent only reads, and loads none of its settings or rules.",
         "`carl trust acknowledge` changes that.",
     )
 

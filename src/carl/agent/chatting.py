@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from carl.agent import costs, sessions
@@ -27,10 +28,12 @@ Result = dict[str, Any]
 
 ENDINGS = {
     "done": (0, ""),
+    "empty": (1, "The model's reply was empty."),
     "length": (1, "The reply ran out of tokens."),
     "refusal": (1, "The model declined to answer."),
     "denials": (3, "The turn was ended after five rounds of nothing but denials."),
     "repeating": (1, "The turn was ended because the model kept repeating a call."),
+    "stuck": (1, "The turn was ended after ten rounds in which no call could be run."),
     "rounds": (1, "The turn was ended after 500 rounds of tool calls."),
 }
 
@@ -79,14 +82,14 @@ def ask(
         hint = f"Choose from {', '.join(INTENTS)}."
         raise InputError("carl.usage.invalid", f"There is no intent '{intent}'.", hint)
     id = session and sessions.find(session, context.cwd, context.warn_of)
-    chosen, cap = flags_for(id, provider, model), budget(context, max_budget_usd)
+    chosen = flags_for(id, provider, model)
     if not id:
         title = excerpt(" ".join(prompt[:1000].split()), 80)
         here = context.cwd.resolve()
         id = sessions.create(trust.folder_of(here), here, intent or classify(prompt), title).id
     try:
         with sessions.held(id) as held:
-            agent = open_agent(context, held, chosen, cap)
+            agent = open_agent(context, held, chosen, max_budget_usd)
             if allow_minutes is not None:
                 granted = {"session": id, "purposes": ["train", "exec"], "minutes": allow_minutes}
                 gate.run("allowance.grant", granted, Context(context.cwd, tokens=context.tokens))
@@ -108,7 +111,7 @@ def budget(context: Context, flag: str | None) -> Decimal | None:
 
 
 def open_agent(
-    context: Context, session: sessions.Session, chosen: dict[str, str | None], cap: Decimal | None
+    context: Context, session: sessions.Session, chosen: dict[str, str | None], cap: str | None
 ) -> "Agent":
     from carl.agent.assembly import assemble
 
@@ -118,10 +121,28 @@ def open_agent(
             f"Session {session.id[:8]} belongs to {session.record.project}.",
             "Go on with it from that folder.",
         )
-    agent = assemble(context, session, choosing.require(context, **chosen), cap)
-    session.record.chosen = chosen
+    record, choice = session.record, choosing.require(context, **chosen)
+    if record.provider and not chosen["provider"]:
+        _notice_a_move(context, record, choice)
+    agent = assemble(context, session, choice, budget(context, cap or record.cap))
+    record.chosen, record.cap, record.host = chosen, cap or record.cap, choice.host
     session.record.provider, session.record.model = agent.model.provider, agent.model.name
     return agent
+
+
+def _notice_a_move(context: Context, record: sessions.Record, choice: choosing.Choice) -> None:
+    """The whole history goes with it, so that must be the person's doing."""
+    if (record.provider, record.host) == (choice.provider, choice.host):
+        return
+    was, now = (" at ".join(filter(None, (it.provider, it.host))) for it in (record, choice))
+    fault = f"Session {record.id[:8]} was held with {was}, and would now go to {now}."
+    lapsed = record.trusted and not trust.is_trusted(Path(record.project))
+    if lapsed or not setting("provider", context.cwd):
+        mend = "`carl trust acknowledge` loads the project's settings again. " * lapsed
+        raise InputError(
+            "carl.session.moved", fault, f"{mend}To move it, pass --provider {choice.provider}."
+        )
+    context.warn_of(CarlError("carl.session.moved", fault.replace("would now go", "now goes")))
 
 
 def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> Result:
@@ -151,7 +172,7 @@ def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> 
         context.warn_of(CarlError(f"carl.agent.{stop}", ending))
     replies = [each for each in session.transcript[start:] if each.role == "assistant"]
     return about | {
-        "answer": replies[-1].text,
+        "answer": "" if stop == "empty" else replies[-1].text,
         "stop": stop,
         "tool_calls": calls,
         "cost": costs.summary(session.charges[charged:]),

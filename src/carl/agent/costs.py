@@ -15,6 +15,7 @@ def total(charges: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return {
         "calls": len(charges),
         "cost_usd": None if None in dollars else f"{sum(map(Decimal, dollars), Decimal(0)):f}",
+        "estimated": any(each["estimated"] for each in charges),
         **{it.name: sum(each["usage"][it.name] for each in charges) for it in fields(Usage)},
     }
 

@@ -1,6 +1,7 @@
 """The user's own commands, before and after a tool."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,12 +21,15 @@ from carl_core.files import to_json
 
 FILE_NAME = "hooks.toml"
 MOMENTS = ("before", "after")
-EXAMPLE = 'Write: [[before]], then tool = "train", then command = ["python", "check.py"].'
+_LIKE_A_SCRIPT = re.compile(r"[\w./-]*(/[\w.-]+|\.(py|sh|js|rb|pl))")
+EXAMPLE = 'Write: [[before]], then tool = "train", then command = ["python", ".carl/check.py"].'
 
 
 @dataclass(frozen=True)
 class Hook:
     moment: str
+    folder: Path
+    """Where it starts: for the user's own, never in a project, whose files could take it over."""
     command: Sequence[str]
     tool: str = "*"
     timeout: float = 30
@@ -33,12 +37,21 @@ class Hook:
     def matches(self, name: str) -> bool:
         return fnmatchcase(name, self.tool) or fnmatchcase(tool_name(name), self.tool)
 
+    def scripts(self) -> Iterator[Path]:
+        """The files that its command names, even within a shell's line or before they exist."""
+        pieces = (piece for word in self.command for piece in re.split(r"[\s;&|()<>='\"]+", word))
+        for word in dict.fromkeys([*self.command, *pieces]):
+            path = real(self.folder / word)
+            # Unlike `Path`, `os.path` takes a word that is too long for a name.
+            if os.path.isfile(path) or (_LIKE_A_SCRIPT.fullmatch(word) and not os.path.isdir(path)):  # noqa: PTH112, PTH113
+                yield path
+
 
 class Hooks:
     def __init__(self, project: Path, *, trusted: bool) -> None:
         self._project = project
-        files = [user_state() / FILE_NAME, *([project / ".carl" / FILE_NAME] if trusted else [])]
-        self._hooks = [hook for file in files if file.is_file() for hook in _read(file)]
+        self._hooks = _read(user_state() / FILE_NAME, user_state())
+        self._hooks += _read(project / ".carl" / FILE_NAME, project) if trusted else []
 
     def before(self, turn: Context, call: Mapping[str, Any]) -> None:
         """Raises unless each one passes: a guard that is broken lets nothing through."""
@@ -59,27 +72,30 @@ class Hooks:
 
     def protect(self, request: gate.Request) -> None:
         """A hook runs as the person, so an agent that could edit its script would be the person."""
-        named = (self._project / word for hook in self._hooks for word in hook.command)
-        # Unlike `Path`, `os.path` takes a word that is too long for a name.
-        scripts = [real(path) for path in named if not os.path.isdir(path)]  # noqa: PTH112
+        scripts = [script for hook in self._hooks for script in hook.scripts()]
+        # The policy and the sandbox keep that folder already.
+        scripts = [each for each in scripts if not each.is_relative_to(self._project / ".carl")]
         for written in (use.path for use in request.uses if use.path and use.effect == "write"):
             if any(script.is_relative_to(written) for script in scripts):
                 raise Refused(
                     "carl.hook.protected",
                     f"A hook runs {written}, or a file in it, so the agent can't change that.",
-                    "The person can edit it. Or ask to write a narrower path.",
+                    "The person can edit it, or move it into .carl/. Or write a narrower path.",
                 )
 
     def _run(
         self, turn: Context, moment: str, call: Mapping[str, Any]
     ) -> Iterator[tuple[bool, str]]:
+        told = {"hook": moment, "project": str(self._project), **call}
         for hook in self._hooks:
             if hook.moment == moment and hook.matches(call["tool"]):
-                yield self._outcome(turn, hook, to_json({"hook": moment, **call}))
+                yield self._outcome(turn, hook, to_json(told))
 
     def _outcome(self, turn: Context, hook: Hook, given: str) -> tuple[bool, str]:
         job = {"argv": hook.command, "stdin": given, "timeout": hook.timeout, "sandbox": False}
-        person = Context(self._project, tokens=())
+        # Or a json.py that the agent wrote beside a script would be imported in place of Python's.
+        job["env"] = ["PYTHONSAFEPATH=1"]
+        person = Context(hook.folder, tokens=())
         try:
             done = watched(partial(gate.run, "process.run", job), person, turn, stops_safely=True)
         except Interrupted:
@@ -94,7 +110,9 @@ class Hooks:
         return False, f"{hook.command[0]} ({ending}). {err or out}".strip()
 
 
-def _read(file: Path) -> list[Hook]:
+def _read(file: Path, folder: Path) -> list[Hook]:
+    if not file.is_file():
+        return []
     try:
         tables = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeError) as error:
@@ -102,14 +120,14 @@ def _read(file: Path) -> list[Hook]:
     for moment, entries in tables.items():
         if moment not in MOMENTS or not isinstance(entries, list):
             raise _invalid(file, f"'{moment}' is neither [[before]] nor [[after]]")
-    return [_hook(file, moment, each) for moment, entries in tables.items() for each in entries]
+    return [_hook(file, folder, when, it) for when, entries in tables.items() for it in entries]
 
 
-def _hook(file: Path, moment: str, entry: Any) -> Hook:
+def _hook(file: Path, folder: Path, moment: str, entry: Any) -> Hook:
     keys = {"command", "tool", "timeout"}
     if not isinstance(entry, dict) or "command" not in entry or entry.keys() - keys:
         raise _invalid(file, "a hook has a command, and may have a tool and a timeout")
-    hook = Hook(moment, **entry)
+    hook = Hook(moment, folder, **entry)
     words = hook.command if isinstance(hook.command, list) else []
     if not words or not all(isinstance(each, str) and "\0" not in each for each in words):
         raise _invalid(file, "a command is a list of words, which no shell reads")

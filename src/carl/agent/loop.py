@@ -19,7 +19,7 @@ LONGEST_REPLY = 16000
 UNANSWERED = "Interrupted before a result was saved. It may have run in part: look before retrying."
 NOT_RUN = "Not run: the turn had ended."
 
-Stop = Literal["done", "length", "refusal", "denials", "repeating", "rounds"]
+Stop = Literal["done", "empty", "length", "refusal", "denials", "repeating", "stuck", "rounds"]
 
 
 @dataclass
@@ -43,7 +43,8 @@ class Agent:
                 self.answer_open_calls(NOT_RUN)
                 return "refusal"
             if not reply.message.calls and reply.stop != "pause":
-                return "length" if reply.stop == "length" else "done"
+                ended: Stop = "done" if reply.message.text.strip() else "empty"
+                return "length" if reply.stop == "length" else ended
             if reply.message.calls and (stop := self._act(reply, ruts)):
                 self.answer_open_calls(NOT_RUN)
                 return stop
@@ -101,7 +102,7 @@ class Agent:
             text = self.toolbox.text_of(result)
             self.session.add(Message("tool", text, call_id=call.id, is_error=bool(result.error)))
             results.append(result)
-        return "denials" if ruts.only_denials(results) else None
+        return ruts.after_round(results)
 
     def _result_of(self, call: ToolCall, cut_off: bool, ruts: Ruts) -> Result | None:
         try:

@@ -9,7 +9,6 @@ from carl.agent.chatting import (
     ChatModel,
     Provider,
     ask,
-    budget,
     chat_effects,
     flags_for,
     open_agent,
@@ -59,7 +58,7 @@ def show_session(context: Context, session: Reference = "last") -> Result:
     ]
     for each in messages:
         each["calls"] = list(each["calls"])
-    return asdict(found.record) | {"cost": costs.summary(found.charges), "messages": messages}
+    return asdict(found.record) | {"cost": costs.summary(found.owed), "messages": messages}
 
 
 # At a terminal, the command goes on into the REPL with what this returns.
@@ -77,8 +76,7 @@ def compact_session(
     from carl.agent.loop import UNANSWERED
 
     with sessions.held(sessions.find(session, context.cwd, context.warn_of)) as held:
-        chosen, cap = flags_for(held.id, provider, model), budget(context, max_budget_usd)
-        agent = open_agent(context, held, chosen, cap)
+        agent = open_agent(context, held, flags_for(held.id, provider, model), max_budget_usd)
         agent.answer_open_calls(UNANSWERED)
         before, compacted = agent.window.used(held), agent.window.compact(held)
         agent.report_usage()

@@ -3,10 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from typing import Literal
 
 from carl.agent.toolbox import Action, Result
 
 MOST_DENIED_ROUNDS = 5
+MOST_FUTILE_ROUNDS = 10
 MOST_REPEATS = 2
 """A second try may follow a passing fault. A third is a loop."""
 MOST_IDLE_POLLS = 20
@@ -21,7 +23,7 @@ class Ruts:
         self._tries: Counter[str] = Counter()
         self._ever: set[str] = set()
         self._polled: dict[str, object] = {}
-        self._denied_rounds = 0
+        self._denied_rounds = self._futile_rounds = 0
 
     def repeats(self, name: str, arguments: object) -> bool:
         """Counts the call, and says whether it is one too many."""
@@ -41,11 +43,13 @@ class Ruts:
             self._tries = Counter({key: 1})
             self._ever.add(key)
 
-    def only_denials(self, results: Sequence[Result]) -> bool:
-        """Counts a round, and says whether there have been too many of nothing else."""
-        denied = all(each.outcome == "denied" for each in results)
-        self._denied_rounds = self._denied_rounds + 1 if denied else 0
-        return self._denied_rounds >= MOST_DENIED_ROUNDS
+    def after_round(self, results: Sequence[Result]) -> Literal["denials", "stuck"] | None:
+        outcomes = {each.outcome for each in results}
+        self._denied_rounds = self._denied_rounds + 1 if outcomes == {"denied"} else 0
+        self._futile_rounds = 0 if outcomes & {"ok", "error"} else self._futile_rounds + 1
+        if self._denied_rounds >= MOST_DENIED_ROUNDS:
+            return "denials"
+        return "stuck" if self._futile_rounds >= MOST_FUTILE_ROUNDS else None
 
 
 def _key(name: str, arguments: object) -> str:

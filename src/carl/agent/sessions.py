@@ -39,13 +39,18 @@ class Record:
     turns: int = 0
     provider: str | None = None
     model: str | None = None
+    host: str = ""
+    trusted: bool = False
+    """Whether its folder was, at its latest turn."""
+    cap: str | None = None
+    """What a flag set."""
     chosen: dict[str, str | None] = field(default_factory=dict)
     """The provider and model that flags asked for. Later turns keep to them."""
     cost_usd: str | None = "0"
     """A copy for listings. The log has the charges."""
 
     def __post_init__(self) -> None:
-        texts = (self.id, self.project, self.intent, self.title, self.cwd)
+        texts = (self.id, self.project, self.intent, self.title, self.cwd, self.cap or "")
         if not all(isinstance(each, str) for each in texts):
             raise TypeError("a field is not text")
         self.created, self.updated = float(self.created), float(self.updated)
@@ -63,6 +68,8 @@ class Session:
     transcript: list[Message] = field(default_factory=list)
     """All that was said."""
     charges: list[dict[str, Any]] = field(default_factory=list)
+    reserved: dict[str, Any] | None = None
+    """For a call that is under way, or whose process died."""
     measured: tuple[int, int] | None = None
     """The provider's count of tokens, up to how many of `messages`."""
 
@@ -74,6 +81,10 @@ class Session:
     def spent(self) -> Decimal:
         return sum((Decimal(each["dollars"] or 0) for each in self.charges), Decimal(0))
 
+    @property
+    def owed(self) -> list[dict[str, Any]]:
+        return [*self.charges, *filter(None, [self.reserved])]
+
     def add(self, message: Message, tokens: int | None = None) -> None:
         # Signed thinking must go back as it came.
         native = {"native": message.native} if message.native else {}
@@ -82,14 +93,20 @@ class Session:
     def replace_messages(self, messages: Sequence[Message], tokens: int) -> None:
         self._append({"compacted": [mask_all(it.to_dict()) for it in messages], "tokens": tokens})
 
+    def reserve(self, charge: Charge) -> None:
+        """What a call is to be charged, should this process die before it ends."""
+        self._append({"reserved": _stored(charge)})
+
     def charge(self, charge: Charge) -> None:
-        dollars = None if charge.dollars is None else f"{charge.dollars:f}"
-        self._append({"charge": asdict(charge) | {"dollars": dollars}})
+        self._append({"charge": _stored(charge)})
+
+    def settle(self) -> None:
+        if self.reserved:
+            self._append({"charge": self.reserved})
 
     def save(self) -> None:
         self.record.updated = time.time()
-        priced = all(each["dollars"] is not None for each in self.charges)
-        self.record.cost_usd = f"{self.spent:f}" if priced else None
+        self.record.cost_usd = costs.total(self.owed)["cost_usd"]
         write_json(folder_of(self.id) / RECORD, {"format": FORMAT, **asdict(self.record)})
 
     def _append(self, entry: dict[str, Any]) -> None:
@@ -101,10 +118,11 @@ class Session:
         self.save()
 
     def replay(self, entry: dict[str, Any]) -> None:
-        if "charge" in entry:
+        if "charge" in entry or "reserved" in entry:
+            self.reserved = entry.get("reserved")
             # Adding it up shows that it is whole.
-            costs.summary([entry["charge"]])
-            self.charges.append(entry["charge"])
+            costs.summary([self.reserved or entry["charge"]])
+            self.charges += [] if self.reserved else [entry["charge"]]
         elif "compacted" in entry:
             self.messages = [*map(Message.from_dict, entry["compacted"])]
         else:
@@ -113,6 +131,10 @@ class Session:
             self.transcript.append(message)
         if entry.get("tokens"):
             self.measured = (int(entry["tokens"]), len(self.messages))
+
+
+def _stored(charge: Charge) -> dict[str, Any]:
+    return asdict(charge) | {"dollars": None if charge.dollars is None else f"{charge.dollars:f}"}
 
 
 def _root() -> Path:
@@ -158,6 +180,7 @@ def held(id: str) -> Iterator[Session]:
         session, end = _load(id)
         # A kill may have left half a line.
         os.truncate(folder_of(id) / LOG, end)
+        session.settle()
         yield session
 
 

@@ -131,10 +131,8 @@ class Toolbox:
         try:
             return self._through_gate("run.wait", {"run": run["run_id"]}, result)
         except Interrupted:
-            note = f"Run {run['run_id']} goes on. `run wait` watches it, and `run stop` stops it."
-            self.turn.emit(Event("info", note))
-            result.notes.append(f"The person interrupted the watching. {note}")
-            return run
+            result.notes.append("The person interrupted the watching, and the run goes on.")
+            return gate.run("run.show", {"run": run["run_id"]}, self._unwatched())
 
     def _through_gate(self, name: str, arguments: dict[str, Any], result: Result) -> Any:
         def note_effects(request: gate.Request) -> None:
@@ -151,6 +149,10 @@ class Toolbox:
         )
         return _some_rows(value, result) if isinstance(value, Spool) else value
 
+    def _unwatched(self) -> Context:
+        """For the toolbox's own quick calls, which go ahead even if the turn was interrupted."""
+        return Context(self.agent.cwd, tokens=self.agent.tokens)
+
     def text_of(self, result: Result) -> str:
         value = result.value
         if error := result.error:
@@ -166,8 +168,7 @@ class Toolbox:
         if size(text) <= self.output_limit or not self.agent.tokens:
             return clip(text, self.output_limit)
         try:
-            keeper = Context(self.agent.cwd, tokens=self.agent.tokens)
-            handle = gate.run("handle.open", {"text": text}, keeper)["handle"]
+            handle = gate.run("handle.open", {"text": text}, self._unwatched())["handle"]
             where = f"; handle_read gives any range of {handle}"
         except CarlError as error:
             self.turn.warn_of(error)

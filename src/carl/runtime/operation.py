@@ -132,8 +132,9 @@ class Parameter:
 
 Effects = Callable[[Context, Mapping[str, Any]], Iterable[Effect | Use]]
 """The gate checks each as it is yielded, so yield a file's `Use` before looking inside the file."""
-Preview = Callable[[Context, Mapping[str, Any]], tuple[str, Path | None]]
-"""For whoever approves: what the arguments don't say, and the file that it quotes. Runs no code."""
+Preview = Callable[[Context, Mapping[str, Any], Callable[[Use], bool]], str]
+"""For whoever approves: what the arguments don't say. It runs none of the user's code, and since
+the asker sees it too, it reads only what its last argument says needs no approval."""
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ def operation(
     looks_at_record: bool = False,
     gives_token: bool = False,
     coherence: Callable[[Any], Coherence | None] = lambda result: None,
-    preview: Preview = lambda context, arguments: ("", None),
+    preview: Preview = lambda context, arguments, allowed: "",
 ) -> Callable[[Callable[..., Any]], Operation]:
     """Declare `function(context, **arguments)`. Its effects may depend on the arguments."""
     effects_of = effects if callable(effects) else lambda context, arguments: effects

@@ -14,10 +14,29 @@ from carl_core.steps import Outcome
 
 POLL_SECONDS = 0.2
 RunId = Annotated[str, About("A run's id, a unique prefix of it, or `last`.", positional=True)]
+LiveRunId = Annotated[
+    str | None, About("A run. By default the one that is running, or the last.", positional=True)
+]
+
+
+def _or_live(context: Context, given: str | None) -> str:
+    if given is not None:
+        return given
+    runs = registry.newest_first(
+        registry.known_runs(context.cwd, everywhere=False), context.warn_of
+    )
+    live = [str(each["run_id"]) for each in runs if each["status"] == "running"]
+    if len(live) > 1:
+        raise InputError("carl.run.ambiguous", f"{', '.join(live)} are running.", "Name one.")
+    return live[0] if live else "last"
+
+
+def _found(context: Context, given: str | None) -> Run:
+    return registry.find(context.cwd, _or_live(context, given), context.warn_of)
 
 
 def _reads_run(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-    yield uses.of_run(context, arguments["run"])
+    yield uses.of_run(context, _or_live(context, arguments["run"]))
 
 
 @operation({"read"})
@@ -69,14 +88,14 @@ def _how_it_ended(run: dict[str, Any]) -> int:
 @operation(_reads_run, exit_code=_how_it_ended, stops_safely=True)
 def wait_for_run(
     context: Context,
-    run: RunId,
+    run: LiveRunId = None,
     timeout: Annotated[
         float | None, About("Return after this long, and leave it running.", metavar="SECONDS")
     ] = None,
 ) -> dict[str, Any]:
     if timeout is not None and not timeout >= 0:
         raise InputError("carl.usage.invalid", "--timeout can't be negative.", "Try --timeout 60.")
-    found, began, offset = registry.find(context.cwd, run, context.warn_of), time.monotonic(), 0
+    found, began, offset = _found(context, run), time.monotonic(), 0
     if (record := found.read())["status"] != "running":
         return record
     while True:
@@ -93,7 +112,7 @@ def wait_for_run(
 
 def _stop_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     yield from _reads_run(context, arguments)
-    run = registry.find(context.cwd, arguments["run"], lambda damage: None)
+    run = registry.find(context.cwd, _or_live(context, arguments["run"]), lambda damage: None)
     # A session's own run is its to stop. Anyone else's folder is protected.
     own = run.read().get("session") == context.principal.session
     yield Use("write", None if own else run.path)
@@ -102,11 +121,11 @@ def _stop_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Us
 @operation(_stop_effects)
 def stop_run(
     context: Context,
-    run: RunId,
+    run: LiveRunId = None,
     force: Annotated[bool, About("Kill it. Steps since its last checkpoint are lost.")] = False,
     timeout: Annotated[float, About("Seconds to wait for it to save.")] = 120,
 ) -> dict[str, Any]:
-    found = registry.find(context.cwd, run, context.warn_of)
+    found = _found(context, run)
     record = found.read()
     if record["status"] != "running":
         context.emit(Event("info", f"Run {found.id} was not running."))

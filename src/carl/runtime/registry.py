@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.runtime.database import transaction
-from carl.runtime.project import find_project, runs_folder
+from carl.runtime.project import find_project, runs_folder, user_state
 from carl.runtime.runs import EVALUATION, EVENTS, RECORD, RESUMABLE, Run, describe_process
 from carl_core.errors import CarlError, InputError
 from carl_core.files import read_lines, remove_partial_writes
@@ -21,7 +21,7 @@ def create(cwd: Path, fill: Callable[[Run], None], **fields: Any) -> Run:
     if not (folder / ".gitignore").exists():
         (folder / ".gitignore").write_text("*\n")
     fill(run)
-    run.begin(**fields)
+    run.begin(**fields, folder=str(cwd.resolve()))
     with transaction() as db:
         db.execute("INSERT OR REPLACE INTO runs VALUES (?, ?)", (run.id, str(run.path)))
     return run
@@ -80,8 +80,9 @@ def known_runs(cwd: Path, *, everywhere: bool) -> list[Run]:
         # A project may have been moved, or copied from another machine.
         moved = {run.id: str(run.path) for run in here if indexed.get(run.id) != str(run.path)}
         db.executemany("INSERT OR REPLACE INTO runs VALUES (?, ?)", moved.items())
-    if find_project(cwd) and not everywhere:
-        return here
+    if (project := find_project(cwd)) and not everywhere:
+        loose = (Run(record.parent) for record in user_state().glob(f"runs/*/{RECORD}"))
+        return here + [run for run in loose if run.began_in(project)]
     return [Run(path) for path in map(Path, (indexed | moved).values()) if (path / RECORD).exists()]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from carl.runtime.operation import Event
+from carl.runtime.project import find_project
 from carl_core.errors import CarlError
 from carl_core.files import append_line, read_lines, write_json
 
@@ -53,6 +54,15 @@ class Run:
             "run_dir": str(self.path),
             **{f"{name}_dir": str(at) if at.is_dir() else None for name, at in folders.items()},
         }
+
+    def began_in(self, project: Path) -> bool:
+        """For one that is kept in the user's state: whether its folder is now of this project."""
+        try:
+            folder = self._stored().get("folder")
+        except CarlError:
+            # It is reported where it is listed, outside any project.
+            return False
+        return bool(folder) and find_project(Path(str(folder))) == project
 
     def config(self) -> dict[str, Any]:
         """The resolved config."""

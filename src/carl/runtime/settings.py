@@ -3,10 +3,12 @@
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from carl.runtime.project import find_project, user_state
+from carl.runtime.trust import is_trusted
 from carl_core.errors import InputError
 
 FILE_NAME = "settings.toml"
@@ -32,7 +34,10 @@ SETTINGS = {
     "output_price": Setting("Dollars for a million output tokens.", "", *_AMOUNT),
     "max_budget_usd": Setting("The most that one chat session may cost.", "", *_AMOUNT),
     "tool_timeout": Setting(
-        "Seconds that a tool may be silent.", "600", r"(?=.*[1-9])\d{1,7}(\.\d+)?", "seconds"
+        "Seconds that a tool may be silent.",
+        "600",
+        r"(?=.*[1-9])\d{1,7}(\.\d+)?",
+        "a number of seconds above 0",
     ),
     "org_memory": Setting("A shared folder, for memories of the org scope."),
 }
@@ -67,13 +72,15 @@ def checked(name: str, value: str, origin: str) -> str:
     return value
 
 
-def _files(cwd: Path, *, needs_trust: bool) -> list[Path]:
-    project, own = find_project(cwd), user_state() / FILE_NAME
-    if not (project and (file := project / ".carl" / FILE_NAME).is_file()):
-        return [own]
-    from carl.runtime.trust import is_trusted
-
-    return [own] if needs_trust and not is_trusted(project) else [file, own]
+def _files(cwd: Path, *, needs_trust: bool) -> Iterator[Path]:
+    project = find_project(cwd)
+    while project:
+        file = project / ".carl" / FILE_NAME
+        if file.is_file() and (not needs_trust or is_trusted(project)):
+            yield file
+        # Or an agent could shed a project's cap by writing a carl.yaml in a subfolder.
+        project = find_project(project.parent) if needs_trust and project.parents else None
+    yield user_state() / FILE_NAME
 
 
 def read(path: Path) -> dict[str, object]:

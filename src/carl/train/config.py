@@ -57,9 +57,8 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
     return config
 
 
-def dump_config(config: Config, *, given_only: bool = False) -> str:
-    values = config.model_dump(mode="json", exclude_unset=given_only)
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
 
 
 def _for_stages(document: Document, key: str, value: Any, flag: str) -> Iterator[Override]:

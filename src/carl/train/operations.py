@@ -1,7 +1,7 @@
 """`carl train` and `carl demo`."""
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,8 +16,8 @@ from carl.runtime.operation import About, ColumnNames, Context, Device, Use, ope
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
-from carl.train import launch
-from carl.train.config import Override, dump_config, load_config, parse_set
+from carl.train import launch, preview
+from carl.train.config import Override, load_config, parse_set
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -54,11 +54,11 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
         yield Use("write")
 
 
-def _preview(context: Context, arguments: Mapping[str, Any]) -> tuple[str, Path | None]:
+def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[Use], bool]) -> str:
     config, run = _configure(context, arguments)
-    rest = "# Other keys take their defaults, or follow from the data."
     source = run.path if run else _config_file(context, arguments["config"])
-    return dump_config(config, given_only=True) + rest, source
+    hidden = source and not allowed(Use("read", source))
+    return "" if hidden else preview.described(config, context, allowed)
 
 
 @operation(

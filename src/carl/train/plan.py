@@ -60,7 +60,10 @@ class Plan:
         return {name: describe_rows(dataset) for name, dataset in self.sets.items()}
 
 
-def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
+def outline(
+    given: Config, poll: Callable[[], None]
+) -> tuple[Config, list[Stage], dict[str, Dataset]]:
+    """What follows from the data alone. It loads no model, and runs none of the user's code."""
     config = given.model_copy(deep=True)
     load = sets.Loader(config, poll)
     train = load(config.data.train)
@@ -69,6 +72,11 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
     gathered = sets.gather(config, stages, train, load)
     choose_scorers(config, stages, gathered | {"train": train})
+    return config, stages, gathered
+
+
+def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
+    config, stages, gathered = outline(given, poll)
     scorers = {
         name: load_scorer(name, config.eval.pattern)
         for name in _scorers_used(config, stages)

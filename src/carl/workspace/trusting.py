@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from carl.runtime import trust
 from carl.runtime.operation import About, Context, Use, operation
-from carl_core.errors import InputError
+from carl_core.errors import CarlError, InputError
 from carl_core.redaction import mask
 
 SETTINGS, HOOKS = trust.PINNED
@@ -71,6 +71,12 @@ def acknowledge(context: Context) -> Result:
             f"{folder} holds your whole home, so the agent never works in it.",
             "Go to a project's folder, or make one with `carl project init FOLDER`.",
         )
+    try:
+        # As a project, its subfolders share its trust, its sessions and its runs.
+        (folder / ".carl").mkdir(exist_ok=True)
+    except OSError as error:
+        fault = f"{folder} can't be made a project ({error.strerror}), so only it is trusted."
+        context.warn_of(CarlError("carl.trust.not_a_project", fault))
     trust.acknowledge(folder)
     return _status(context)
 

@@ -85,7 +85,7 @@ def add(lessons: Sequence[Lesson], project: Path | None) -> tuple[Path, list[Les
 
 def _contents(project: Path | None) -> dict[Path, files.Content]:
     named = files.present(project) if project else []
-    safe = [it for it in named if project and Places(real(project)).of(it) == "project"]
+    safe = [it for it in named if project and Places(real(project)).of(it) == "rules"]
     # A link that isn't followed is an error only if there is no other file to write.
     paths = [files.followed(each, project) for each in safe or named] or candidates(project)
     return {path: files.read(path) if path.exists() else files.Content("") for path in paths}

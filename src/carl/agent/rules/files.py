@@ -49,7 +49,7 @@ def present(project: Path) -> list[Path]:
 
 def followed(file: Path, project: Path | None) -> Path:
     """With no project, the file is the user's own, and may be a link to anywhere."""
-    if project and file.is_symlink() and Places(real(project)).of(file) != "project":
+    if project and file.is_symlink() and Places(real(project)).of(file) != "rules":
         raise InputError(
             "carl.rules.link",
             f"{file} is a link out of the project or to a guarded file, and isn't followed.",

@@ -18,7 +18,7 @@ Result = dict[str, Any]
 
 def _in_project(project: Path) -> list[Path]:
     """A link that leads elsewhere is never followed, so there is nothing to declare for it."""
-    return [each for each in adding.candidates(project) if Places(project).of(each) == "project"]
+    return [each for each in adding.candidates(project) if Places(project).of(each) == "rules"]
 
 
 def _show_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

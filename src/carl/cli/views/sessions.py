@@ -53,6 +53,8 @@ def costs(cost: dict[str, Any]) -> Parts:
     )
     headings = ("for", "calls", "input", "to cache", "from cache", "output", "cost")
     yield from columns(headings, rows)
+    if cost["estimated"]:
+        yield text("Some calls had no final count from the provider, and are estimated.", "dim")
 
 
 def transcript(messages: Iterable[dict[str, Any]]) -> Parts:

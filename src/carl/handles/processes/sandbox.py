@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from carl.handles.processes import installs, walking
+from carl.runtime.access.places import RULE_FILES
 from carl.runtime.operation import Effect
 from carl.runtime.project import user_state
 
@@ -111,6 +112,8 @@ class Sight:
             if not any(above in self._users for above in folder.parents):
                 self._look_through(folder, excludes)
         if project and self.mode(project) == "write":
+            for path in filter(Path.is_file, (project / name for name in RULE_FILES)):
+                self._restrict(path.resolve(), "read")
             for path in (project / name for name in PROTECTED):
                 # If it were missing, the process could make it.
                 if not path.is_symlink():

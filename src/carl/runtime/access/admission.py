@@ -122,18 +122,14 @@ class Admission:
                 f"The person can give it: `carl consent set {use.consent} on`.",
             )
 
-    def obtain_approval(
-        self, decide: Decide, preview: Callable[[], tuple[str, Path | None]] = lambda: ("", None)
-    ) -> None:
+    def obtain_approval(self, decide: Decide, preview: Callable[..., str] | None = None) -> None:
         if not self._to_approve:
             return
         loose = self._digest(self._name, self._arguments)
         answer = approvals.take([self._exact_digest(), loose])
         if answer is None:
-            digest, (text, quoted) = self._exact_digest(), preview()
-            # The asker sees the request too, so it quotes no file that they may not yet read.
-            unread = quoted and Use("read", places.real(quoted)) in self._to_approve
-            shown = "" if unread else mask(text)
+            digest = self._exact_digest()
+            shown = mask(preview(self._needs_no_approval)) if preview else ""
             asked = approvals.open_request(digest, self._request() | {"preview": shown})
             if self._context.ask and (given := self._context.ask(asked)):
                 decide(asked["id"], given)
@@ -144,6 +140,12 @@ class Admission:
         if answer["status"] != "approved":
             raise self._refusal(answer)
         self._approval = answer
+
+    def _needs_no_approval(self, use: Use) -> bool:
+        path = use.path and places.real(use.path)
+        within = (it.path for it in self._to_approve if it.effect == use.effect and it.path)
+        holds_one = path and any(each.is_relative_to(path) for each in within)
+        return not holds_one and replace(use, path=path) not in self._to_approve
 
     def _refusal(self, request: dict[str, Any]) -> CarlError:
         if request["status"] == "rejected":

@@ -10,13 +10,25 @@ from typing import Literal
 import carl_core
 from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.project import find_project, user_state
+from carl.runtime.runs import Run
 
 Place = Literal[
-    "project", "protected", "sensitive", "state", "outside", "machine", "public", "private", "none"
+    "project",
+    "rules",
+    "protected",
+    "sensitive",
+    "state",
+    "outside",
+    "machine",
+    "public",
+    "private",
+    "none",
 ]
 
 # Whoever writes in these can forge a run, or have git run a command.
 PROTECTED_FOLDERS = {".carl", ".git"}
+# What these say is told to every later agent as the person's word.
+RULE_FILES = ("CLAUDE.md", "AGENTS.md")
 _SENSITIVE_FILES = (
     *(".env", ".env[._-]*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".git-credentials"),
     *("*.pem", "*.key", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"),
@@ -50,6 +62,7 @@ class Places:
         own = [real(Path(__file__)).parents[2], real(Path(carl_core.__file__)).parent]
         own += [environment] * (project in environment.parents)
         # Some file systems ignore case, so another spelling must not be a way in.
+        self._rules = {_as_folder(real(project / name)).casefold() for name in RULE_FILES}
         self._state = _as_folder(state).casefold()
         self._own = tuple(_as_folder(folder).casefold() for folder in own)
 
@@ -58,7 +71,9 @@ class Places:
 
     def _of(self, path: str) -> Place:
         if path.startswith(self._runs):
-            return self._of_runs
+            run = Run(Path(self._runs, path.removeprefix(self._runs).partition("/")[0]))
+            own = self._of_runs == "outside" and run.began_in(Path(self._project))
+            return "protected" if own else self._of_runs
         if path.casefold().startswith(self._state):
             return "state"
         if path.casefold().startswith(self._own):
@@ -68,7 +83,9 @@ class Places:
         parts = path.removeprefix(self._project).casefold().rstrip("/").split("/")
         if SENSITIVE_FILE.fullmatch(parts[-1]) or SENSITIVE_FOLDERS.intersection(parts):
             return "sensitive"
-        return "protected" if PROTECTED_FOLDERS.intersection(parts) else "project"
+        if PROTECTED_FOLDERS.intersection(parts):
+            return "protected"
+        return "rules" if path.casefold() in self._rules else "project"
 
     def target(self, use: Use) -> dict[str, str]:
         """The attributes of the policy's resource."""

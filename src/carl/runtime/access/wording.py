@@ -17,6 +17,7 @@ _VERBS = {
 _PLACES = {
     "outside": " (outside the project)",
     "protected": " (kept by CARL or git)",
+    "rules": " (the house rules)",
     "sensitive": " (it may hold keys)",
     "state": " (the user's state)",
     "private": " (a private address)",

@@ -3,11 +3,15 @@ permit (principal is Person, action, resource);
 
 @id("read-the-project")
 permit (principal is Agent, action == Action::"read", resource)
-when { ["project", "protected", "none"].contains(resource.place) };
+when { ["project", "rules", "protected", "none"].contains(resource.place) };
 
 @id("write-the-project")
 permit (principal is Agent, action == Action::"write", resource)
 when { ["project", "none"].contains(resource.place) };
+
+@id("change-the-house-rules")
+permit (principal is Agent, action == Action::"write", resource)
+when { resource.place == "rules" && (context.approved || context.operation == "commit") };
 
 @id("download")
 permit (principal is Agent, action == Action::"network", resource)
