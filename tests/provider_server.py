@@ -43,6 +43,14 @@ class Reply:
     """After the content: `hang`, `break` (the connection), `end` (cleanly, too soon) or `error`."""
     ids: bool = True
     usage: bool = True
+    counts: dict | None = None
+    """Reported in place of the true usage, under Anthropic's names."""
+    whole: bool = False
+    """As plain JSON, from a server that ignores `stream`."""
+    raw: bytes | None = None
+    """The whole body, labelled as JSON whatever it is."""
+    finish: bool = True
+    """Without it, the stream has its last event but no reason for stopping."""
     cost: float | None = None
     status: int = 200
     headers: dict = field(default_factory=dict)
@@ -97,7 +105,11 @@ class ProviderServer:
         self.drops_tools = False
         """As a server does whose template has no place for them. Only in OpenAI's protocol."""
         self.pages = {}
-        """JSON by path, for what a server tells of itself. It may replace /v1/models."""
+        """JSON by path, for what a server tells of itself. It may replace /v1/models.
+
+        A GET may also have `(status, raw bytes)`, or None to be hung up on.
+        """
+        self.needs_key = True
         self.hanging = threading.Event()
         self._script, self._closed = deque(), threading.Event()
         self._cache, self._signed, self._numbers = set(), {}, itertools.count(1)
@@ -170,7 +182,11 @@ class _Handler(BaseHTTPRequestHandler):
         server, path = self.server.owner, self.path.partition("?")[0]
         server.headers.append(dict(self.headers))
         pages = {"/v1/models": {"object": "list", "data": [{"id": MODEL}]}} | server.pages
-        self._json(200 if path in pages else 404, pages.get(path, {"error": "Not found"}))
+        page = pages.get(path, (404, {"error": "Not found"}))
+        if page is None:
+            self.close_connection = True
+        else:
+            self._json(*page if isinstance(page, tuple) else (200, page))
 
     def do_POST(self):
         server, path = self.server.owner, self.path.partition("?")[0]
@@ -189,10 +205,12 @@ class _Handler(BaseHTTPRequestHandler):
             reply = fail(400, str(error))
         if reply.status != 200:
             return self._json(reply.status, protocol.error(reply), reply.headers)
+        if reply.whole or reply.raw:
+            return self._json(200, reply.raw or protocol.whole(reply))
         return self._hang() if reply.silent else self._stream(protocol, reply)
 
     def _reply(self, protocol):
-        if not protocol.is_authorised(self.headers):
+        if protocol.server.needs_key and not protocol.is_authorised(self.headers):
             return fail(401, "invalid x-api-key", code="invalid_api_key")
         body = protocol.body
         need(body["model"] and body["messages"], "model and messages are required")
@@ -230,7 +248,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(data), data))
 
     def _json(self, status, value, headers=None):
-        data = json.dumps(value).encode()
+        data = value if isinstance(value, bytes) else json.dumps(value).encode()
         self.send_response(status)
         own = {"content-type": "application/json", "content-length": str(len(data))}
         for name, text in (own | (headers or {})).items():
@@ -241,6 +259,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _written(reply):
     return tokens(reply.thinking + reply.text + "".join(raw for _, raw in reply.calls))
+
+
+def _reported(reply, true):
+    return {} if not reply.usage else true if reply.counts is None else reply.counts
 
 
 def _within(most, reply):
@@ -379,12 +401,32 @@ class _Anthropic:
     def _event(kind, **fields):
         return f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
 
-    def content(self, reply):
-        usage, number = self._input(), next(self.server._numbers)
-        self.server.usages.append(usage | {"output_tokens": _written(reply)})
+    def _begin(self, reply):
+        usage, number = (
+            self._input() | {"output_tokens": _written(reply)},
+            next(self.server._numbers),
+        )
+        self.server.usages.append(usage)
+        self.usage = _reported(reply, usage)
         self.server._signed["paused"] = reply.stop == "pause_turn"
         message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "content": []}
-        message |= {"model": self.body["model"], "usage": usage | {"output_tokens": 1}}
+        return number, message | {"model": self.body["model"]}
+
+    def whole(self, reply):
+        number, message = self._begin(reply)
+        content = [{"type": "text", "text": reply.text}] * bool(reply.text)
+        for at, (name, raw) in enumerate(reply.calls):
+            use = {"type": "tool_use", "id": f"toolu_{number}_{at}", "name": name}
+            content.append(use | {"input": json.loads(raw)})
+        return message | {"content": content, "stop_reason": self._stop(reply), "usage": self.usage}
+
+    @staticmethod
+    def _stop(reply):
+        return reply.stop or ("tool_use" if reply.calls else "end_turn")
+
+    def content(self, reply):
+        number, message = self._begin(reply)
+        message |= {"usage": self.usage | {"output_tokens": 1}} if self.usage else {}
         yield self._event("message_start", message=message)
         yield self._event("ping")
         for index, (start, deltas) in enumerate(self._parts(reply, number)):
@@ -410,9 +452,11 @@ class _Anthropic:
             yield start, deltas("input_json", "partial_json", raw)
 
     def ending(self, reply):
-        stop = reply.stop or ("tool_use" if reply.calls else "end_turn")
-        usage = {"output_tokens": _written(reply)}
-        yield self._event("message_delta", delta={"stop_reason": stop}, usage=usage)
+        usage = {key: count for key, count in self.usage.items() if key == "output_tokens"}
+        if reply.finish:
+            yield self._event(
+                "message_delta", delta={"stop_reason": self._stop(reply)}, usage=usage
+            )
         yield self._event("message_stop")
 
 
@@ -482,13 +526,38 @@ class _OpenAI:
         chunk |= {"model": self.body["model"], "choices": choices, **fields}
         return f"data: {json.dumps(chunk)}\n\n"
 
-    def content(self, reply):
-        prefixes, cache, number = dict(self._prefixes()), self.server._cache, self.server._numbers
+    def _count(self, reply):
+        prefixes, cache = dict(self._prefixes()), self.server._cache
         read = max((count for digest, count in prefixes.items() if digest in cache), default=0)
         cache.update(prefixes)
-        self.usage = {"input_tokens": max(prefixes.values()) - read}
-        self.usage |= {"cache_read_input_tokens": read, "cache_creation_input_tokens": 0}
-        self.server.usages.append(self.usage | {"output_tokens": _written(reply)})
+        true = {"input_tokens": max(prefixes.values()) - read, "output_tokens": _written(reply)}
+        true |= {"cache_read_input_tokens": read, "cache_creation_input_tokens": 0}
+        self.server.usages.append(true)
+        told = dict.fromkeys(true, 0) | _reported(reply, true)
+        total, output = sum(told.values()), told["output_tokens"]
+        self.usage = {"prompt_tokens": total - output, "completion_tokens": output}
+        cached = {"cached_tokens": told["cache_read_input_tokens"]}
+        self.usage |= {"total_tokens": total, "prompt_tokens_details": cached}
+        self.usage |= {} if reply.cost is None else {"cost": reply.cost}
+
+    def whole(self, reply):
+        self._count(reply)
+        message = {"role": "assistant", "content": reply.text or None}
+        for name, raw in reply.calls:
+            made = {"id": f"call_{next(self.server._numbers)}", "type": "function"}
+            made |= {"function": {"name": name, "arguments": raw}}
+            message.setdefault("tool_calls", []).append(made)
+        choice = {"index": 0, "message": message, "finish_reason": self._finish(reply)}
+        return {"object": "chat.completion", "choices": [choice], "usage": self.usage}
+
+    @staticmethod
+    def _finish(reply):
+        stops = {"max_tokens": "length", "refusal": "content_filter"}
+        return stops.get(reply.stop, "tool_calls" if reply.calls else "stop")
+
+    def content(self, reply):
+        self._count(reply)
+        number = self.server._numbers
         yield self._chunk({"role": "assistant", "content": ""})
         yield from (self._chunk({"reasoning_content": it}) for it in _pieces(reply.thinking))
         yield from (self._chunk({"content": it}) for it in _pieces(reply.text))
@@ -500,14 +569,8 @@ class _OpenAI:
                 yield self._chunk({"tool_calls": [{"index": at, "function": {"arguments": piece}}]})
 
     def ending(self, reply):
-        stops = {"max_tokens": "length", "refusal": "content_filter"}
-        yield self._chunk({}, stops.get(reply.stop, "tool_calls" if reply.calls else "stop"))
+        if reply.finish:
+            yield self._chunk({}, self._finish(reply))
         if reply.usage and self.body.get("stream_options", {}).get("include_usage"):
-            usage = {"prompt_tokens": sum(self.usage.values())}
-            usage |= {"completion_tokens": _written(reply)}
-            usage |= {"total_tokens": sum(usage.values())}
-            read = self.usage["cache_read_input_tokens"]
-            usage |= {"prompt_tokens_details": {"cached_tokens": read}}
-            cost = {} if reply.cost is None else {"cost": reply.cost}
-            yield self._chunk(None, usage=usage | cost)
+            yield self._chunk(None, usage=self.usage)
         yield "data: [DONE]\n\n"

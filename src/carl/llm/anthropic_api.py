@@ -7,7 +7,7 @@ from typing import Any
 
 import anthropic
 
-from carl.llm import faults
+from carl.llm import faults, wire
 from carl.llm.backend import Adapted, Call, Facts
 from carl.llm.link import TIMEOUT, Link
 from carl.llm.types import Message, Reply, Request, ToolCall, Usage
@@ -42,9 +42,9 @@ class Anthropic:
         try:
             with (
                 self._link.calling(call, anthropic.APIError),
-                self._client.messages.create(model=self.facts.model, stream=True, **body) as events,
+                self._client.messages.create(model=self.facts.model, stream=True, **body) as stream,
             ):
-                blocks, stop = _read((each.to_dict(warnings=False) for each in events), call)
+                blocks, stop = _read(wire.events(self._link.choice, stream.response, _events), call)
                 reply = _reply(blocks, stop) if stop else None
         except CarlError as error:
             stale = error.code == faults.REJECTED and "signature" in error.message
@@ -98,6 +98,12 @@ def _blocks(message: Message, thinking: bool) -> Iterator[Block]:
             yield dict(block)
 
 
+def _events(whole: Block) -> Iterator[Block]:
+    for index, block in enumerate(whole["content"]):
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+    yield {"type": "message_delta", "delta": whole, "usage": whole.get("usage")}
+
+
 def _read(events: Iterable[Any], call: Call) -> tuple[list[Block], str | None]:
     """The SDK's own reader would parse arguments, and mend ones that were cut off."""
     blocks: dict[int, Block] = {}
@@ -107,8 +113,9 @@ def _read(events: Iterable[Any], call: Call) -> tuple[list[Block], str | None]:
         if event["type"] == "message_start":
             _count(call, event["message"].get("usage"))
         elif event["type"] == "content_block_start":
-            blocks[event["index"]] = event["content_block"]
-            call.say(call.wrote(event["content_block"].get("text") or ""))
+            block = blocks[event["index"]] = event["content_block"]
+            call.wrote((block.get("thinking") or "") + _arguments(block))
+            call.say(call.wrote(block.get("text") or ""))
         elif event["type"] == "content_block_delta":
             block, delta = blocks[event["index"]], event["delta"]
             for key in delta.keys() & {"text", "thinking", "partial_json", "signature"}:
@@ -119,15 +126,15 @@ def _read(events: Iterable[Any], call: Call) -> tuple[list[Block], str | None]:
             stop = event["delta"].get("stop_reason") or "end_turn"
             _count(call, event.get("usage"))
             call.usage_is_final = bool(event.get("usage"))
+        elif event["type"] == "message_stop":
+            stop = stop or "end_turn"
     return list(blocks.values()), stop
 
 
 def _count(call: Call, reported: Block | None) -> None:
     """Each report is a running total."""
-    counts = {
-        it.name: max(int(n), 0) for it in fields(Usage) if (n := (reported or {}).get(it.name))
-    }
-    if counts:
+    told = reported if isinstance(reported, dict) else {}
+    if counts := {it.name: n for it in fields(Usage) if (n := wire.count(told.get(it.name)))}:
         call.usage = replace(call.usage or Usage(), **counts)
 
 

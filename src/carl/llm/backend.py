@@ -39,6 +39,10 @@ class Call:
     abandoned: Event = field(default_factory=Event)
     billable: bool = False
     """The request went out, and wasn't refused."""
+    finished: bool = False
+    """The whole reply came."""
+    shows_tools: bool = False
+    """The server is known to show the model its tools, so they are in an honest count."""
     usage: Usage | None = None
     """What the provider has reported so far."""
     usage_is_final: bool = False

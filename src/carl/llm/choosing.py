@@ -45,7 +45,7 @@ KEY_NAMES = {name: str(PRESETS[name].key) for name in ("anthropic", "openai", "o
 class Choice:
     provider: str
     model: str | None
-    """None if the server will say."""
+    """None until the server has been asked what it serves."""
     base_url: str | None
     key_name: str | None
     """Of a hosted service."""
@@ -162,7 +162,8 @@ def _inferred(cwd: Path) -> str | None:
             "base_url is set, but not which provider it is.",
             "Pass --provider, or run `carl init`. `openai` suits any OpenAI-compatible server.",
         )
-    return next((provider for provider, key in KEY_NAMES.items() if has_key(key)), None)
+    keyless = "openai" if os.environ.get("OPENAI_BASE_URL") else None
+    return next((provider for provider, key in KEY_NAMES.items() if has_key(key)), keyless)
 
 
 def _own(name: str, cwd: Path, provider: str, model: str | None = None) -> str:

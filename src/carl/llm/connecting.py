@@ -51,7 +51,7 @@ def open_backend(context: Context, choice: Choice) -> Backend:
 
 def _completed(facts: Facts, choice: Choice) -> Facts:
     """With the settings and the table. No setting widens the window that a server really has."""
-    listed = prices.listed(facts.model) if choice.provider in ("anthropic", "openai") else None
+    listed = prices.listed(facts.model) if _goes_by_table(choice) else None
     told = [each for each in (facts.window, choice.window) if each]
     usual = listed.window if listed else HOSTED_WINDOW if choice.is_hosted else OTHER_WINDOW
     price = facts.price or (listed.price if listed else None)
@@ -64,6 +64,11 @@ def _completed(facts: Facts, choice: Choice) -> Facts:
             "Set both, in dollars for a million tokens.",
         )
     return replace(facts, window=min(told, default=usual), price=price)
+
+
+def _goes_by_table(choice: Choice) -> bool:
+    """OpenRouter itself has prices of its own."""
+    return bool(choice.key_name) and not (choice.is_hosted and choice.provider == "openrouter")
 
 
 def _key(context: Context, choice: Choice) -> str | None:

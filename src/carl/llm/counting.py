@@ -1,6 +1,7 @@
-"""Tokens that no provider has counted yet."""
+"""Tokens that no provider has counted yet, or has counted past belief."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ from carl.llm.types import Message, Request, Usage
 
 USUAL_BYTES = 3
 """For each token. Prose has more, so an estimate from this runs high."""
+MOST_CHARACTERS, MOST_BYTES = 10, 16
+"""For each token, on average. A count that implies more is not believed."""
 FRAMING, TOOLS_PREAMBLE = 32, 1024
 """The most tokens that a provider adds round a message, and to explain tools."""
 
@@ -19,24 +22,48 @@ def most_input(request: Request) -> int:
     return counted + rest + framing
 
 
+def is_counted(request: Request, call: Call) -> bool:
+    """Whether the provider gave a final count that could be true."""
+    if not (call.usage and call.usage_is_final and _input_is_credible(request, call)):
+        return False
+    return call.usage.output_tokens * MOST_BYTES >= call.written
+
+
 def usage_of(request: Request, call: Call) -> Usage:
-    """What the provider reported, with a guess at the rest. Under a cap, the guess is a bound."""
+    """What the provider reported, with a guess at the rest."""
     if not call.billable:
         return Usage()
-    if call.usage and call.usage_is_final:
-        return call.usage
-    counted, rest, _ = _parts(request)
-    input = most_input(request) if call.capped else counted + rest // USUAL_BYTES
+    usage = call.usage or Usage()
+    if is_counted(request, call):
+        return usage
+    # Nobody knows how far a reply got that broke off, so under a cap the guess is a bound.
+    at_worst = call.capped and not call.finished
+    if not _input_is_credible(request, call):
+        counted, rest, _ = _parts(request)
+        input = most_input(request) if at_worst else counted + rest // USUAL_BYTES
+        usage = replace(usage, input_tokens=usage.input_tokens + max(input - _input(usage), 0))
     # Thinking is paid for and may never be shown, so only the limit bounds the output.
-    output = request.max_tokens if call.capped else -(-call.written // USUAL_BYTES)
-    usage = call.usage or Usage(input)
+    output = request.max_tokens if at_worst else -(-call.written // USUAL_BYTES)
     return replace(usage, output_tokens=max(usage.output_tokens, min(output, request.max_tokens)))
 
 
 def tools_were_dropped(request: Request, usage: Usage) -> bool:
     """Whether the server counted too few tokens to have shown the model its tools."""
     tools, rest = _tools_size(request), _size(request.system) + _messages_size(request.messages)
-    return tools > max(rest, 2000) and usage.total - usage.output_tokens < (tools + rest) / 9
+    return tools > max(rest, 2000) and _input(usage) < (tools + rest) / 9
+
+
+def _input(usage: Usage) -> int:
+    return usage.total - usage.output_tokens
+
+
+def _input_is_credible(request: Request, call: Call) -> bool:
+    texts = [request.system, *(each.text for each in request.messages)]
+    texts += [made.arguments for each in request.messages for made in each.calls]
+    # A run of spaces or dashes may really be one token.
+    size = sum(len(re.sub(r"([\W_])\1+", r"\1", each)) for each in texts)
+    size += _tools_size(request) * call.shows_tools
+    return _input(call.usage or Usage()) > size // MOST_CHARACTERS
 
 
 def _parts(request: Request) -> tuple[int, int, int]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from carl.llm import prices
 from carl.llm.backend import Facts
+from carl.llm.choosing import PRESETS
 from carl.llm.history import as_function
 from carl.llm.link import Link
 from carl.llm.types import Tool
@@ -27,17 +28,17 @@ def discover(link: Link) -> Facts:
         return Facts(choice.provider, str(choice.model), 0, None, calls_tools=True)
     root = str(choice.base_url).removesuffix("/v1")
     url = f"{root}/v1/models" if choice.provider == "anthropic" else f"{choice.base_url}/models"
-    models = _catalogues.get(url) or [
-        each for each in _list(link.page(url).get("data")) if isinstance(each.get("id"), str)
-    ]
+    listing = _catalogues.get(url) or link.listing(url)
+    models = _entries(listing)
     if choice.is_hosted:
         _catalogues[url] = models
-    model = choice.model or _only(link, url, models)
+    is_whole = bool(models) and not _dict(listing).get("has_more")
+    model = choice.model or _usual(choice.provider, models, is_whole) or _only(link, url, models)
     entry = next((each for each in models if each["id"] in (model, f"{model}:latest")), {})
     facts = Facts(choice.provider, model, _number(entry.get("context_length")), None)
     kind = choice.provider
     if kind in ("anthropic", "openai") and models:
-        kind = OWNERS.get(str(models[0].get("owned_by")), kind)
+        kind = OWNERS.get(str((entry or models[0]).get("owned_by")), kind)
     if models and not entry and kind in ("ollama", "vllm"):
         raise _no_such(link, f"{choice.provider} has no model '{model}'.", model, models)
     if kind in OWNERS.values() and choice.is_private and not model.endswith("cloud"):
@@ -46,6 +47,27 @@ def discover(link: Link) -> Facts:
     if kind in asks:
         asks[kind](link, root, entry, facts)
     return facts
+
+
+def _entries(listing: object) -> list[Json]:
+    if isinstance(listing, dict):
+        listing = listing.get("data") or listing.get("models")
+    found: dict[str, Json] = {}
+    for each in listing if isinstance(listing, list) else ():
+        name = each.get("id") or each.get("name") if isinstance(each, dict) else each
+        # A gateway may list a pattern, such as `anthropic/*`.
+        if isinstance(name, str) and name.strip() and "*" not in name:
+            found.setdefault(name, _dict(each) | {"id": name})
+    return [*found.values()]
+
+
+def _usual(provider: str, models: list[Json], is_whole: bool) -> str | None:
+    """The provider's default, under the server's name for it, unless it is known to be absent."""
+    usual, names = PRESETS[provider].model, [str(each["id"]) for each in models]
+    if not usual or usual in names:
+        return usual
+    alike = (each for each in names if prices.plain_name(each) == prices.plain_name(usual))
+    return next(alike, None if is_whole else usual)
 
 
 def _only(link: Link, url: str, models: list[Json]) -> str:
@@ -80,7 +102,8 @@ def _vllm(link: Link, root: str, entry: Json, facts: Facts) -> None:
 
 def _ollama(link: Link, root: str, entry: Json, facts: Facts) -> None:
     asked = {"model": facts.model}
-    if abilities := link.page(f"{root}/api/show", asked).get("capabilities"):
+    abilities = link.page(f"{root}/api/show", asked).get("capabilities")
+    if abilities and isinstance(abilities, list):
         facts.calls_tools = "tools" in abilities
     # It cuts a long prompt in silence, at a length that is known only once the model is loaded.
     link.page(f"{root}/api/generate", asked | {"stream": False})
@@ -92,7 +115,7 @@ def _ollama(link: Link, root: str, entry: Json, facts: Facts) -> None:
 def _openrouter(link: Link, root: str, entry: Json, facts: Facts) -> None:
     most = _dict(entry.get("top_provider")).get("max_completion_tokens")
     facts.longest_reply = _number(most) or None
-    if accepted := entry.get("supported_parameters"):
+    if (accepted := entry.get("supported_parameters")) and isinstance(accepted, list):
         facts.calls_tools, facts.why_not = "tools" in accepted, "OpenRouter lists it without them"
     rates = _dict(entry.get("pricing"))
     names = ("prompt", "completion", "input_cache_read", "input_cache_write")
@@ -101,14 +124,14 @@ def _openrouter(link: Link, root: str, entry: Json, facts: Facts) -> None:
             Decimal(str(rates.get(name, rates.get("prompt")))) * prices.MILLION for name in names
         )
         # A model whose price varies is listed at -1.
-        if min(input, output, read, write) >= 0:
+        if all(each.is_finite() and each >= 0 for each in (input, output, read, write)):
             facts.price = prices.Price(input, output, read, write)
     except InvalidOperation:
         facts.price = None
 
 
 def _number(value: object) -> int:
-    return value if isinstance(value, int) and value > 0 else 0
+    return value if type(value) is int and value > 0 else 0
 
 
 def _dict(value: object) -> Json:

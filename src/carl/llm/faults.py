@@ -33,7 +33,7 @@ def explained(choice: Choice, error: Exception) -> CarlError:
     if response is not None and not response.is_success:
         return refused(choice, response)
     if body := getattr(error, "body", None):
-        return _in_stream(choice, body)
+        return in_stream(choice, body)
     cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
     why = excerpt(str(cause), 200) or type(cause).__name__
     if not isinstance(cause, httpx2.ConnectError | httpx2.ConnectTimeout | httpx2.ProxyError):
@@ -73,7 +73,7 @@ def unreadable(choice: Choice, why: str) -> CarlError:
     )
 
 
-def _in_stream(choice: Choice, body: Any) -> CarlError:
+def in_stream(choice: Choice, body: Any) -> CarlError:
     inner = body.get("error", body) if isinstance(body, dict) else None
     status = inner.get("code") if isinstance(inner, dict) else None
     return _by_status(choice, status if isinstance(status, int) else 500, body)

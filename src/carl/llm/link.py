@@ -15,6 +15,7 @@ from carl_core.errors import CarlError
 
 TIMEOUT = httpx2.Timeout(900, connect=10)
 """A long prompt on a CPU is minutes of silence."""
+LIST_TIMEOUT = httpx2.Timeout(20, connect=10)
 PLAIN_HEADERS = {"accept", "accept-encoding", "connection", "host", "user-agent"}
 PLAIN_HEADERS |= {"content-length", "content-type"}
 
@@ -80,17 +81,37 @@ class Link:
             if response.status_code == 503:
                 # llama.cpp, while it loads its model.
                 response.raise_for_status()
-        try:
-            found = response.json() if response.is_success else {}
-        except ValueError:
-            return {}
+        found = _json(response)
         return found if isinstance(found, dict) else {}
+
+    def listing(self, url: str) -> object:
+        """Its models, in whatever form. A gateway may fail at this in any way, and still chat."""
+        is_gateway, headers = self.choice.key_name and not self.choice.is_hosted, {}
+        if self.choice.provider == "anthropic":
+            headers = {"anthropic-version": "2023-06-01", "x-api-key": self.key or "none"}
+        with self.calling(Call(), httpx2.HTTPError):
+            try:
+                response = self.http.get(url, headers=headers, timeout=LIST_TIMEOUT)
+            except (httpx2.RemoteProtocolError, httpx2.ReadError, httpx2.ReadTimeout):
+                if not is_gateway:
+                    raise
+                return None
+            if response.status_code == 503 and (not is_gateway or "Loading model" in response.text):
+                response.raise_for_status()
+        return _json(response)
 
     def refusal_of(self, url: str) -> CarlError | None:
         """Why a page was empty, if that is the user's to mend."""
         with self.calling(Call(), httpx2.HTTPError):
             response = self.http.get(url)
         return faults.refused(self.choice, response) if response.status_code in (401, 403) else None
+
+
+def _json(response: httpx2.Response) -> object:
+    try:
+        return response.json() if response.is_success else None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _is_loopback(choice: Choice) -> bool:

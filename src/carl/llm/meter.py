@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass, field, replace
 from decimal import Decimal
+from pathlib import Path
 
 from carl.llm import counting, history
 from carl.llm.backend import Adapted, Backend, Call, NoTools
 from carl.llm.prices import MILLION
-from carl.llm.types import Charge, OnText, Reply, Request, Usage
+from carl.llm.types import Charge, Message, OnText, Reply, Request, Usage
 from carl.llm.waiting import patiently, wait_for
+from carl.runtime import settings
 from carl.runtime.operation import Context
-from carl_core.errors import CarlError, Refused
+from carl.runtime.project import user_state
+from carl_core.errors import CarlError, InputError, Refused
 from carl_core.steps import Chain
 
 SHORTEST_REPLY = 64
@@ -97,6 +100,7 @@ class Meter:
         request, digest = history.tidied(given, f"{self.provider}/{self.name}")
         request = replace(request, max_tokens=self._affordable(request))
         call, repeating = Call(capped=self.cap is not None), bill.spoke
+        self._learn_from(*request.messages, call=call)
 
         def work(say: OnText) -> Reply:
             call.say = say
@@ -112,6 +116,8 @@ class Meter:
         try:
             self._reserve(request, bill)
             reply = wait_for(work, self.context.poll, pass_on)
+            call.finished = True
+            self._learn_from(reply.message, call=call)
         except BaseException:
             call.abandoned.set()
             self.backend.hang_up()
@@ -121,9 +127,18 @@ class Meter:
         if reply.stop == "length" and request.max_tokens < self._longest(given):
             cut = f"The reply was cut at {request.max_tokens} tokens to stay within the budget."
             self.context.warn_of(CarlError("carl.budget.shortened", cut))
-        self._check_tools(request, reply, call)
-        counted = usage.total if call.usage_is_final else None
+        counted = usage.total if counting.is_counted(request, call) else None
+        # For a server that doesn't tell what its template does.
+        if counted and not call.shows_tools and counting.tools_were_dropped(request, usage):
+            self._warn_of_no_tools("the server counted too few tokens to have shown them to it")
         return Reply(history.sealed(reply.message, digest, counted, given), reply.stop, usage)
+
+    def _learn_from(self, *messages: Message, call: Call) -> None:
+        """A call that was made outweighs any count. Each turn has a new meter, so history tells."""
+        facts = self.backend.facts
+        if facts.calls_tools is None and any(each.calls for each in messages):
+            facts.calls_tools = True
+        call.shows_tools = bool(facts.calls_tools)
 
     def _longest(self, request: Request) -> int:
         return min(request.max_tokens, self.backend.facts.longest_reply or request.max_tokens)
@@ -150,11 +165,26 @@ class Meter:
                 "carl.budget.cap_exceeded",
                 f"The next call could cost ${least:.4f}, and ${max(left, Decimal(0)):.4f} is left "
                 f"of the budget of ${self.cap:f}.",
-                "Go on with a higher --max-budget-usd.",
+                self._how_to_go_on(),
             )
         return (
             min(wanted, int((left - input) * MILLION // price.output)) if price.output else wanted
         )
+
+    def _how_to_go_on(self) -> str:
+        by_flag = "Go on with a higher --max-budget-usd."
+        try:
+            value, origin = settings.with_origin("max_budget_usd", self.context.cwd)
+        except InputError:
+            # Settings that can't be read didn't give this cap.
+            return by_flag
+        if not value or Decimal(value.removeprefix("$")) != self.cap:
+            return by_flag
+        if origin == "CARL_MAX_BUDGET_USD":
+            return f"The cap comes from {origin}. Raise that, or pass --max-budget-usd."
+        command = "carl config set max_budget_usd DOLLARS"
+        command += "" if Path(origin).parent == user_state() else " --project"
+        return f"The cap is set in {origin}. Raise it with `{command}`, or pass --max-budget-usd."
 
     def _reserve(self, request: Request, bill: _Bill) -> None:
         usage = counting.usage_of(request, Call(capped=self.cap is not None, billable=True))
@@ -164,21 +194,17 @@ class Meter:
 
     def _charge(self, request: Request, call: Call, bill: _Bill) -> Usage:
         usage, price, dollars = counting.usage_of(request, call), self.backend.facts.price, None
-        if call.dollars is not None:
+        estimated = call.billable and not counting.is_counted(request, call)
+        # A server that counts nothing may also say that it cost nothing.
+        if call.dollars is not None and (call.dollars or not estimated):
             dollars = call.dollars
         elif price or not usage.total:
             dollars = price.of(usage) if price else Decimal(0)
         self.spent += dollars or 0
         bill.attempts += 1
-        bill.estimated |= call.billable and not call.usage_is_final
+        bill.estimated |= estimated
         bill.add(usage, dollars)
         return usage
-
-    def _check_tools(self, request: Request, reply: Reply, call: Call) -> None:
-        """For a server that doesn't tell what its template does."""
-        unsure = self.backend.facts.calls_tools is None and not reply.message.calls
-        if unsure and call.usage and counting.tools_were_dropped(request, call.usage):
-            self._warn_of_no_tools("the server counted too few tokens to have shown them to it")
 
     def _warn_of_no_tools(self, why: str) -> None:
         if not self.warned:

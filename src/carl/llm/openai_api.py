@@ -2,11 +2,11 @@
 
 import openai
 
-from carl.llm import faults
+from carl.llm import faults, wire
 from carl.llm.backend import Adapted, Call, Facts
 from carl.llm.history import alternating, as_function
 from carl.llm.link import TIMEOUT, Link
-from carl.llm.openai_stream import Json, Reading
+from carl.llm.openai_stream import Json, Reading, as_chunks
 from carl.llm.types import Message, Reply, Request
 from carl_core.errors import CarlError
 
@@ -32,11 +32,11 @@ class OpenAI:
         try:
             with (
                 self._link.calling(call, openai.APIError),
-                self._client.chat.completions.create(stream=True, **body) as chunks,
+                self._client.chat.completions.create(stream=True, **body) as stream,
             ):
-                for chunk in chunks:
+                for chunk in wire.events(self._link.choice, stream.response, as_chunks):
                     call.poll()
-                    reading.take(chunk.to_dict(warnings=False))
+                    reading.take(chunk)
         except CarlError as error:
             named = {each for each in DISPUTED if each in error.message} - self._disputed
             if error.code != faults.REJECTED or not named:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
+from carl.llm import wire
 from carl.llm.backend import Call
 from carl.llm.types import Message, Reply, ToolCall, Usage
 
@@ -23,7 +24,9 @@ class Reading:
     """Under the names that the server used, which are the ones that it takes back."""
 
     def take(self, chunk: Json) -> None:
-        if usage := chunk.get("usage"):
+        if chunk is wire.DONE:
+            self.finish = self.finish or "stop"
+        if isinstance(usage := chunk.get("usage"), dict):
             self._count(usage)
         for choice in (chunk.get("choices") or [])[:1]:
             delta, self.finish = (
@@ -68,11 +71,12 @@ class Reading:
 
     def _count(self, usage: Json) -> None:
         details, call = usage.get("prompt_tokens_details") or {}, self.call
-        input, output = usage.get("prompt_tokens") or 0, usage.get("completion_tokens") or 0
-        read, written = details.get("cached_tokens") or 0, details.get("cache_write_tokens") or 0
-        if input:
-            counts = (input - read - written, output, read, written)
-            call.usage = Usage(*(max(int(each), 0) for each in counts))
+        input, output = (wire.count(usage.get(f"{it}_tokens")) for it in ("prompt", "completion"))
+        read, written = (
+            wire.count(details.get(f"{it}_tokens")) for it in ("cached", "cache_write")
+        )
+        if input or output:
+            call.usage = Usage(max(input - read - written, 0), output, read, written)
             call.usage_is_final = True
         if isinstance(cost := usage.get("cost"), int | float) and 0 <= cost < float("inf"):
             # With the user's own key at OpenRouter, `cost` is only its fee.
@@ -87,6 +91,13 @@ class Reading:
         stop = STOPS.get(str(self.finish), "tools" if calls else "end")
         message = Message("assistant", self.text, calls, native=native)
         return Reply(message, "refusal" if self.refused else stop, Usage())
+
+
+def as_chunks(whole: Json) -> list[Json]:
+    choice = whole["choices"][0]
+    message = choice["message"]
+    calls = [each | {"index": at} for at, each in enumerate(message.get("tool_calls") or ())]
+    return [whole | {"choices": [choice | {"delta": message | {"tool_calls": calls}}]}]
 
 
 def _goes_on(found: Json, part: Json) -> bool:

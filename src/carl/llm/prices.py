@@ -83,8 +83,14 @@ LISTED = {
 
 
 def listed(model: str) -> Listed | None:
+    return LISTED.get(plain_name(model))
+
+
+def plain_name(model: str) -> str:
+    """As its maker writes it. A gateway may have `anthropic/claude-sonnet-5.5`."""
+    name = re.sub(r"^(anthropic|openai)/", "", model)
     # Only Claude's snapshots: OpenAI has priced a dated model apart from its alias.
-    return LISTED.get(re.sub(r"-\d{8}$", "", model))
+    return re.sub(r"-\d{8}$", "", name).replace(".", "-") if name.startswith("claude-") else name
 
 
 def stated(input: Decimal, output: Decimal, provider: str) -> Price:

@@ -91,7 +91,7 @@ class Charge:
     dollars: Decimal | None
     """None if the model's price isn't known."""
     estimated: bool = False
-    """The provider gave no final count."""
+    """The provider gave no final count, or one that can't be true."""
 
 
 OnText = Callable[[str], None]

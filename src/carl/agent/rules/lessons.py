@@ -57,7 +57,12 @@ def propose(context: Context, id: str, provider: str | None, cap: str | None) ->
         if choice:
             limit = budget(context, cap)
             model = choosing.connect(
-                context, choice, cap=limit, spent=session.spent, on=session.charge
+                context,
+                choice,
+                cap=limit,
+                spent=session.spent,
+                on=session.charge,
+                before=session.reserve,
             )
             found = _by_model(model, session)
         else:
