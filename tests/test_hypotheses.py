@@ -121,6 +121,14 @@ def test_a_models_bad_proposals_go_back_to_it(carl, small, provider):
     assert carl("hypothesize", "mine", *RANK).code == 0 and len(provider.requests) == 6
 
 
+def test_what_carl_can_read_is_not_left_to_a_model(carl, small, provider):
+    made = carl("hypothesize", "rank 32 will raise accuracy to 90%", "--json").json
+    assert (changed(made)["rank"], made["cost"]["calls"], provider.requests) == (32, 0, [])
+    provider.script(call("propose", GOOD))
+    made = carl("hypothesize", "rank 4", "--json").json
+    assert (changed(made)["rank"], made["hypothesis"]["predicted_by"]) == (4, "model")
+
+
 def test_an_agent_calls_no_model_and_stays_in_the_project(small, agent, provider):
     bot, idea = agent(), {"settings": ["model.lora.rank=4"], "predict": "score=80%"}
     assert (
@@ -183,6 +191,14 @@ def test_from_a_run_to_a_proposal_to_its_outcome(carl, project, agent, request):
     assert "stop_rate" in sent and "sort this" not in sent
     assert not any(f'\\"{answer}\\"' in sent for answer in tiny.KINDS)
 
+    propose = ("infer", control["run_id"], "--propose-hypothesis", "--json")
+    assert carl(*propose, "--max-budget-usd", "0.0001").error["code"] == "carl.budget.cap_exceeded"
+    assert carl(*propose, "--provider", "olama").error["code"] == "carl.llm.unknown_provider"
+    provider.otherwise = say("Train it more, I suppose.")
+    done = carl(*propose)
+    assert (changed(done.json), done.json["cost"]["calls"]) == ({"steps": 40}, 3)
+    assert done.json["hypothesis"]["predicted_by"] == "rules" and "no usable answer" in done.err
+
 
 HELD_OUT = {"scorer": "exact", "baseline": 0.4, "candidate": 0.6, "gain": 0.2, "margin": 0.02}
 HELD_OUT |= {"verdict": "better", "stop_rate": 1, "collapsed": False}
@@ -223,4 +239,5 @@ def test_the_rules_follow_the_facts(means, facts, first):
 
 def test_infer_still_needs_a_model_and_a_prompt(carl):
     assert [carl("infer", *words).code for words in ([], ["last"])] == [2, 2]
+    assert "--propose-hypothesis" in carl("infer", "last", "Hi", "--provider", "openai").err
     assert carl("infer", "--propose-hypothesis", "--json").error["code"] == "carl.run.not_found"

@@ -41,6 +41,9 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
             raise InputError("carl.usage.invalid", "--propose-hypothesis takes no prompt.", hint)
         # `hypothesize` goes through the gate itself.
         return
+    if given["provider"] is not None or given["max_budget_usd"] is not None:
+        message = "--provider and --max-budget-usd go only with --propose-hypothesis."
+        raise InputError("carl.usage.invalid", message, "To ask a chat model, use carl ask.")
     if missing := [name for name in ("model", "prompt") if given[name] is None]:
         message = f"'infer' needs a {' and a '.join(missing)}."
         raise InputError("carl.usage.invalid", message, 'Try carl infer last "a question".')
@@ -70,10 +73,15 @@ def infer(
     propose_hypothesis: Annotated[
         bool, About("Ask nothing: read the run (by default the last), and propose the next.")
     ] = False,
+    provider: Annotated[str | None, About("Who proposes it.", metavar="PROVIDER")] = None,
+    max_budget_usd: Annotated[
+        str | None, About("The most that the proposal may cost.", metavar="DOLLARS")
+    ] = None,
 ) -> dict[str, Any]:
     if propose_hypothesis:
         run = "last" if model is None else model
-        proposal: dict[str, Any] = gate.run("hypothesize", {"run": run}, context)
+        given = {"run": run, "provider": provider, "max_budget_usd": max_budget_usd}
+        proposal: dict[str, Any] = gate.run("hypothesize", given, context)
         return proposal
     assert model is not None and prompt is not None
     source = find_model(context.cwd, model, context.warn_of)

@@ -79,18 +79,30 @@ def _idea(
         given = Idea(statement, assignments, None, prediction)
     else:
         given = Idea(statement, assignments, None, statements.prediction(statement, scorer, who))
+    unclear = statements.unclear("CARL finds no prediction there, and won't make one up.")
+    if statement and not assignments:
+        try:
+            given = replace(given, assignments=statements.assignments(statement, start.settled))
+        except InputError as error:
+            unclear = error
     if given.assignments and given.prediction:
         return given
     if choice := consulting.chosen(context, arguments["provider"]):
+        if given.assignments:
+            # No answer could mend a fault in these.
+            start.changed(given.assignments)
         cap = budget(context, arguments["max_budget_usd"])
         context.emit(Event("activity", "Asking the chat model"))
-        return by_model(choosing.connect(context, choice, cap=cap, on=keep), start, given, facts)
+        try:
+            model = choosing.connect(context, choice, cap=cap, on=keep)
+            return by_model(model, start, given, facts)
+        except CarlError as error:
+            if statement or error.code != "carl.llm.bad_proposal":
+                raise
+            context.warn_of(CarlError(error.code, error.message, "CARL's rules propose instead."))
     if facts and not statement:
         return _by_rules(start, facts)
-    assignments = assignments or statements.assignments(statement, start.settled)
-    if not given.prediction:
-        raise statements.unclear("CARL finds no prediction there, and won't make one up.")
-    return replace(given, assignments=assignments)
+    raise unclear
 
 
 def _by_rules(start: Start, facts: dict[str, Any]) -> Idea:
