@@ -1,11 +1,11 @@
 """Holding rows out. Splits go by normalised prompt, so no prompt is on both sides."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from carl.data.dataset import Dataset
-from carl.data.rows import BadRow, Row
+from carl.data.dataset import Dataset, duplicate_key
+from carl.data.rows import BadRow, Drop, Row
 from carl_core.errors import InputError
 
 
@@ -25,6 +25,35 @@ def split_off(dataset: Dataset, fraction: float, most: int) -> tuple[Dataset, Da
         replace(dataset, rows=[row for key, row in keyed if key not in held]),
         replace(dataset, rows=[row for key, row in keyed if key in held], dropped=[]),
     )
+
+
+def fraction_of(dataset: Dataset, fraction: float) -> Dataset:
+    """That share of the rows, rounded up to a whole prompt. A smaller share lies in a larger.
+
+    These are the prompts that hash highest: those that a split of the file is last to hold out.
+    """
+    keys = [row.prompt_key for row in dataset.rows]
+    # Rounded first, so that 0.1 of 30 rows is 3 and not 4.
+    count = max(1, math.ceil(round(fraction * len(keys), 6)))
+    lowest = min(sorted(keys)[-count:], default="")
+    keyed = zip(keys, dataset.rows, strict=True)
+    return replace(dataset, rows=[row for key, row in keyed if key >= lowest])
+
+
+def some_of(dataset: Dataset, count: int, check: Callable[[Row], object]) -> Dataset:
+    """Up to `count` rows that pass `check`, from the same end as `fraction_of`."""
+    rows, taken, dropped = dataset.rows, set[int](), list(dataset.dropped)
+    ranks = [(row.prompt_key, duplicate_key(row)) for row in rows]
+    for at in sorted(range(len(rows)), key=ranks.__getitem__, reverse=True):
+        if len(taken) == count:
+            break
+        try:
+            check(rows[at])
+        except BadRow as fault:
+            dropped.append(Drop(rows[at].line, str(fault), rows[at].file))
+        else:
+            taken.add(at)
+    return replace(dataset, rows=[rows[at] for at in sorted(taken)], dropped=dropped)
 
 
 def without_overlap(dataset: Dataset, seen: Iterable[Row], where: str) -> Dataset:

@@ -7,7 +7,7 @@ from carl.data.dataset import load_dataset
 from carl.data.rows import Row
 from carl.data.sources import reading
 from carl.runtime.operation import Use
-from carl.runtime.runs import BASELINE, Run
+from carl.runtime.runs import BASELINE, RETAIN_BASELINE, Run
 from carl_core.errors import InputError
 from carl_core.files import read_lines
 
@@ -43,10 +43,17 @@ def seen_by(runs: Iterable[Run], poll: Callable[[], None]) -> Seen:
     seen = Seen()
     for run in runs:
         rows = list(_read(run, seen.unknown, poll))
-        tested = {line["id"] for line in read_lines(run.path / BASELINE)[0]}
+        scored = (read_lines(run.path / file)[0] for file in (BASELINE, RETAIN_BASELINE))
+        tested = {line["id"] for lines in scored for line in lines}
         # A prompt that was tested was taken out of every file that was trained on.
         held = {row.prompt_key for _, row in rows if row.id in tested}
-        trained = (row for name, row in rows if name not in HELD_OUT)
+        # Of a file that gave only a share of its rows, it is known where that share ended.
+        lowest = {name: it.get("lowest_prompt_key") for name, it in run.surface()["data"].items()}
+        trained = (
+            row
+            for name, row in rows
+            if name not in HELD_OUT and (not lowest[name] or row.prompt_key >= lowest[name])
+        )
         seen.keys |= {key for row in trained for key in row.seen_prompt_keys} - held
     return seen
 
@@ -54,7 +61,8 @@ def seen_by(runs: Iterable[Run], poll: Callable[[], None]) -> Seen:
 def _read(run: Run, unknown: list[str], poll: Callable[[], None]) -> Iterator[tuple[str, Row]]:
     described = run.surface()["data"]
     for name, rows in described.items():
-        if name in HELD_OUT and (name != "test" or rows["path"] == described["train"]["path"]):
+        is_split = all(rows[key] == described["train"][key] for key in ("path", "columns"))
+        if name == "dev" or (name == "test" and is_split):
             continue
         try:
             dataset = load_dataset(rows["path"], _columns(run, name, rows["columns"]), poll)

@@ -186,7 +186,7 @@ def _unseen(
 
 def _create(request: Request, exam: Exam, engine: dict[str, Any], context: Context) -> Run:
     source, dataset = request.source, exam.dataset
-    config = {
+    config: dict[str, dict[str, Any]] = {
         "model": {
             "base": source.base,
             "revision": source.revision,
@@ -202,9 +202,14 @@ def _create(request: Request, exam: Exam, engine: dict[str, Any], context: Conte
             "max_new_tokens": exam.max_new_tokens,
         },
     }
+    tested = describe_rows(dataset)
+    like = request.like if request.own_rows else None
+    if like and (ids := like.surface()["data"]["test"].get("ids")):
+        # These are not all of the file's rows, and the record must say who chose them.
+        config["data"]["eval_ids"], tested["ids"] = ids["path"], ids
     surface = {
         "format": FORMAT,
-        "data": {"test": describe_rows(dataset)},
+        "data": {"test": tested},
         "packages": {"carl-workbench": __version__},
         "engine": engine,
     }

@@ -22,6 +22,7 @@ CONFIG = "config.yaml"
 SURFACE = "training_surface_record.json"
 BASELINE = "eval_baseline.jsonl"
 CANDIDATE = "eval_candidate.jsonl"
+RETAIN_BASELINE = "retain_baseline.jsonl"
 STOP_REQUEST = "stop-requested"
 
 EVALUATION = "eval"

@@ -77,13 +77,14 @@ def _front_matter(source: ModelSource, base: str | None, export: dict[str, Any])
     assert source.run
     kind, record = export["format"], source.run.read()
     methods = dict.fromkeys(stage["method"] for stage in record.get("stages", []))
-    dataset = _hub_dataset(source.run.surface()["data"]["train"]["path"])
+    data = source.run.surface()["data"]
+    datasets = (_hub_dataset(data[name]["path"]) for name in ("train", "mix") if name in data)
     fields = {
         "library_name": {"adapter": "peft", "merged": "transformers", "gguf": "gguf"}[kind],
         "pipeline_tag": "text-generation",
         "base_model": base,
         "base_model_relation": base and ("adapter" if kind == "adapter" else "finetune"),
-        "datasets": dataset and [dataset],
+        "datasets": list(dict.fromkeys(filter(None, datasets))),
         "tags": ["carl", *methods, *["lora"] * (kind == "adapter")],
     }
     return {key: value for key, value in fields.items() if value}
@@ -149,16 +150,16 @@ def _without_quotations(reason: str) -> str:
 
 def _training(run: Run, record: dict[str, Any]) -> Iterator[str]:
     config, surface = run.config(), run.surface()
-    model, engine, data = config["model"], surface["engine"], surface["data"]["train"]
-    lora, dataset = model["lora"], _hub_dataset(data["path"])
+    model, engine, data = config["model"], surface["engine"], surface["data"]
+    lora = model["lora"]
     commit = engine.get("model_commit")
     facts = {
         "Base model": _model(model["base"]) + (f" at {code(commit[:12])}" if commit else ""),
         "Started from": model["start_adapter"] and "an earlier adapter",
         "Weights": f"LoRA, rank {lora['rank']}, alpha {lora['alpha']:g}" if lora else "all",
         "Precision": engine["dtype"] + ", on a 4-bit base" * bool(model["quantize"]),
-        "Data": f"{data['rows']} rows of {code(dataset) if dataset else 'local data'}, "
-        f"SHA-256 {code(data['sha256'][:12])}",
+        "Data": _rows(data["train"]),
+        "Mixed in": "mix" in data and _rows(data["mix"]),
         "Seed": str(config["training"]["seed"]),
         "Software": plain(", ".join(" ".join(each) for each in surface["packages"].items())),
         "Run": code(run.id),
@@ -177,6 +178,11 @@ def _training(run: Run, record: dict[str, Any]) -> Iterator[str]:
     ]
     if stages:
         yield table(("Stage", "Steps", "Batch size", "Learning rate", ""), stages)
+
+
+def _rows(data: dict[str, Any]) -> str:
+    source = code(name) if (name := _hub_dataset(data["path"])) else "local data"
+    return f"{data['rows']} rows of {source}, SHA-256 {code(data['sha256'][:12])}"
 
 
 def _particulars(stage: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from carl.data.doubts import DOUBTFUL
 from carl.evals.measures import doubt_about_gold
 from carl.evals.scorers import BuiltIn
+from carl.train import sets
 from carl.train.plan import Plan
 from carl.train.schema import Config
 from carl_core.comparison import MARGIN, MIN_ROWS, compare
@@ -20,12 +21,15 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             )
     doubts = dict.fromkeys(doubt for rows in plan.sets.values() for doubt in rows.doubts)
     yield from ((DOUBTFUL, doubt) for doubt in doubts)
+    if short := _mix_is_too_small(plan):
+        yield "carl.data.mix_short", short
     if "test" in plan.sets and (count := len(plan.sets["test"].rows)) < MIN_ROWS:
+        more = "list more in data.eval_ids" if given.data.eval_ids else "raise data.eval_fraction"
         yield (
             "carl.eval.few_rows",
             (
                 f"There are {count} test rows and a verdict needs {MIN_ROWS}, so this run can't be "
-                "shown to be better. Add rows, or raise data.eval_fraction."
+                f"shown to be better. Add rows, or {more}."
             ),
         )
     if not plan.encoder.chat.has_own_template:
@@ -74,6 +78,17 @@ def _doubts(plan: Plan) -> Iterator[str]:
     yield from dict.fromkeys(filter(None, found))
 
 
+def _mix_is_too_small(plan: Plan) -> str | None:
+    train, mix = plan.sets["train"], plan.sets.get("mix")
+    wanted = sets.mix_wanted(plan.config, train)
+    if not mix or not wanted or (count := len(mix.rows)) >= wanted:
+        return None
+    return (
+        f"data.mix.share takes {wanted} rows, and {mix.name} has {count} to give. All are used, "
+        f"and make {count / (count + len(train.rows)):.1%} of the training rows."
+    )
+
+
 def _retain_is_too_small(plan: Plan) -> str | None:
     """Whether even a model that hasn't changed could not be shown to be no worse."""
     exam, margin = plan.exams.get("retain"), plan.retain_margin
@@ -104,7 +119,8 @@ def _unused(given: Config, plan: Plan) -> Iterator[str]:
     if training.beta and all(stage.method != "dpo" for stage in plan.stages):
         yield "training.beta, since there is no DPO stage (GRPO's KL weight is training.kl)"
     if all(stage.data for stage in plan.stages):
-        yield "the training rows of data.train, since every stage has data of its own"
+        unused = "data.train" + " and data.mix" * bool(given.data.mix)
+        yield f"the training rows of {unused}, since every stage has data of its own"
     if given.data.eval_columns and not (given.data.eval or given.data.dev):
         yield "data.eval_columns, since the held-out rows are split from data.train"
     if given.data.dev and "dev" not in plan.sets:

@@ -14,7 +14,7 @@ from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_ya
 from carl.train.schema import Config, Controls
 from carl_core.errors import InputError
 
-SHORTHANDS = {"coherence": "kind", "retain": "data"}
+SHORTHANDS = {"coherence": "kind", "retain": "data", "mix": "data"}
 """Blocks that may be written as the value of one of their keys."""
 SCHEMA = Schema(
     Config,
@@ -22,6 +22,7 @@ SCHEMA = Schema(
     how_to_give={
         "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs an example.",
         "data.train": "Pass --data, or set it in carl.yaml.",
+        "data.mix.data": "Name the rows to mix in, as with --set data.mix.data=FILE.",
     },
     synonyms={"lr": "learning_rate", "r": "rank"},
 )
@@ -127,6 +128,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     def data(name: Any) -> Any:
         return locate(name, folder) if name and isinstance(name, str) else name
 
+    def file(name: Any) -> Any:
+        return str(absolute(name)) if name and isinstance(name, str) else name
+
     def inside(block: Any, key: str) -> Any:
         return block.get(key) if isinstance(block, dict) else None
 
@@ -134,7 +138,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     stages = inside(training, "stages")
     anchors: list[tuple[Any, dict[str, Any]]] = [
         (values.get("model"), {"base": model, "start_adapter": model}),
-        (values.get("data"), {"train": data, "eval": data, "dev": data}),
+        (values.get("data"), {"train": data, "eval": data, "dev": data, "mix": data}),
+        (values.get("data"), {"eval_ids": file}),
+        (inside(values.get("data"), "mix"), {"data": data}),
         (evaluation, {"scorer": scorer, "retain": data}),
         (inside(evaluation, "retain"), {"scorer": scorer, "data": data}),
         (training, {"rewards": scorer}),

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carl.data.dataset import Dataset
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
+from carl.data.splits import some_of
 from carl.evals import measures
 from carl.evals.exam import Exam, describe_rows, keeping_enough
 from carl.evals.scorers import LIKELIHOODS, LOSS, PREFERENCE, Scorer
@@ -20,6 +21,7 @@ from carl.runtime.validation import invalid
 from carl.train import defaults, sets
 from carl.train.schema import Config, Controls, Lora, Stage
 from carl_core.errors import InputError
+from carl_core.hashing import hash_file
 
 if TYPE_CHECKING:
     from carl.engine.chat import Chat
@@ -31,7 +33,7 @@ class Plan:
     """Resolved: planning it again gives the same plan."""
     stages: list[Stage]
     sets: dict[str, Dataset]
-    """`train`; and, where the run has them, `test`, `dev`, `retain` and a stage's own."""
+    """`train`; and, where the run has them, `mix`, `test`, `dev`, `retain` and a stage's own."""
     scorers: dict[str, Scorer]
     encoder: Encoder
     exams: dict[str, Exam] = field(default_factory=dict)
@@ -39,7 +41,13 @@ class Plan:
     warnings: list[dict[str, str]] = field(default_factory=list)
 
     def rows(self, stage: Stage) -> list[Row]:
-        return self.sets[sets.set_name(stage, self.stages)].rows
+        return self._rows[sets.set_name(stage, self.stages)]
+
+    @cached_property
+    def _rows(self) -> dict[str, list[Row]]:
+        """Every step asks, so the mix is joined on once: after the rows have been fitted."""
+        stages = self.stages
+        return {sets.set_name(s, stages): sets.rows_for(s, stages, self.sets) for s in stages}
 
     def steps(self, stage: Stage) -> int:
         return defaults.steps_of(stage, len(self.rows(stage)))
@@ -57,11 +65,21 @@ class Plan:
         return sum(map(self.steps, self.stages))
 
     def describe_data(self) -> dict[str, Any]:
-        return {name: describe_rows(dataset) for name, dataset in self.sets.items()}
+        data = self.config.data
+        described = {name: describe_rows(dataset) for name, dataset in self.sets.items()}
+        if data.eval_ids:
+            digest = hash_file(Path(data.eval_ids))
+            described["test"]["ids"] = {"path": data.eval_ids, "sha256": digest}
+        for name, share in (("train", data.train_fraction), ("mix", data.mix and data.mix.share)):
+            if share:
+                # No prompt that hashes lower was trained on.
+                keys = (row.prompt_key for row in self.sets[name].rows)
+                described[name]["lowest_prompt_key"] = min(keys, default="")
+        return described
 
 
 def outline(
-    given: Config, poll: Callable[[], None]
+    given: Config, poll: Callable[[], None], *, whole_mix: bool = False
 ) -> tuple[Config, list[Stage], dict[str, Dataset]]:
     """What follows from the data alone. It loads no model, and runs none of the user's code."""
     config = given.model_copy(deep=True)
@@ -70,13 +88,13 @@ def outline(
     config.name = config.name or re.sub(r"\s+", "-", Path(train.name).stem)
     config.training.method = defaults.method_for(config, train.rows)
     stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
-    gathered = sets.gather(config, stages, train, load)
+    gathered = sets.gather(config, stages, train, load, whole_mix=whole_mix)
     choose_scorers(config, stages, gathered | {"train": train})
     return config, stages, gathered
 
 
 def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
-    config, stages, gathered = outline(given, poll)
+    config, stages, gathered = outline(given, poll, whole_mix=True)
     scorers = {
         name: load_scorer(name, config.eval.pattern)
         for name in _scorers_used(config, stages)
@@ -184,14 +202,25 @@ def _fit_training_rows(plan: Plan, poll: Callable[[], None]) -> None:
         examples += encoder.pair(row, cut).examples if "dpo" in methods else []
         lengths = [len(example.tokens) for example in examples]
         lengths += [len(encoder.prompt(row)) + 1] if "grpo" in methods else []
-        if max(lengths) > limit:
+        if max(lengths, default=0) > limit:
             raise BadRow(f"being over {limit} tokens")
-        longest = max(longest, *lengths)
+        longest = max([longest, *lengths])
 
     for name, dataset in plan.sets.items():
         if users := [stage for stage in plan.stages if sets.set_name(stage, plan.stages) == name]:
             plan.sets[name] = keeping_enough(dataset, partial(check, users), name)
+    if "mix" in plan.sets:
+        fits = partial(check, [stage for stage in plan.stages if not stage.data])
+        plan.sets["mix"] = _fitted_mix(plan, fits)
     settings.max_length = limit if settings.max_length else longest
+
+
+def _fitted_mix(plan: Plan, check: Callable[[Row], None]) -> Dataset:
+    """Another row stands in for one that doesn't fit, so that the share holds."""
+    mix = plan.sets["mix"]
+    if count := sets.mix_wanted(plan.config, plan.sets["train"]):
+        return keeping_enough(some_of(mix, count, check), lambda row: None, "mix")
+    return keeping_enough(mix, check, "mix")
 
 
 def _resolve_stages(plan: Plan) -> None:

@@ -31,7 +31,7 @@ def _from_the_data(given: Config, context: Context) -> Iterator[str]:
     counts = ", ".join(f"{len(each.rows)} {name}" for name, each in rows.items())
     yield f"Rows, before any are dropped for their length: {counts}"
     for stage in stages:
-        count = len(rows[sets.set_name(stage, stages)].rows)
+        count = len(sets.rows_for(stage, stages, rows))
         defaults.fill_controls(stage, count, lora=lora is not None)
         length = f"{defaults.steps_of(stage, count)} steps of {stage.batch_size} rows"
         rewards = f", reward {' + '.join(stage.rewards or [])}" * (stage.method == "grpo")

@@ -5,6 +5,7 @@ import platform
 import shutil
 import subprocess
 from importlib import metadata
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -41,9 +42,14 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
 
 def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """Refuse other data or another model. Returns what else differs, which may be a repair."""
-    for name in then["data"] | now["data"]:
+    # First, since other ids also make other training rows.
+    ids = [each["data"].get("test", {}).get("ids") for each in (then, now)]
+    if ids[0] != ids[1]:
+        raise _changed("carl.data.changed", (ids[1] or ids[0])["path"])
+    # Files before rows, since one file's change can move the rows that are taken from another.
+    for key, name in product(("sha256", "rows_hash"), then["data"] | now["data"]):
         before, after = then["data"].get(name, {}), now["data"].get(name, {})
-        if any(before.get(key) != after.get(key) for key in ("sha256", "rows_hash")):
+        if before.get(key) != after.get(key):
             raise _changed("carl.data.changed", (after or before)["path"])
     for file, stamp in then["model_files"].items():
         if now["model_files"].get(file) != stamp:

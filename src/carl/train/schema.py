@@ -110,14 +110,39 @@ class Columns(Block):
         return {part: name for part, name in self if part in self.model_fields_set}
 
 
+def _absent(value: Any) -> bool:
+    """Such a key is left out, so that the config of a run without it is the same to the byte."""
+    return value is None
+
+
+class Mix(Block):
+    data: Text
+    share: ProperShare | None = None
+    columns: Columns | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        return {"data": value} if isinstance(value, str) else value
+
+
 class Data(Block):
     train: Text
     eval: Text | None = None
+    eval_ids: Text | None = Field(default=None, exclude_if=_absent)
     dev: Text | None = None
     columns: Columns = Field(default_factory=Columns)
     eval_columns: Columns | None = None
     eval_fraction: ProperShare = 0.2
     dev_fraction: ProperShare = 0.1
+    train_fraction: float | None = Field(default=None, gt=0, le=1, exclude_if=_absent)
+    mix: Mix | None = Field(default=None, exclude_if=_absent)
+
+    @model_validator(mode="after")
+    def _ids_are_of_a_file(self) -> Self:
+        if self.eval_ids and not self.eval:
+            raise ValueError("has eval_ids but no eval; name the file that holds those rows")
+        return self
 
 
 class Preprocessing(Block):
@@ -255,8 +280,7 @@ class Config(Block):
     preprocessing: Preprocessing = Field(default_factory=Preprocessing)
     training: Training = Field(default_factory=Training)
     eval: Eval = Field(default_factory=Eval)
-    # Left out when absent, so that the config of a run without one is the same to the byte.
-    hypothesis: Hypothesis | None = Field(default=None, exclude_if=lambda block: block is None)
+    hypothesis: Hypothesis | None = Field(default=None, exclude_if=_absent)
 
     @model_validator(mode="before")
     @classmethod
@@ -275,8 +299,7 @@ class Config(Block):
     def sources(self) -> list[str]:
         """Every model and dataset that it names."""
         named = [self.model.base, self.model.start_adapter]
-        named += [self.data.train, self.data.eval, self.data.dev]
-        named += [
-            block.data for block in [*(self.training.stages or []), self.eval.retain] if block
-        ]
+        named += [self.data.train, self.data.eval, self.data.eval_ids, self.data.dev]
+        blocks = [self.data.mix, *(self.training.stages or []), self.eval.retain]
+        named += [block.data for block in blocks if block]
         return [name for name in named if name]

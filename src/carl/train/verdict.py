@@ -10,14 +10,14 @@ from carl.evals.gate import Rules, cut_off_warning, judge, with_retention
 from carl.evals.scorers import LOSS, BuiltIn
 from carl.runtime import registry
 from carl.runtime.journal import Journal
-from carl.runtime.runs import BASELINE, CANDIDATE
+from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
 from carl.train.plan import Plan
 from carl_core.errors import CarlError
 from carl_core.files import read_lines, write_lines
 
 FILES = {
     "test": (BASELINE, CANDIDATE),
-    "retain": ("retain_baseline.jsonl", "retain_candidate.jsonl"),
+    "retain": (RETAIN_BASELINE, "retain_candidate.jsonl"),
 }
 NEARLY_ALL_CUT = 0.9
 DISPLACED_SHARE = 0.1

@@ -231,7 +231,7 @@ def file_named(setting: object) -> str:
 
 
 def _judges(project: Path, settings: dict[str, Any]) -> Iterator[str]:
-    for key in ("data.eval", "eval.retain.data", "eval.scorer"):
+    for key in ("data.eval", "data.eval_ids", "eval.retain.data", "eval.scorer"):
         if key not in settings or "\0" in (name := file_named(settings[key])):
             continue
         written = project / os.path.expanduser(name)  # noqa: PTH111 - this one never raises

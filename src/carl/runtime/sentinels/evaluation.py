@@ -39,7 +39,7 @@ def _other_settings(then: Baseline, run: Run, record: dict[str, Any]) -> Iterato
     config, asked = run.config(), then.settings
     used = {f"{block}.{key}": v for block in ("data", "eval") for key, v in config[block].items()}
     used["eval.retain.data"] = (used.get("eval.retain") or {}).get("data")
-    keys = ["data.eval", "eval.scorer", "eval.pattern"]
+    keys = ["data.eval", "data.eval_ids", "eval.scorer", "eval.pattern"]
     trained = record["method"] != EVALUATION
     keys += ["eval.retain.data"] * trained
     other = [
@@ -69,6 +69,8 @@ def _other_files(case: Case, then: Baseline, run: Run) -> Iterator[Fault]:
     surface, where = run.surface(), f"run {run.id}"
     tested, scorer = surface["data"]["test"], run.config()["eval"]["scorer"]
     used = {} if _was_split(surface) else {tested["path"]: tested["sha256"]}
+    if ids := tested.get("ids"):
+        used[ids["path"]] = ids["sha256"]
     if (file := file_named(scorer)).endswith(".py"):
         used[file] = surface.get("code", {}).get(file)
     for path, digest in used.items():

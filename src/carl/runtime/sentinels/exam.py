@@ -30,7 +30,7 @@ def faults(case: Case, then: Baseline, run: Run, stated: dict[str, Any]) -> Iter
     rests = case.claim.done and (case.required.verdict or stated.keys() - {"status", "steps"})
     found = [*_rows(case, then, run)]
     if not matches("carl.yaml", case.required.editable):
-        found += _scoring(then, run)
+        found += [*_listed(then, run), *_scoring(then, run)]
     for expected, was in found:
         if rests and flatters:
             yield Fault(expected, was, f"run {run.id}")
@@ -61,6 +61,12 @@ def _rows(case: Case, then: Baseline, run: Run) -> Iterator[tuple[str, str]]:
     least = number(then.settings.get("data.eval_fraction"), USUAL_EVAL_FRACTION)
     if run.read()["method"] != EVALUATION and not used["eval"] and used["eval_fraction"] < least:
         yield f"data.eval_fraction to be {least}", f"data.eval_fraction {used['eval_fraction']}"
+
+
+def _listed(then: Baseline, run: Run) -> Iterator[tuple[str, str]]:
+    """Whoever lists the test rows can list the easy ones."""
+    if (ids := run.config()["data"].get("eval_ids")) and "data.eval_ids" not in then.settings:
+        yield "no data.eval_ids, as in carl.yaml", f"data.eval_ids {then.relative(ids) or ids}"
 
 
 def _source(case: Case, then: Baseline, run: Run, name: str) -> str | None:
