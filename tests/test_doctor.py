@@ -151,6 +151,13 @@ def test_blame_follows_transformers_own_version_checks(packages):
     }
 
 
+@pytest.mark.slow
+def test_transformers_is_not_ok_without_tokenizers(packages, carl):
+    packages.add("tokenizers", "raise OSError('bad ELF header')", metadata.version("tokenizers"))
+    found = {it["name"]: it for it in carl("doctor", "--json").json["dependencies"]}["transformers"]
+    assert (found["status"], found["blamed"]) == ("import_error", "tokenizers")
+
+
 def test_the_probe_imports_nothing_of_the_projects(packages, scratch, agent, monkeypatch):
     mark = f"open({str(scratch / 'ran')!r}, 'w')"
     unpack(scratch, {"faulthandler.py": mark, "sitecustomize.py": mark, "src/extra.py": mark})

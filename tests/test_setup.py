@@ -1,7 +1,9 @@
 """`carl init`, `project init`, `config` and `trust`."""
 
 import sys
+import threading
 import tomllib
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -23,6 +25,27 @@ HOOKS = '[[before]]\ntool = "train"\ncommand = ["python", "check it.py"]\n'
 def no_keys(monkeypatch):
     for name in [*choosing.KEY_NAMES.values(), "ANTHROPIC_BASE_URL", "OPENAI_BASE_URL"]:
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def key_server(no_keys, monkeypatch):
+    """Stands for Anthropic and OpenAI, and takes only KEY."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            known = self.headers["authorization"] == f"Bearer {KEY}"
+            self.send_response(404 if self.path != "/v1/models" else 200 if known else 401)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        for name in ("ANTHROPIC_BASE_URL", "OPENAI_BASE_URL"):
+            monkeypatch.setenv(name, url := f"http://127.0.0.1:{server.server_port}")
+        yield url
+        server.shutdown()
 
 
 def users_file():
@@ -60,7 +83,7 @@ def test_init_without_a_terminal_names_the_flags(carl):
     assert "--provider" in done.err
 
 
-def test_flags_set_everything_up_and_may_be_repeated(carl, monkeypatch, scratch):
+def test_flags_set_everything_up_and_may_be_repeated(carl, monkeypatch, scratch, key_server):
     monkeypatch.setenv("MINE", f"{KEY}\n")
     words = ["init", "--provider", "anthropic", "--key-from", "MINE", "--consent", "updates"]
     words += ["--sample", ".", "--extras", "data,train"]
@@ -77,6 +100,15 @@ def test_flags_set_everything_up_and_may_be_repeated(carl, monkeypatch, scratch)
     assert [flag for flag, on in consent.flags().items() if on] == ["updates"]
     assert trust.standing(scratch) == "trusted"
     assert saved_anywhere(KEY) == []
+
+
+def test_a_key_is_stored_unless_the_provider_refuses_it(carl, monkeypatch, key_server):
+    monkeypatch.setenv("MINE", f"{KEY}-mistyped")
+    words = ["init", "--provider", "openai", "--key-from", "MINE", "--json"]
+    assert carl(*words, "--base-url", key_server).error["code"] == "carl.llm.bad_key"
+    assert (carl("secret", "list", "--json").json, [*user_state().glob("set*")]) == ([], [])
+    assert "unchecked" in carl(*words, "--base-url", f"{key_server}/other").err
+    assert [it["name"] for it in carl("secret", "list", "--json").json] == ["OPENAI_API_KEY"]
 
 
 def test_another_provider_inherits_no_address(carl):

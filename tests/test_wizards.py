@@ -12,11 +12,10 @@ from carl.runtime import consent, gate, trust
 from carl.runtime.project import user_state
 from tests.conftest import COMMAND
 from tests.test_env import rows
-from tests.test_setup import HOOKS, no_keys, put, saved_anywhere  # noqa: F401
+from tests.test_setup import HOOKS, KEY, key_server, no_keys, put, saved_anywhere  # noqa: F401
 
 DOWN, ENTER, CTRL_C = "\x1b[B", "\r", "\x03"
 pytestmark = pytest.mark.slow
-KEY = "typed-at-the-hidden-prompt"
 
 
 def converse(words, *steps):
@@ -35,14 +34,22 @@ def converse(words, *steps):
     return child.exitstatus, shown
 
 
+@pytest.mark.usefixtures("key_server")
 def test_init_keeps_what_was_answered_and_repeats_safely(scratch):
-    begun = [("Who should answer", ENTER), ("Model (", ENTER), ("ANTHROPIC_API_KEY", KEY + ENTER)]
+    begun = [
+        ("Who should answer", ENTER),
+        ("Model (", ENTER),
+        ("Enter skips", "a-wrong-key" + ENTER),
+    ]
+    begun += [("refused that key", ""), ("Enter skips", KEY + ENTER)]
     code, shown = converse(["init"], *begun, ("What may leave", CTRL_C))
     assert (code, KEY in shown, "mode 0600" in shown) == (130, False, True)
     assert [each["name"] for each in gate.call("secret.list")] == ["ANTHROPIC_API_KEY"]
     code, shown = converse(
         ["init"],
-        ("keep", ENTER),
+        ("replace the stored", DOWN + ENTER),
+        ("Enter keeps yours", KEY + ENTER),
+        ("stored encrypted", ""),
         ("What may leave", f"{DOWN}{DOWN} {ENTER}"),
         ("sample project", ENTER),
         ("which folder", ENTER),

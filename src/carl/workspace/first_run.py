@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from carl.llm import choosing
 from carl.runtime import consent as consents
@@ -107,12 +109,13 @@ def init(
     doctor: Annotated[bool, About("Then run `carl doctor`.")] = False,
     yes: Annotated[bool, About("Ask nothing: what no flag sets stays as it is.")] = False,
     skip: Annotated[bool, About("Set nothing up, and stop offering to at the start.")] = False,
+    key: Annotated[str | None, About("The provider's key.", secret=True)] = None,
 ) -> dict[str, Any]:
-    if not (provider or extras or consent or sample or doctor or yes or skip):
+    if not (provider or extras or consent or sample or doctor or yes or skip or key):
         return probes(context)
     done: list[str] = []
-    if key_from:
-        done.append(_store_key(context, str(provider), os.environ[key_from].strip()))
+    if key := os.environ[key_from] if key_from else key:
+        done.append(_store_key(context, provider, base_url, key.strip()))
     if provider:
         done.append(_set_provider(context, provider, {"chat_model": model, "base_url": base_url}))
     if consent:
@@ -146,11 +149,24 @@ def probes(context: Context) -> dict[str, bool]:
     }
 
 
-def _store_key(context: Context, provider: str, key: str) -> str:
-    name = choosing.PRESETS[provider].key
+def _store_key(context: Context, provider: str | None, base_url: str | None, key: str) -> str:
+    from carl.workspace.key_check import check
+
+    choice = choosing.require(context, provider)
+    if not (name := choosing.PRESETS[choice.provider].key):
+        raise _usage("The local provider has no key.", "Choose another provider.")
+    check(context, _at(choice, base_url) if base_url else choice, key)
     stored = gate.run("secret.set", {"name": name, "value": key, "force": True}, context)
     place = "the system's keyring" if stored["key_kept_in"] == "keyring" else "a file of mode 0600"
     return f"{name} is stored encrypted, and the key to it is in {place}."
+
+
+def _at(choice: choosing.Choice, base_url: str) -> choosing.Choice:
+    """People write an address with /v1 and without."""
+    url = base_url.rstrip("/")
+    if choice.provider == "anthropic":
+        return replace(choice, base_url=url.removesuffix("/v1"))
+    return replace(choice, base_url=url if urlsplit(url).path else f"{url}/v1")
 
 
 def _set_provider(context: Context, provider: str, given: dict[str, str | None]) -> str:

@@ -19,6 +19,8 @@ _MODULES = {
     "opentelemetry-sdk": "opentelemetry.sdk.trace",
     "opentelemetry-exporter-otlp-proto-http": "opentelemetry.exporter.otlp.proto.http",
     "pyarrow": "pyarrow.parquet",
+    # Its top module is lazy, and imports even when tokenizers is broken.
+    "transformers": "transformers.models.auto.tokenization_auto",
 }
 
 

@@ -58,7 +58,9 @@ def _project(result: Result, arguments: Arguments) -> Parts:
     else:
         yield line(f"{folder} is now a project. `carl env` there fills in its {CONFIG_NAME}.")
     if result["inside"]:
-        yield line(f"It lies inside the project {result['inside']}, and shares nothing with it.")
+        yield line(
+            f"It lies inside the project {result['inside']}, and shares only settings with it."
+        )
     if not result["trusted"]:
         yield text("It isn't trusted yet: `carl` will ask, or run `carl trust acknowledge` there.")
 
@@ -100,8 +102,12 @@ def _trust(status: Result, arguments: Arguments) -> Parts:
         more = (
             "and loads:" if loads else "and loads the settings, hooks and rules it has: none yet."
         )
+        if not Path(status["folder"], ".carl").is_dir():
+            yield text("Trusting it makes it a project, and creates .carl/ in it.")
         yield text(f"Trusting it lets the agent change files here, {more}")
     yield from loads
+    if (outer := find_project(Path(status["folder"]).parent)) and str(outer) != status["folder"]:
+        yield line(f"Settings that it lacks, but for device, come from {outer} if that is trusted.")
     if status["standing"] == "unchecked":
         yield text("`carl trust enable` turns the check back on.")
     elif not (status["trusted"] or arguments.get("asking")):

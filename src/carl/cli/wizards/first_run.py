@@ -85,11 +85,14 @@ def _provider(cwd: Path) -> None:
     current = settings["provider"] or next(keyed, None)
     details = filter(None, [current, settings["chat_model"], settings["base_url"]])
     keep = {"keep": ", ".join(details)} if current else {}
+    if current in HOSTED and key_name(current) in stored:
+        keep["key"] = f"Keep that, and replace the stored {key_name(current)}"
     later = {} if current else {"later": "Slash commands work with no chat model"}
     provider = asking.select("Who should answer in chat?", keep | PROVIDERS | later)
     if provider not in PROVIDERS:
-        if current in HOSTED and not (settings["base_url"] or key_name(current) in stored):
-            _key(cwd, key_name(current), stored)
+        lacking = current in HOSTED and not (settings["base_url"] or key_name(current) in stored)
+        if lacking or provider == "key":
+            _with_key(cwd, key_name(str(current)), stored)
         return
     before = settings if provider == current else {}
     asked = {
@@ -100,25 +103,32 @@ def _provider(cwd: Path) -> None:
         typed = asking.text(prompt, before.get("base_url") or "")
         # Only an address with a port is guessed at: a hosted service's key must not go in clear.
         asked["base_url"] = f"http://{typed}" if re.match(r"[\w.-]+:\d", typed) else typed
-    if provider in HOSTED:
-        _key(cwd, key_name(provider), stored)
     for name in (each for each, value in asked.items() if before.get(each) and not value):
         run(cwd, "config.set", name=name, unset=True)
-    _apply(cwd, provider=provider, model=asked["chat_model"], base_url=asked.get("base_url"))
+    chosen = {"provider": provider, "model": asked["chat_model"], "base_url": asked.get("base_url")}
+    if not (provider in HOSTED and _with_key(cwd, key_name(provider), stored, **chosen)):
+        _apply(cwd, **chosen)
 
 
 def key_name(provider: str) -> str:
     return f"{provider.upper()}_API_KEY"
 
 
-def _key(cwd: Path, name: str, stored: set[str]) -> None:
+def _with_key(cwd: Path, name: str, stored: set[str], **chosen: str | None) -> bool:
+    """Whether a key was taken, and `chosen` applied with it."""
     if os.environ.get(name):
-        say(f"{name} is set in your environment, so CARL uses that.")
-        return
-    if key := asking.hidden(f"{name} (Enter {'keeps yours' if name in stored else 'skips'}):"):
-        kept = run(cwd, "secret.set", name=name, value=key, force=True)["key_kept_in"]
-        place = "the system's keyring" if kept == "keyring" else "that file, of mode 0600"
-        say(f"{name} is stored encrypted, and the key to it is in {place}.")
+        say(f"{name} is set in your environment, so CARL uses that. To change it, change it there.")
+        return False
+    while key := asking.hidden(f"{name} (Enter {'keeps yours' if name in stored else 'skips'}):"):
+        try:
+            _apply(cwd, key=key, **chosen)
+        except CarlError as error:
+            if error.code != "carl.llm.bad_key":
+                raise
+            asking.complain(error)
+        else:
+            return True
+    return False
 
 
 def _extras(cwd: Path) -> None:

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from carl.data.sources import kind_of, locate
+from carl.data.sources import is_remote, kind_of, locate, split_selector
 from carl.evals.scorers import CHECKS
 from carl.evals.user_scorer import split_reference
 from carl.runtime.operation import Context, Use
@@ -131,6 +131,8 @@ class Interview:
 
     def _dataset(self, answer: str) -> str:
         source, self._unnamed = locate(answer, self._context.cwd), False
+        if not (is_remote(source) or split_selector(source)[0].exists()):
+            raise self._no_such(answer, source)
         try:
             if not self._columns_given:
                 self.survey = surveyed(source, None, self._context.poll)
@@ -142,6 +144,15 @@ class Interview:
             # It raises if the file can't be read, whatever its columns.
             next(column_guesses(source, None), None)
         return source
+
+    def _no_such(self, answer: str, source: str) -> InputError:
+        here = [*self._datasets()]
+        hint = "Give a path from this folder, or a Hub dataset as OWNER/NAME."
+        if close := nearest(answer, here):
+            hint = f"Did you mean {close}? {hint}"
+        elif here:
+            hint += f" Here: {', '.join(here)}."
+        return InputError("carl.data.unreadable", f"There is no file {source}.", hint)
 
     def _has_unused_answers(self) -> bool:
         """As in `question,category`, where only the prompt has a well-known name."""
