@@ -3,12 +3,15 @@
 import io
 import json
 import os
+import re
+import subprocess
 import sys
 
 import pytest
 
 from carl.cli import terminal
 from carl.cli.router import route
+from tests.conftest import COMMAND
 from tests.provider_server import call, say
 from tests.test_cli import make_run
 
@@ -32,7 +35,9 @@ def test_words_are_routed(typed, kind, words):
     assert route(typed.split()) == (kind, words)
 
 
-@pytest.mark.parametrize("typed", ["evl", "runs list", "trian --dry-run", "data.check", "hlep"])
+@pytest.mark.parametrize(
+    "typed", ["evl", "runs list", "trian --dry-run", "data.check", "hlep", "help trian"]
+)
 def test_a_slip_is_no_prompt(carl, typed):
     slip = carl(*typed.split())
     assert (slip.code, "Did you mean" in slip.err) == (2, True)
@@ -96,3 +101,55 @@ def test_a_flow_stops_at_a_failure_unless_told_otherwise(carl, scratch):
     assert went_on.json["steps"][1]["error"]["code"] == "carl.data.unreadable"
     shown = carl("flow", "/queue list /data check no.csv /status")
     assert (shown.code, "last" in shown.out, "1 skipped" in shown.err) == (2, True, True)
+
+
+def test_a_step_takes_json_and_a_sentence(carl):
+    shown = carl("flow", "/sticky don't stop /queue add it's late /queue list --json").out
+    notes = json.loads(shown.splitlines()[-1])
+    assert [note["content"] for note in notes] == ["don't stop", "it's late"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("train it", 'carl "train it ..."'),
+        ("run the demo", 'carl "run the demo ..."'),
+        ("commit keep it short", "goes in quotes"),
+        ("help me", "carl -p 'help me'"),
+        ("config get device", "carl config show"),
+        ("config set max_budget_usd -1.5", "carl.settings.invalid"),
+        ("env --dataset tikets.csv", "Did you mean tickets.csv?"),
+    ],
+)
+def test_a_refusal_says_what_to_type(carl, scratch, typed, advice):
+    (scratch / "tickets.csv").touch()
+    refused = carl(*typed.split())
+    assert (refused.code, advice in refused.err) == (2, True), refused.err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("typed", "code", "faults"),
+    [
+        ("run list --json >/dev/full", 1, ["carl.io.failed"]),
+        ("run show no --json >/dev/full", 2, ["carl.run.not_found", "carl.io.failed"]),
+        ("run list --json >&-", 0, []),
+        ("run show no 2>&-", 2, []),
+        ("run show no 2>/dev/full", 2, []),
+    ],
+)
+def test_a_stream_that_is_full_or_closed(typed, code, faults):
+    done = subprocess.run(f"{COMMAND} {typed}", shell=True, capture_output=True, text=True)
+    assert (done.returncode, re.findall(r"\[(carl.*)\]", done.stderr)) == (code, faults)
+    assert "Error" not in done.stderr
+
+
+def test_ctrl_c_while_the_command_is_being_imported():
+    code = """
+import os, sys
+sys.addaudithook(lambda event, of: of[:1] == ("carl.cli.router",) and os.kill(os.getpid(), 2))
+import carl.__main__
+"""
+    done = subprocess.run([sys.executable, "-c", code, "--json"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
+    assert json.loads(done.stdout)["error"]["code"] == "carl.interrupted"

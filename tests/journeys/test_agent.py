@@ -10,7 +10,7 @@ import pytest
 
 from carl.runtime import gate
 from tests.conftest import COMMAND
-from tests.journeys.terminal import CTRL_C, IDLE
+from tests.journeys.terminal import CTRL_C, CTRL_D, IDLE
 from tests.provider_server import KEY, call, hang, say
 
 ASKED = "y approves"
@@ -69,13 +69,23 @@ def test_only_an_answer_to_the_question_decides_an_approval(start, settled, prov
     carl.enter("")
     carl.see("Next: y", ASKED)
     carl.enter("")
+    carl.enter("a 0")
+    carl.see("The minutes must be above 0", ASKED)
     carl.enter("too many steps")
     carl.see("Fewer, then.", "│   steps: 5", ASKED)
     assert "rejected this. too many steps" in last_message(provider.requests[1])
     assert provider.requests[2]["messages"][-1]["content"][0]["text"] == "y"
     carl.press(CTRL_C)
     carl.see_idle("Interrupted.")
-    assert gate.call("run.list") == []
+    assert (carl.count("too many steps"), carl.count("detach")) == (1, 0)
+    assert gate.call("approval.list") == []
+    provider.script(training(tiny_model(), 7))
+    carl.enter("once more")
+    carl.see("│   steps: 7", ASKED)
+    carl.press(CTRL_D)
+    assert (carl.ended(), gate.call("approval.list"), gate.call("run.list")) == (0, [], [])
+    carl = start("-c")
+    carl.see_idle("> once more", "training.steps=7", "That turn ended before its answer")
     carl.leave()
 
 
@@ -89,8 +99,9 @@ def test_ctrl_c_in_a_watched_run_leaves_it_running(start, settled, provider, tin
     (run,) = gate.call("run.list")
     carl.see(f"· run {run['run_id'][:8]}")
     carl.press(CTRL_C)
-    carl.see_idle(f"Run {run['run_id']} goes on")
+    carl.see_idle("running at step", "Interrupted.")
     carl.leave()
+    carl.see(f"`carl run wait {run['run_id']}`")
     assert gate.call("run.show", run="last")["status"] == "running"
     assert [(it["for"], it["minutes"]) for it in gate.call("allowance.list")] == [(["train"], 7)]
 

@@ -56,9 +56,11 @@ def test_with_no_key_commands_work_and_prose_is_kept(start, settled):
     carl.enter("/flow /queue add first /data check no.csv /queue add second")
     carl.see_idle("1 ok, 1 failed, 1 skipped")
     carl.enter("e")
-    carl.see("No runs here yet", "> /data check \n─")
-    carl.enter("tickets.csv")
+    carl.see_idle("No runs here yet", "Next: /data check FILE")
+    carl.enter("/commit don't guess")
+    carl.enter("/data check tickets.csv")
     carl.see_idle("260 read")
+    assert "don't guess" in (settled / "CLAUDE.md").read_text()
     carl.enter("/exit")
     assert carl.ended() == 0
 
@@ -95,6 +97,8 @@ def test_the_shell_has_the_terminal_and_its_own_ctrl_c(start, settled):
     carl.see_idle("Exit status 130.")
     carl.press(CTRL_C)
     carl.see("Ctrl-D or /exit leaves.")
+    carl.enter("!cd ..")
+    carl.see("`cd` alone changes nothing")
     carl.leave()
 
 
@@ -107,6 +111,18 @@ def test_a_run_outlives_the_terminal(start, settled, tiny_model):
     carl.child.kill(signal.SIGHUP)
     assert carl.ended() == 128 + signal.SIGHUP
     assert gate.call("run.show", run="last")["status"] == "running"
+
+
+@pytest.mark.slow
+def test_stopping_a_watched_run_shows_its_end_once(start, settled, tiny_model):
+    carl = start()
+    carl.enter(f"/train --model {tiny_model()} --data tickets.csv --set training.steps=100000")
+    carl.see("/100000,")
+    carl.enter("/run stop")
+    carl.enter("/queue list --json")
+    carl.see_idle("interrupted at step", "[]")
+    carl.leave()
+    assert (carl.count("interrupted at step"), carl.count("goes on.")) == (1, 0)
 
 
 def test_an_agent_gets_no_repl(start, settled, agent):
@@ -122,6 +138,7 @@ def test_the_prompt_is_drawn_before_anything_slow_is_imported(start, settled):
     assert "prompt_toolkit" in imported
     slow = {"rich", "typer", "questionary", "pydantic", "anthropic", "openai", "keyring", "torch"}
     assert not imported & slow
+    carl.until(lambda: b"carl.cli.binding" in carl.raw, "the imports that need no typing")
 
 
 def test_the_matrix_lists_every_journey():

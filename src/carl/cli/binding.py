@@ -1,6 +1,7 @@
 """Operations as Typer commands. Only the one that was asked for is imported."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, get_origin
 
@@ -8,6 +9,7 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from carl.cli import outline
+from carl.cli.words import SENTENCE_AFTER
 from carl.runtime import index
 from carl.runtime.operation import Parameter
 from carl.runtime.principal import inherited_tokens
@@ -60,17 +62,15 @@ def parse(words: Sequence[str], *, lasting: bool = False) -> Call | str:
     """A call, or the help that was asked for. A `lasting` process has a use for every operation."""
     if words and words[0] in ("-h", "--help"):
         return outline.overview(_offered(words))
-    parsed: list[Call] = []
     try:
-        typer.main.get_command(_app(words, parsed.append, lasting)).main(
-            list(words), prog_name="carl", standalone_mode=False
-        )
+        return _parsed(words, lasting)
     except _HelpWanted as wanted:
         return str(wanted)
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "carl")
         name = ".".join(command.split()[1:])
-        if name in index.OPERATIONS and any(p.about.secret for p in index.load(name).parameters):
+        taken = index.load(name).parameters if name in index.OPERATIONS else []
+        if any(each.about.secret and each.required for each in taken):
             # Typer's message would repeat the words, and one of them may be the secret.
             advice = " If you typed a secret, it is in your shell's history." * (not lasting)
             raise InputError(
@@ -78,14 +78,39 @@ def parse(words: Sequence[str], *, lasting: bool = False) -> Call | str:
                 f"`{command}` takes a name and its flags. The value comes from stdin or a prompt.",
                 f"Try `{command} --help`.{advice}",
             ) from None
-        hint = f"Try `{command} --help`."
-        if not lasting and len(words) > 3 and not any(word.startswith("-") for word in words):
-            hint += f' To say it to the agent, quote it: carl "{" ".join(words[:3])} ..."'
-        raise InputError("carl.usage.invalid", error.format_message(), hint) from error
+        message, hint = error.format_message(), f"Try `{command} --help`."
+        if [*words[:2]] in (["config", "get"], ["config", "list"]):
+            message, hint = f"No such command '{words[1]}'.", "`carl config show` has every value."
+        elif not lasting:
+            hint += _on_quoting(name, words, message)
+        raise InputError("carl.usage.invalid", message, hint) from error
+
+
+def _parsed(words: Sequence[str], lasting: bool, *, negatives: bool = False) -> Call:
+    parsed: list[Call] = []
+    command = typer.main.get_command(_app(words, parsed.append, lasting, negatives))
+    try:
+        command.main(list(words), prog_name="carl", standalone_mode=False)
+    except typer.TyperException as error:
+        if negatives or not re.match(r"No such option: -[\d.]", error.format_message()):
+            raise
+        return _parsed(words, lasting, negatives=True)
     return parsed[0]
 
 
-def _app(words: Sequence[str], keep: Callable[[Call], None], lasting: bool) -> typer.Typer:
+def _on_quoting(name: str, words: Sequence[str], message: str) -> str:
+    too_many = "extra argument" in message
+    if too_many and name in SENTENCE_AFTER:
+        return " Text of several words goes in quotes."
+    unknown = message.startswith("No such command") and len(words) > 2
+    if not (too_many or unknown) or any(word.startswith("-") for word in words):
+        return ""
+    return f' To say it to the agent, quote it: carl "{" ".join(words[:3])} ..."'
+
+
+def _app(
+    words: Sequence[str], keep: Callable[[Call], None], lasting: bool, negatives: bool
+) -> typer.Typer:
     options: dict[str, Any] = {
         "cls": _Group,
         "add_completion": False,
@@ -116,6 +141,8 @@ def _app(words: Sequence[str], keep: Callable[[Call], None], lasting: bool) -> t
             help=summary,
             epilog=outline.EPILOGS.get(name),
             hidden=name not in offered,
+            # A negative number is then an argument.
+            context_settings={"ignore_unknown_options": negatives},
         )
         register(_command(name, parameters, keep))
     return root

@@ -6,12 +6,13 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from os.path import lexists
-from typing import Any
+from typing import Any, NamedTuple
 
 from carl.cli import binding, oneshot, outline, terminal
 from carl.cli.binding import Call
 from carl.cli.narration import error_value
 from carl.cli.router import VERBS, split_global_flags
+from carl.cli.words import as_typed, operation_in, split, with_sentence_whole
 from carl.runtime import index
 from carl.runtime.spool import Spool
 from carl_core.errors import InputError, Interrupted, as_carl_error, nearest
@@ -20,19 +21,23 @@ from carl_core.redaction import mask
 
 STARTS = {*VERBS, *index.OPERATIONS, "sticky"} - {*outline.DOORS}
 FLAGS = ("--list", "--keep-going", "--help", "-h")
-_WORD = re.compile(r"""(?:[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*"|'[^']*')+""", re.DOTALL)
+
+
+class Step(NamedTuple):
+    typed: str
+    call: Call
+    as_json: bool
 
 
 @dataclass(frozen=True)
 class Flow:
-    steps: list[tuple[str, Call]]
-    """Each as it was typed, and as it is understood."""
+    steps: list[Step]
     only_list: bool
     keep_going: bool
 
     def listing(self) -> list[dict[str, Any]]:
         if self.steps:
-            return [{"command": typed, "operation": call.name} for typed, call in self.steps]
+            return [{"command": it.typed, "operation": it.call.name} for it in self.steps]
         return [
             {"command": f"/{name.replace('.', ' ')}", "operation": name, "summary": it.summary}
             for name, it in index.OPERATIONS.items()
@@ -41,22 +46,6 @@ class Flow:
     def listed(self) -> str:
         rows = (f"{it['command']:<22} {it.get('summary', '')}".rstrip() for it in self.listing())
         return "\n".join(rows)
-
-
-def split(text: str) -> list[str]:
-    """As a shell would, with nothing expanded."""
-    try:
-        return shlex.split(text)
-    except ValueError as error:
-        raise InputError(
-            "carl.usage.invalid", f"{error}.", 'Quote as in a shell: "it\'s", or \'a "word"\'.'
-        ) from error
-
-
-def as_typed(text: str) -> list[str]:
-    """The words, still in their quotes."""
-    split(text)
-    return _WORD.findall(text)
 
 
 def understand(words: Sequence[str]) -> Flow | str:
@@ -103,34 +92,35 @@ def _divided(text: str) -> Iterator[list[str]]:
 
 def _wants_value(step: list[str]) -> bool:
     """So that `--data /data` is a flag and its value."""
-    names = (".".join(step[:length]) for length in (1, 2, 3))
-    name = next((each for each in names if each in index.OPERATIONS), None)
+    name = operation_in(step)
     return bool(name and step[-1].startswith("--")) and any(
         outline.flag(each) == step[-1] and each.type is not bool
         for each in outline.parameters(name or "")
     )
 
 
-def _step(number: int, words: list[str]) -> tuple[str, Call]:
-    meant = ["queue", "add", "--", " ".join(words[1:])] if words[0] == "sticky" else words
+def _step(number: int, words: list[str]) -> Step:
+    meant, flags = split_global_flags(words)
+    meant = ["queue", "add", "--", " ".join(meant[1:])] if words[0] == "sticky" else meant
     try:
-        call = binding.parse(split_global_flags(meant)[0], lasting=True)
+        call = binding.parse(with_sentence_whole(meant), lasting=True)
     except InputError as error:
         message = f"Step {number}: {error.message} Nothing was run."
         raise InputError(error.code, message, error.hint) from None
     if isinstance(call, str):
         hint = f"Try `carl {' '.join(words)}` by itself."
         raise InputError("carl.usage.invalid", f"Step {number} only asks for help.", hint)
-    return mask(f"/{shlex.join(words)}"), call
+    shown = (word if re.fullmatch(r"\w+'\w+", word) else shlex.quote(word) for word in words)
+    return Step(mask(f"/{' '.join(shown)}"), call, "--json" in flags)
 
 
-def run(flow: Flow, take: Callable[[str, Call], dict[str, Any]]) -> dict[str, Any]:
-    """`take` is given a heading and a call, and returns at least an `exit_code`."""
+def run(flow: Flow, take: Callable[[str, Step], dict[str, Any]]) -> dict[str, Any]:
+    """`take` is given a heading and a step, and returns at least an `exit_code`."""
     steps, status = [], 0
-    for at, (typed, call) in enumerate(flow.steps, 1):
-        step = {"command": typed, "operation": call.name, "status": "skipped"}
+    for at, each in enumerate(flow.steps, 1):
+        step = {"command": each.typed, "operation": each.call.name, "status": "skipped"}
         if not status or (flow.keep_going and status != Interrupted.exit_code):
-            taken = take(f"[{at}/{len(flow.steps)}] {typed}", call)
+            taken = take(f"[{at}/{len(flow.steps)}] {each.typed}", each)
             code = taken["exit_code"]
             step |= {"status": "failed" if code else "ok", **taken}
             status = code if code == Interrupted.exit_code else status or code
@@ -145,15 +135,15 @@ def ending(result: dict[str, Any]) -> str:
 
 
 def main(words: Sequence[str], *, as_json: bool, debug: bool) -> int:
-    def take(heading: str, call: Call) -> dict[str, Any]:
+    def take(heading: str, step: Step) -> dict[str, Any]:
         terminal.write(sys.stderr, terminal.safe(heading))
         try:
             with terminal.restoring_signals():
                 if as_json:
-                    return _quietly(call)
-                return {"exit_code": oneshot.perform(*call, as_json=False)}
+                    return _quietly(step.call)
+                return {"exit_code": oneshot.perform(*step.call, as_json=step.as_json)}
         except (Exception, KeyboardInterrupt) as cause:  # noqa: BLE001 - it is the step's result
-            code = oneshot.report(cause, as_json=False, debug=debug)
+            code = oneshot.report(cause, as_json=step.as_json and not as_json, debug=debug)
             return error_value(as_carl_error(cause)) | {"exit_code": code}
 
     flow = understand(words)

@@ -64,10 +64,14 @@ def report(cause: BaseException, *, as_json: bool, debug: bool) -> int:
     error = as_carl_error(cause)
     if debug:
         terminal.write(sys.stderr, terminal.safe("".join(traceback.format_exception(cause))))
-    if as_json:
-        terminal.write(sys.stdout, to_json(error_value(error)))
-    else:
-        terminal.write(sys.stderr, terminal.safe(error_lines(error)))
+    faults = [error]
+    if as_json and not isinstance(error, terminal.Unwritable):
+        try:
+            terminal.write(sys.stdout, to_json(error_value(error)))
+            return error.exit_code
+        except terminal.Unwritable as fault:
+            faults.append(fault)
+    terminal.write(sys.stderr, terminal.safe("\n".join(map(error_lines, faults))))
     return error.exit_code
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TextIO
 
 from carl.runtime.operation import Context
-from carl_core.errors import InputError
+from carl_core.errors import CarlError, InputError
 
 # Control characters but tab and newline, marks that reorder text, and lone surrogates.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,6 +20,10 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 PATIENCE = 3
 """Seconds to wait for a pipe that nobody asked us to read."""
 LONGEST_PIPED = 16 << 20
+
+
+class Unwritable(CarlError):
+    """Stdout takes no more, so this must be said on stderr."""
 
 
 def safe(text: str) -> str:
@@ -38,11 +42,21 @@ def write(stream: TextIO, text: str, end: str = "\n") -> bool:
         stream.write(text + end)
         stream.flush()
     except OSError as error:
-        if error.errno not in (errno.EPIPE, errno.EIO):
-            raise
+        # Or Python would try to write what is left in the buffer as it ends.
         discard(stream.fileno())
-        return False
+        if error.errno in (errno.EPIPE, errno.EIO) or stream is sys.stderr:
+            return False
+        message = f"The output can't be written: {error.strerror}."
+        raise Unwritable("carl.io.failed", message, "Free some space, or redirect it.") from error
     return True
+
+
+def replace_closed_streams() -> None:
+    """As after `>&-`. The next file to be opened would take the stream's number, and its text."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        if getattr(sys, name) is None:
+            discard(descriptor)
+            setattr(sys, name, os.fdopen(descriptor, "w", errors="replace", closefd=False))
 
 
 def is_interactive() -> bool:
@@ -110,8 +124,11 @@ def _decoded(data: bytes) -> str:
 
 def discard(descriptor: int) -> None:
     null = os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, descriptor)
-    os.close(null)
+    if null == descriptor:
+        os.set_inheritable(null, True)
+    else:
+        os.dup2(null, descriptor)
+        os.close(null)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The REPL's loop: which line runs when, and what the prompt stands for."""
 
+import gc
 import signal
 import sys
 import time
@@ -11,13 +12,13 @@ from typing import Any, NoReturn
 from carl.cli import terminal, wizards
 from carl.cli.repl.approval import Question
 from carl.cli.repl.completion import Completions
-from carl.cli.repl.conversation import Conversation, echo
+from carl.cli.repl.conversation import Conversation
 from carl.cli.repl.history import SavedHistory, presentable, sets_secret
 from carl.cli.repl.jobs import Job, as_person
 from carl.cli.repl.lines import command_in, next_aside
 from carl.cli.repl.moves import MOVES, greeting
 from carl.cli.repl.prompt import Prompt
-from carl.cli.repl.screen import Lines, Screen, styled
+from carl.cli.repl.screen import Lines, Screen, echo, styled
 from carl.cli.repl.status import Status
 from carl.runtime import gate
 from carl.runtime.operation import Answer
@@ -38,6 +39,8 @@ def open_chat(options: dict[str, Any], *, debug: bool) -> int:
         for number in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, _end)
         chat.run(options.get("session"), options.get("prompt"))
+    # Python would spend a second on collecting an SDK's classes, only to end.
+    gc.freeze()
     return 0
 
 
@@ -71,11 +74,15 @@ class Chat:
         if prompt:
             self.submit(prompt.strip())
         stray = self._stray
-        while not self._leaving:
-            with redirect_stdout(stray), redirect_stderr(stray):
-                self._prompt.run()
-            self._lend_terminal()
-        self._close()
+        try:
+            while not self._leaving:
+                with redirect_stdout(stray), redirect_stderr(stray):
+                    self._prompt.run()
+                self._lend_terminal()
+            self._close()
+        finally:
+            if question := self._question:
+                question.withdraw()
 
     def _resume(self, session: str) -> None:
         context = as_person(self._cwd)
@@ -105,8 +112,9 @@ class Chat:
             if not job.done.wait(1):
                 terminal.write(sys.stdout, "Stopping. Ctrl-C doesn't wait.")
                 job.done.wait(TIME_TO_STOP)
-        for run in self._status.live_runs:
-            self._screen.say(f"Run {run['run_id']} goes on. `carl run wait` watches it.")
+        self._status.look()
+        for id in (run["run_id"] for run in self._status.live_runs):
+            self._screen.tell(f"Run {id} goes on. `carl run wait {id}` watches it.")
         if session := self._conversation.session:
             self._screen.say(f"\nSession {session[:8]} is saved. `carl -c` goes on with it.", "dim")
         terminal.write(sys.stdout, self._screen.take(), end="")
@@ -118,7 +126,11 @@ class Chat:
             self._screen.warn("That line may be the secret, so it was dropped. Wait to be asked.")
             return
         if (question := self._posed) and not line.startswith("!") and command_in(line) is None:
-            self._screen.write(styled("Approve? ", "yellow") + styled(presentable(line), "bold"))
+            answer = styled("Approve? ", "yellow") + styled(presentable(line), "bold")
+            self._screen.write(self._screen.wrapped(answer, indent=2))
+            if objection := question.objection(line):
+                self._screen.tell(objection, "yellow")
+                return
             self._question = None
             question.reply(line)
             return
@@ -144,14 +156,15 @@ class Chat:
 
     def _start(self, line: str) -> Job:
         job = Job(line, self._screen, self._cwd, debug=self._debug)
-        job.context.ask = lambda request: self._ask(Question(request, job))
         move = MOVES.get(line) if not self._conversation.session else None
         if command_in(line) == "exit" or line in ("exit", "quit"):
             self.leave()
         elif move and not move.prompt:
             self._offer(move.then)
         else:
-            self._screen.write(echo(move.intent if move else _shortened(presentable(line))))
+            shown = echo(move.intent if move else _shortened(presentable(line)))
+            is_prose = not line.startswith("!") and command_in(line) is None
+            self._screen.write(self._screen.wrapped(shown, indent=2) if is_prose else shown)
             job.start(lambda job: self._work(job, is_move=bool(move)))
             return job
         job.done.set()
@@ -160,10 +173,17 @@ class Chat:
     def _work(self, job: Job, *, is_move: bool) -> None:
         from carl.cli.repl.commands import Commands
 
-        commands = Commands(job, self._conversation, self._offer)
+        def ask(request: dict[str, Any]) -> Answer:
+            asked.append(question := Question(request, job))
+            return self._ask(question)
+
+        asked: list[Question] = []
+        commands, job.context.ask = Commands(job, self._conversation, self._offer), ask
         try:
             (commands.move if is_move else commands.carry_out)(job.line)
         finally:
+            for question in asked:
+                question.withdraw()
             self._status.refresh()
 
     def _offer(self, text: str) -> None:
@@ -227,7 +247,7 @@ class Chat:
         )
         lines += [styled(f"Next: {_one_line(line)}", "dim") for line in self._waiting]
         if question and question.posed:
-            lines.append(styled(question.choices, "yellow"))
+            lines.append(self._screen.wrapped(styled(question.choices, "yellow")))
         elif question and self._prompt.buffer.text:
             lines.append(styled("An approval waits. Send or clear this line to see it.", "yellow"))
         elif not (self._conversation.session or self._job) and (

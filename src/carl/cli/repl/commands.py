@@ -1,17 +1,19 @@
 """What a line does: a turn, a shell command, a move, an operation, or one of the REPL's own."""
 
 import os
+import re
 import signal
 import subprocess
 from collections.abc import Callable
 
-from carl.cli import flow, outline, terminal
+from carl.cli import outline, terminal
 from carl.cli.binding import Call
 from carl.cli.repl.conversation import Conversation
 from carl.cli.repl.jobs import Job
 from carl.cli.repl.lines import COMMANDS, OWN, command_in
 from carl.cli.repl.moves import MOVES
 from carl.cli.repl.slashing import Operations
+from carl.cli.words import split
 from carl.runtime import children, index
 from carl.runtime.principal import IDENTITY_VARIABLE
 from carl.runtime.project import CONFIG_NAME, find_project
@@ -51,7 +53,9 @@ class Commands:
         unconfigured = key == "t" and not (project and (project / CONFIG_NAME).is_file())
         for line in ["/env"] if unconfigured else move.commands:
             self._screen.say(line, "cyan")
-            Operations(self._job, self._conversation, line).command(flow.split(line[1:]))
+            Operations(self._job, self._conversation, line).command(split(line[1:]))
+        if move.hint:
+            self._screen.say(move.hint, "dim")
         self._offer(move.then)
 
     def _command(self, word: str, rest: str) -> None:
@@ -67,7 +71,7 @@ class Commands:
         elif word == "flow":
             self._operations.chain(rest)
         elif word in COMMANDS:
-            self._operations.command([word, *flow.split(rest)])
+            self._operations.command([word, *split(rest)])
         else:
             guess = nearest(word.lower(), COMMANDS)
             message = f"There is no command /{word}." + f" Did you mean /{guess}?" * bool(guess)
@@ -111,7 +115,7 @@ class Commands:
 
     def _model(self, text: str) -> None:
         choice = self._conversation.choice
-        if words := [it for word in flow.split(text) for it in word.split("=", 1)]:
+        if words := [it for word in split(text) for it in word.split("=", 1)]:
             provider = choice["provider"]
             if words[0] == "--provider" and len(words) > 1:
                 provider, words = words[1], words[2:]
@@ -141,5 +145,9 @@ class Commands:
 
         if not command.strip():
             self._screen.say("Put a command after the !, as in !ls.")
+        elif alone := re.fullmatch(r"\s*(cd|pushd|export|unset|source|\.)( [^;&|\n]*)?", command):
+            lasts = f"Each ! has a shell of its own, so `{alone[1]}` alone changes nothing."
+            mend = "Put `&& COMMAND` after it, or do it before you start CARL."
+            self._screen.tell(f"{lasts} {mend}", "yellow")
         elif status := self._screen.borrow(attend):
             self._screen.say(f"Exit status {status if status > 0 else 128 - status}.", "dim")

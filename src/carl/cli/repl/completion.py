@@ -1,4 +1,4 @@
-"""Completion of commands, flags, run and session ids, and paths."""
+"""Completion of commands, flags, choices, run and session ids, and paths."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from carl.cli import outline
 from carl.cli.repl.jobs import as_person
 from carl.cli.repl.lines import COMMANDS, OWN
 from carl.cli.terminal import safe
+from carl.cli.words import operation_in, sorted_out
 from carl.runtime import gate
 from carl.runtime.index import GROUPS, OPERATIONS
 from carl_core.errors import CarlError
@@ -20,10 +21,12 @@ Offer = tuple[str, str]
 """The word, and what it is."""
 TAKE_RUNS = ("run.", "eval.run", "eval.compare", "infer", "export", "push")
 MOST_PATHS = 200
+_CHOICE = r"[a-z][a-z0-9_]*(?=[,;.](?: |$)| or |$)"
+_CHOICES = re.compile(rf"(?:^|: |[Oo]ne of |also )({_CHOICE}(?:(?:, | or ){_CHOICE})+)")
 
 
 class Completions(Completer):
-    """While typing, only commands and flags. What needs the disk waits for Tab."""
+    """While typing, only commands, flags and choices. What needs the disk waits for Tab."""
 
     def __init__(self, cwd: Path) -> None:
         self._cwd = cwd
@@ -34,8 +37,7 @@ class Completions(Completer):
         line = document.current_line_before_cursor[-2000:]
         *before, word = re.split(r"(?<!\\)\s+", line)
         if before[:1] == ["/flow"]:
-            starts = [at for at, each in enumerate(before) if each[1:] in COMMANDS]
-            before = [] if word.startswith("/") else before[starts[-1] :]
+            before, word = _in_step(before, word)
         named = [*_named(before, word)] if line.startswith("/") else []
         offers = [each for each in named if each[0].startswith(word)]
         if complete_event.completion_requested and not offers:
@@ -80,9 +82,15 @@ class Completions(Completer):
 
 
 def _operation(words: list[str]) -> str | None:
-    names = (".".join(words[:length])[1:] for length in (1, 2, 3))
-    slash = bool(words) and words[0].startswith("/")
-    return next((name for name in names if slash and name in OPERATIONS), None)
+    return operation_in([words[0][1:], *words[1:]]) if words and words[0][:1] == "/" else None
+
+
+def _in_step(before: list[str], word: str) -> tuple[list[str], str]:
+    """The words of a flow's last step. All of the steps may be in one pair of quotes."""
+    *before, word = (re.sub(r"""^["'](?=/|$)""", "", each) for each in [*before, word])
+    start = max(at for at, each in enumerate(before) if each[:1] == "/" and each[1:] in COMMANDS)
+    begins = word.startswith("/") or not (start or word)
+    return [] if begins else before[start:], word
 
 
 def _named(before: list[str], word: str) -> Iterator[Offer]:
@@ -91,7 +99,28 @@ def _named(before: list[str], word: str) -> Iterator[Offer]:
     elif (group := ".".join(before)[1:]) in GROUPS:
         inside = (name for name in [*OPERATIONS, *GROUPS] if name.rpartition(".")[0] == group)
         yield from ((name.rpartition(".")[2], outline.summary(name)) for name in inside)
-    elif word.startswith("-") and (name := _operation(before)):
+    elif (name := "flow" if before[0] == "/flow" else _operation(before)) and _is_flag(word):
         flags = (each for each in outline.parameters(name) if not each.about.positional)
         yield from ((outline.flag(each), each.about.help) for each in flags)
         yield from (("--json", "Show the result as JSON."), ("--help", "Show what it takes."))
+    elif name:
+        yield from _values(name, before, word)
+    elif before == ["/model", "--provider"]:
+        yield from _values("status", before, word)
+
+
+def _is_flag(word: str) -> bool:
+    return word.startswith("-") and "=" not in word
+
+
+def _values(name: str, before: list[str], word: str) -> Iterator[Offer]:
+    """The choices that a parameter's help lists."""
+    flag, equals, _ = word.partition("=") if word.startswith("--") else (before[-1], "", "")
+    parameters = outline.parameters(name)
+    found = [it for it in parameters if outline.flag(it) == flag and it.type is not bool]
+    given = len(sorted_out(name, before)[1])
+    for parameter in found or [it for it in parameters if it.about.positional][given : given + 1]:
+        for listed in _CHOICES.findall(re.sub(r" \(.*?\)", "", parameter.about.help)):
+            yield from (
+                ((flag + "=") * bool(equals) + it, "") for it in re.split(", | or ", listed)
+            )

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from carl.cli.repl.jobs import Job
-from carl.cli.repl.screen import Screen, styled
+from carl.cli.repl.screen import Screen
 from carl.runtime.operation import Event
 from carl_core.errors import CarlError
 from carl_core.redaction import excerpt, mask
 
 LONGEST_OUTPUT, LONGEST_ATTACHED = 6000, 16000
-MESSAGES_RECALLED = 4
 NO_PROVIDER = """\
 There is no chat model yet, so that wasn't sent. The up arrow brings it back.
   /init                    choose Anthropic, OpenAI, OpenRouter or a server
@@ -86,21 +85,10 @@ class Conversation:
             job.context.emit = show
 
     def resume(self, found: dict[str, Any], screen: Screen) -> None:
-        from carl.cli.repl.markdown import Inert
+        from carl.cli.repl.recap import recap
 
         self.start_anew()
         self.session, self.usage = found["id"], found["cost"]
         if not any(self.choice.values()):
             self.choice = found["chosen"]
-        spoken = [it for it in found["messages"] if it["role"] != "tool" and it["text"].strip()]
-        screen.say(f"Session {found['id'][:8]}, turn {found['turns']}: {found['title']}", "dim")
-        for message in spoken[-MESSAGES_RECALLED:]:
-            if message["role"] == "user":
-                typed = message["text"].partition("\n\n<attached>")[0].partition("\n\n(Paths")[0]
-                screen.write(echo(excerpt(typed, 400)))
-            else:
-                screen.write("\n" + screen.drawn(Inert(excerpt(message["text"], 1200))))
-
-
-def echo(line: str) -> str:
-    return "\n" + styled("> ", "cyan") + styled(line.replace("\n", "\n  "), "bold")
+        recap(found, screen)

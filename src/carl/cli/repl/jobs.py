@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from carl.cli.repl.screen import Screen
+from carl.cli.repl.warming import IMPORTING
 from carl.runtime import gate, index
 from carl.runtime.operation import Context
 from carl_core.errors import Interrupted, as_carl_error
@@ -71,7 +72,8 @@ class Job:
 
     def _carry_out(self, work: Callable[["Job"], object]) -> None:
         try:
-            from carl.cli.repl.display import Display
+            with IMPORTING:
+                from carl.cli.repl.display import Display
 
             self.display = Display(self.screen, self.context)
             self.context.emit = self.display.take

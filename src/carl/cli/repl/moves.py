@@ -14,8 +14,9 @@ class Move(NamedTuple):
     """For the agent."""
     commands: tuple[str, ...]
     """In its place, when there is no provider."""
-    then: str
+    then: str = ""
     """What is left on the line after those."""
+    hint: str = ""
 
 
 MOVES = {
@@ -24,7 +25,7 @@ MOVES = {
         "see the data and runs that are here",
         "Look at the data, config and runs here. Say briefly what there is, and what to do next.",
         ("/status", "/file list", "/run list"),
-        "/data check ",
+        hint="Next: /data check FILE shows what CARL makes of a dataset.",
     ),
     "t": Move(
         "train",
@@ -39,7 +40,7 @@ MOVES = {
         "Did my latest run make the model better? Explain the evidence. With no run, say how to "
         "score a model on the data here.",
         ("/run list",),
-        "/eval run ",
+        hint="Next: /run show RUN has a run's verdict, and /eval run MODEL scores any model.",
     ),
     "s": Move("sticky", "leave a note for later", "", (), "/sticky "),
 }

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from prompt_toolkit.utils import get_cwidth
+
 from carl.cli import terminal
 from carl.cli.router import VERBS
 from carl_core.errors import CarlError
@@ -31,6 +33,14 @@ def styled(text: str, style: str = "") -> str:
     return f"\x1b[{STYLES[style]}m{shown}\x1b[0m"
 
 
+def echo(line: str) -> str:
+    return "\n" + styled("> ", "cyan") + styled(line.replace("\n", "\n  "), "bold")
+
+
+def called(line: str) -> str:
+    return styled("● ", "cyan") + styled(line)
+
+
 def plain(ansi: str) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", ansi)
 
@@ -44,6 +54,8 @@ class Screen:
         self.stdout = sys.stdout
         self.wake: Callable[[], None] = lambda: None
         self.errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self.watched: dict[object, str] = {}
+        """The run that each display is waiting for."""
         self._unwritten: deque[str] = deque()
 
     @property
@@ -61,13 +73,32 @@ class Screen:
     def say(self, text: str, style: str = "") -> None:
         self.write(styled(text, style))
 
+    def tell(self, prose: str, style: str = "") -> None:
+        self.write(self.wrapped(styled(prose, style)))
+
+    def wrapped(self, ansi: str, indent: int = 0) -> str:
+        """Broken only at spaces, and not within backticks, so a path or a command can be copied."""
+        width, rows = self.size.columns, []
+        for line in ansi.split("\n"):
+            row, used = "", 0
+            for gap, word in re.findall(r"( *)((?:`[^`]*`|[^ ])+)", line):
+                cells = get_cwidth(plain(word))
+                if used > indent and cells and used + len(gap) + cells > width:
+                    rows.append(row)
+                    row, used, gap = "", 0, " " * indent
+                row, used = row + gap + word, used + len(gap) + cells
+            rows.append(row)
+        return "\n".join(rows)
+
     def fault(self, error: CarlError) -> None:
-        self.write(styled(mask(error.message), "red") + styled(f" [{error.code}]", "dim"))
+        message = styled(mask(error.message), "red") + styled(f" [{error.code}]", "dim")
+        self.write(self.wrapped(message))
         if error.hint:
-            self.say(with_slashes(mask(error.hint)))
+            # A hint that is no sentence is a command to copy.
+            (self.tell if error.hint.endswith(".") else self.say)(with_slashes(mask(error.hint)))
 
     def warn(self, message: str) -> None:
-        self.say(with_slashes(f"Warning: {message}"), "yellow")
+        self.tell(with_slashes(f"Warning: {message}"), "yellow")
 
     def drawn(self, part: "RenderableType") -> str:
         from rich.console import Console
@@ -113,6 +144,6 @@ class Lines(io.TextIOBase):
         # A progress bar draws over itself.
         self.unfinished = rest.rpartition("\r")[2]
         for line in (each.rpartition("\r")[2] for each in lines):
-            self._screen.write(line if self._trusted else styled(mask(line)))
+            self._screen.write(self._screen.wrapped(line) if self._trusted else styled(mask(line)))
         self._screen.wake()
         return len(text)

@@ -11,6 +11,7 @@ from carl.cli.repl.conversation import Conversation
 from carl.cli.repl.jobs import Job
 from carl.cli.repl.screen import plain, with_slashes
 from carl.cli.router import split_global_flags
+from carl.cli.words import as_typed, split, with_sentence_whole
 from carl.runtime import index
 from carl.runtime.operation import Event
 from carl.runtime.spool import Spool
@@ -28,7 +29,9 @@ class Operations:
     def command(self, typed: list[str]) -> None:
         words, flags = split_global_flags(typed)
         vague = ".".join(words) in index.GROUPS
-        call = binding.parse([*words, "--help"] if vague else words, lasting=True)
+        call = binding.parse(
+            [*words, "--help"] if vague else with_sentence_whole(words), lasting=True
+        )
         if isinstance(call, str):
             self._screen.say(with_slashes(call.replace("Usage: carl ", "Usage: /", 1)))
         else:
@@ -42,6 +45,7 @@ class Operations:
             return {"exit_code": 0}
         if (completed := self._completed(call, as_json)) is None:
             return {"exit_code": 0}
+        watched = {*self._screen.watched.values()}
         try:
             result = self._result(name, completed, streaming=not as_json)
         except CarlError as error:
@@ -51,6 +55,9 @@ class Operations:
             self._conversation.start_anew()
         if name == "session.resume" and not as_json:
             self._conversation.resume(result, self._screen)
+        elif name == "run.stop" and result["run_id"] in watched and not as_json:
+            # Whoever waits for the run shows how it ended.
+            self._note(name, f"Run {result['run_id']} is {result['status']}.")
         elif not quiet:
             self._show(name, result, completed, as_json)
         return (flow.outcome(name, result) if quiet else {}) | {"exit_code": _status(name, result)}
@@ -124,17 +131,17 @@ class Operations:
 
     def chain(self, text: str) -> None:
         """`/flow`, whose steps may be in one pair of quotes, as at the shell, or in none."""
-        words, flags = split_global_flags(flow.split(text))
+        words, flags = split_global_flags(split(text))
         as_json, own = "--json" in flags, [word for word in words if word in flow.FLAGS]
         if len(words) - len(own) > 1:
-            typed = (it for it in flow.as_typed(text) if it not in (*own, *flags))
+            typed = (it for it in as_typed(text) if it not in (*own, *flags))
             words = [" ".join(typed), *own]
 
-        def take(heading: str, call: Call) -> dict[str, Any]:
+        def take(heading: str, step: flow.Step) -> dict[str, Any]:
             self._screen.say(heading, "cyan")
             self._typed = heading.partition(" ")[2]
             try:
-                return self.perform(call, as_json=as_json, quiet=as_json)
+                return self.perform(step.call, as_json=as_json or step.as_json, quiet=as_json)
             except (Exception, KeyboardInterrupt) as cause:  # noqa: BLE001 - the step's result
                 self._job.report(cause)
                 error = as_carl_error(cause)

@@ -7,6 +7,7 @@ from typing import Any
 from carl.cli.repl.conversation import Conversation
 from carl.cli.repl.jobs import as_person
 from carl.cli.repl.screen import Screen
+from carl.cli.repl.warming import warm
 from carl.cli.terminal import safe
 from carl.runtime import gate
 from carl_core.errors import as_carl_error
@@ -20,7 +21,7 @@ class Status:
         self._context = as_person(cwd)
         self._context.emit = lambda event: self._warn(event.message)
         self._found: dict[str, Any] = {}
-        self._queued = 0
+        self._queued, self._failed = 0, False
         self._warned: set[str] = set()
         self._stale = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -32,6 +33,16 @@ class Status:
     def start(self) -> None:
         if not self._thread.ident:
             self._thread.start()
+
+    def look(self) -> None:
+        try:
+            self._queued = gate.run("queue.status", {}, self._context)["queued"]
+            self._found = gate.run("status", self._conversation.choice, self._context)
+        except Exception as cause:  # noqa: BLE001 - it is shown, once
+            self._warn_of(cause)
+            self._failed = True
+        else:
+            self._failed = False
 
     def refresh(self) -> None:
         self._stale.set()
@@ -57,20 +68,28 @@ class Status:
         return " · ".join(filter(None, [shown, *parts]))
 
     def _follow(self) -> None:
+        warmed: set[str | None] = set()
         while True:
             self._stale.clear()
             before = self._found, self._queued
-            try:
-                self._queued = gate.run("queue.status", {}, self._context)["queued"]
-                self._found = gate.run("status", self._conversation.choice, self._context)
-            except Exception as cause:  # noqa: BLE001 - it is shown, once
-                error = as_carl_error(cause)
-                self._warn(f"{error.message} {error.hint or ''}")
-                # A poll that fails leaves a step, so the next waits until something is typed.
-                self._stale.wait()
+            self.look()
             if before != (self._found, self._queued):
                 self._screen.wake()
-            self._stale.wait(POLL_SECONDS)
+            if (provider := self._found.get("provider")) not in warmed:
+                warmed.add(provider)
+                threading.Thread(target=self._warm, args=(provider,), daemon=True).start()
+            # A poll that fails leaves a step, so the next waits until something is typed.
+            self._stale.wait(None if self._failed else POLL_SECONDS)
+
+    def _warm(self, provider: str | None) -> None:
+        try:
+            warm(provider)
+        except Exception as cause:  # noqa: BLE001 - it is shown, once
+            self._warn_of(cause)
+
+    def _warn_of(self, cause: Exception) -> None:
+        error = as_carl_error(cause)
+        self._warn(f"{error.message} {error.hint or ''}")
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

@@ -8,7 +8,9 @@ from typing import Any
 
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, word
 from carl.cli.wording import moment
+from carl.runtime.access.wording import in_words
 from carl.runtime.consent import FLAGS
+from carl.runtime.operation import Effect, Use
 
 
 def _when(seconds: float) -> str:
@@ -69,11 +71,28 @@ def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
         yield field("Warning", text("Part of it looks like a secret, and is not shown.", "red"))
     for need in request["needs"]:
         yield field("Needs to", line(need, "yellow"))
-    for use in request["uses"]:
-        if (target := use.get("path") or use.get("host")) and target != "/":
-            yield field("Touches", line(f"{target} ({use['effect']})"))
+    for target, effects in _touched(request).items():
+        yield field("Touches", line(f"{target} ({', '.join(effects)})"))
     if request["decided_by"]:
         yield field("Answered", line(f"by {request['decided_by']}. {request['comment'] or ''}"))
+
+
+def _touched(request: dict[str, Any]) -> dict[str, list[Effect]]:
+    """Each path or host once, unless a need has said all that is done to it."""
+    touched: dict[str, list[Effect]] = {}
+    for use in request["uses"]:
+        if (target := use.get("path") or use.get("host")) and target != "/":
+            touched[target] = [*dict.fromkeys([*touched.get(target, ()), use["effect"]])]
+
+    def is_said(target: str, effect: Effect) -> bool:
+        words = in_words(Use(effect), {"path": target, "host": "", "place": ""})
+        return any(need == words or need.startswith(f"{words} (") for need in request["needs"])
+
+    return {
+        target: effects
+        for target, effects in touched.items()
+        if not all(is_said(target, it) for it in {*effects} - {"read"} or effects)
+    }
 
 
 def _argument(name: str, value: Any) -> Parts:

@@ -80,7 +80,7 @@ def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
     elif run["status"] == "killed" and run["total_steps"]:
         yield field("Next", f"Continue it with `carl train --resume {run['run_id']}`.")
     elif run["status"] == "running":
-        yield field("Next", f"Watch it with `carl run logs {run['run_id']} --follow`.")
+        yield field("Next", f"Watch it with `carl run wait {run['run_id']}`.")
 
 
 def _evaluation(found: dict[str, Any]) -> Parts:
