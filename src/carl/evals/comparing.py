@@ -9,7 +9,7 @@ from typing import Any
 from carl.data.readers import Record, read_records
 from carl.data.values import name_key
 from carl.evals import paired
-from carl.evals.scorers import LOSS
+from carl.evals.scorers import LOWER_IS_BETTER
 from carl.runtime import registry
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CANDIDATE, RECORD, Run
@@ -27,6 +27,8 @@ class Side:
     max_new_tokens: int | None = None
     tokens: dict[str, int] = field(default_factory=dict)
     """For a loss: how many tokens each row's is the mean of."""
+    labels: frozenset[str] = frozenset()
+    """For a log loss: those among which the model had to choose."""
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
@@ -63,7 +65,14 @@ def compare(
             "carl.eval.unpaired",
             f"{before.name} and {after.name} split the replies into different tokens, so their "
             "losses for each token can't be compared.",
-            "Compare them by a scorer of their text, such as exact or file.py:function.",
+            "Compare them by bits_per_character, or by a scorer of their text, such as exact.",
+        )
+    if before.labels and after.labels and before.labels != after.labels:
+        raise InputError(
+            "carl.eval.unpaired",
+            f"{before.name} and {after.name} chose among different labels, so their log losses "
+            "can't be compared.",
+            f"Score both on the same rows: `carl eval run {after.name} --like {before.name}`.",
         )
     if len(limits := {before.max_new_tokens, after.max_new_tokens} - {None}) > 1:
         message = f"Replies were cut at different lengths: {' and '.join(map(str, limits))} tokens."
@@ -82,7 +91,7 @@ def compare(
             + f" Or pass --common to compare the other {len(pairs)}." * bool(pairs),
         )
     scorer = before.scorer or after.scorer
-    higher = not lower_is_better and scorer != LOSS
+    higher = not lower_is_better and scorer not in LOWER_IS_BETTER
     return paired.describe(pairs, higher_is_better=higher, min_gain=min_gain, margin=margin) | {
         "scorer": scorer,
         "left_out": len(ids) - len(pairs),
@@ -122,7 +131,8 @@ def _of_run(run: Run, file: str) -> Side:
         scorer += f" '{settings['pattern']}'"
     lines = read_lines(run.path / file)[0]
     tokens = {line["id"]: line["tokens"] for line in lines if line.get("tokens")}
-    return Side(name, scores, scorer, settings["max_new_tokens"], tokens)
+    labels = frozenset(label for line in lines for label in line.get("probabilities") or ())
+    return Side(name, scores, scorer, settings["max_new_tokens"], tokens, labels)
 
 
 def _scores(path: Path) -> dict[str, float | None]:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 from carl.data.encoding import Encoder
 from carl.data.rows import Row
 from carl.engine.types import Completion, Example, Sampling, Tokens
+from carl.evals import characters
+from carl.evals.labels import CHOSEN, Labels, surprises
 from carl.evals.measures import Measure, name_of
-from carl.evals.scorers import LOSS, PREFERENCE, Attempt, Score, score_each
+from carl.evals.scorers import BITS, LOG_LOSS, LOSS, PREFERENCE, Attempt, Score, score_each
 from carl.evals.user_scorer import describe_failure
 from carl_core import coherence
 
@@ -44,6 +46,11 @@ class Result:
     chosen_loss: float | None = None
     tokens: int | None = None
     """How many a loss is the mean of."""
+    characters: int | None = None
+    """How many the bits are spread over."""
+    probabilities: dict[str, float] | None = None
+    label: str | None = None
+    """Which of `probabilities` is the right one."""
 
 
 def trace_of(completion: Completion, vocabulary: int) -> coherence.Trace:
@@ -62,10 +69,8 @@ class Evaluator:
     encoder: Encoder
     measure: Measure
     max_new_tokens: int
-
-    @property
-    def higher_is_better(self) -> bool:
-        return self.measure != LOSS
+    labels: Labels | None = None
+    """For `log_loss`. They are the whole exam's, whichever of its rows are scored."""
 
     @property
     def _batch_size(self) -> int:
@@ -117,7 +122,13 @@ class Evaluator:
     def _score(self, rows: Sequence[Row], results: list[Result]) -> list[Score]:
         if not isinstance(self.measure, str):
             return score_each(self.measure, self._generate(rows, results, self.max_new_tokens))
-        values = (self._margins if self.measure == PREFERENCE else self._losses)(rows, results)
+        measure = {
+            LOSS: self._losses,
+            PREFERENCE: self._margins,
+            LOG_LOSS: self._log_losses,
+            BITS: self._bits,
+        }[self.measure]
+        values = measure(rows, results)
         return [Score(v) if math.isfinite(v) else Score(None, "missing") for v in values]
 
     def _sampled(self, rows: Sequence[Row]) -> list[int]:
@@ -152,6 +163,30 @@ class Evaluator:
         for result, examples in zip(results, by_row, strict=True):
             result.tokens = sum(len(example.targets) for example in examples)
         return [-fmean(logprobs) for logprobs in self._logprobs(by_row)]
+
+    def _bits(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
+        by_row = [self.encoder.examples(row, self.encoder.chat.context) for row in rows]
+        values = []
+        for row, result, logprobs in zip(rows, results, self._logprobs(by_row), strict=True):
+            result.characters = characters.covered(row, self.encoder)
+            values.append(-math.fsum(logprobs) / math.log(2) / result.characters)
+        return values
+
+    def _log_losses(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
+        """A row's choices share its prompt, which the engine computes once."""
+        assert self.labels
+        by_row = [self.labels.choices(row, self.encoder) for row in rows]
+        found = iter(self._logprobs([each for choices in by_row for each in choices.values()]))
+        values = []
+        for row, result, choices in zip(rows, results, by_row, strict=True):
+            logprobs = {label: next(found) for label in choices}
+            losses = surprises({label: sum(each) for label, each in logprobs.items()})
+            values.append(losses[gold := self.labels.gold(row)])
+            if math.isfinite(values[-1]):
+                result.probabilities = {label: math.exp(-loss) for label, loss in losses.items()}
+                result.label = gold
+                result.chosen_loss = -fmean(logprobs[CHOSEN]) if self.labels.pairs else None
+        return values
 
     def _margins(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
         """Each pair's log-odds of its chosen side against its rejected one."""

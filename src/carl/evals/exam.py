@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from carl.data.checking import LEAST_KEPT
@@ -10,6 +11,8 @@ from carl.data.encoding import Encoder
 from carl.data.rows import Row
 from carl.evals import measures
 from carl.evals.evaluate import Evaluator
+from carl.evals.labels import Labels
+from carl.evals.scorers import LOG_LOSS, LOWER_IS_BETTER
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -44,14 +47,35 @@ class Exam:
     def scorer_name(self) -> str:
         return measures.name_of(self.measure)
 
+    @property
+    def higher_is_better(self) -> bool:
+        return self.measure not in LOWER_IS_BETTER
+
+    @cached_property
+    def labels(self) -> Labels | None:
+        return Labels.of(self.rows) if self.measure == LOG_LOSS else None
+
     def fitted(self, name: str, poll: Callable[[], None]) -> "Exam":
         """Without the rows that can't be scored."""
 
         def check(row: Row) -> None:
             poll()
+            if self.labels:
+                self.labels.check(row, self.encoder)
             measures.check_measurable(row, self.encoder, self.measure)
 
-        return replace(self, dataset=keeping_enough(self.dataset, check, name))
+        exam = replace(self, dataset=keeping_enough(self.dataset, check, name))
+        if exam.labels:
+            # Only now is it known which labels there are.
+            longest = exam.labels.longest(self.encoder)
+
+            def has_room(row: Row) -> None:
+                poll()
+                longest.choices(row, self.encoder)
+
+            exam = replace(exam, dataset=keeping_enough(exam.dataset, has_room, name))
+            Labels.of(exam.rows).check_count(exam.dataset, name)
+        return exam
 
     def doubt(self) -> str | None:
         if isinstance(self.measure, str):
@@ -59,7 +83,7 @@ class Exam:
         return measures.doubt_about_gold(self.rows, self.encoder, self.measure)
 
     def evaluator(self, policy: "Policy") -> Evaluator:
-        return Evaluator(policy, self.encoder, self.measure, self.max_new_tokens)
+        return Evaluator(policy, self.encoder, self.measure, self.max_new_tokens, self.labels)
 
 
 def rows_hash(dataset: Dataset) -> str:

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from carl.data.rows import normalise
-from carl.evals import paired
+from carl.evals import labels, paired
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.scorers import LIKELIHOODS
 from carl.runtime.runs import CANDIDATE
@@ -47,6 +47,7 @@ def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules)
     if found["n"]:
         reasons += _comparison_reasons(found, rules.min_gain) or [
             *_hollow_gain_reasons(found, guessing, rules),
+            *_hollow_label_reasons(found, candidate),
             *_hollow_preference_reasons(found, before, after),
         ]
     reasons += _unscored_reasons(baseline, candidate, "rows")
@@ -146,6 +147,17 @@ def _hollow_gain_reasons(found: dict[str, Any], guessing: float, rules: Rules) -
     return []
 
 
+def _hollow_label_reasons(found: dict[str, Any], candidate: Sequence[Result]) -> list[str]:
+    """A log loss also falls if the model learns only how common each label is."""
+    golds = [each.label for each in candidate if each.label and each.chosen_loss is None]
+    if not golds or found["candidate"] < (guessing := labels.guessing_loss(golds)):
+        return []
+    return [
+        f"A log loss of {found['candidate']:.3f} does not beat guessing by how common each label "
+        f"is ({guessing:.3f})."
+    ]
+
+
 def _hollow_preference_reasons(
     found: dict[str, Any], before: dict[str, Any], after: dict[str, Any]
 ) -> list[str]:
@@ -191,8 +203,10 @@ def profile(results: Sequence[Result]) -> dict[str, Any]:
     statuses = Counter(result.status for result in results)
     losses = [result.chosen_loss for result in results if result.chosen_loss is not None]
     synchrony = [result.kuramoto_r for result in generated if result.kuramoto_r is not None]
+    forecasts = [(r.probabilities, r.label) for r in results if r.probabilities and r.label]
     return {
         "chosen_loss": fmean(losses) if losses else None,
+        **labels.metrics(forecasts, pairs=bool(losses)),
         "phi": fmean(result.phi or 0 for result in generated),
         "discontinuity": fmean(result.discontinuity or 0 for result in generated),
         "kuramoto_r": fmean(synchrony) if synchrony else None,

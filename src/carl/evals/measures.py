@@ -6,8 +6,10 @@ from itertools import islice
 
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
+from carl.evals import characters
 from carl.evals.numbers import is_number
 from carl.evals.scorers import (
+    BITS,
     CHECKS,
     LIKELIHOODS,
     LOSS,
@@ -76,11 +78,13 @@ def check_measurable(row: Row, encoder: Encoder, measure: Measure) -> None:
     context = encoder.chat.context
     if measure == PREFERENCE:
         encoder.pair(row, context)
-    elif isinstance(measure, str):
+    elif measure == LOSS:
         encoder.examples(row, context)
-    else:
+    elif measure == BITS and not characters.covered(row, encoder):
+        raise BadRow(f"no text to predict, which the {BITS} scorer needs")
+    elif not isinstance(measure, str):
         check_gold(row, measure)
-    if (measure != LOSS or row.text is None) and len(encoder.prompt(row)) >= context:
+    if (measure not in (LOSS, BITS) or row.text is None) and len(encoder.prompt(row)) >= context:
         raise BadRow(f"a prompt over the model's {context} tokens")
 
 

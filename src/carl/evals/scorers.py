@@ -12,8 +12,10 @@ from carl.evals.numbers import final_number, is_formula
 
 THOUGHT_END = "</think>"
 LOSS, PREFERENCE = "loss", "preference"
-LIKELIHOODS = (LOSS, PREFERENCE)
-"""These are measured on the model rather than on its text, so neither is a `Scorer`."""
+LOG_LOSS, BITS = "log_loss", "bits_per_character"
+LIKELIHOODS = (LOSS, PREFERENCE, LOG_LOSS, BITS)
+"""These are measured on the model rather than on its text, so none is a `Scorer`."""
+LOWER_IS_BETTER = (LOSS, LOG_LOSS, BITS)
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class UnusableGold(ValueError):
     """The row's own answer is not something that this scorer can check against."""
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return normalise(text).removesuffix(".")
 
 
@@ -66,7 +68,7 @@ def _required(gold: str | None) -> str:
 
 
 def _exact(text: str, gold: str | None) -> bool:
-    return _plain(text) == _plain(_required(gold))
+    return plain(text) == plain(_required(gold))
 
 
 _SPACED_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
@@ -74,7 +76,7 @@ _SPACED_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
 
 
 def _contains(text: str, gold: str | None) -> bool:
-    wanted = _plain(_required(gold))
+    wanted = plain(_required(gold))
     before = f"(?<!{_SPACED_LETTER})" * bool(re.match(_SPACED_LETTER, wanted))
     after = f"(?!{_SPACED_LETTER})" * bool(re.match(_SPACED_LETTER, wanted[-1:]))
     # 5 is not in 4.5, 1/5 or -5.

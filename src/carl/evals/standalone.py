@@ -15,7 +15,6 @@ from carl.evals import lineage, measures
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam, describe_rows, rows_hash
 from carl.evals.gate import cut_off_warning, profile
-from carl.evals.scorers import LOSS
 from carl.runtime import registry
 from carl.runtime.extras import require_extra
 from carl.runtime.journal import Journal
@@ -247,7 +246,7 @@ def _summary(exam: Exam, results: list[Result], journal: Journal) -> dict[str, A
         "low": low,
         "high": high,
         "scorer": exam.scorer_name,
-        "higher_is_better": exam.measure != LOSS,
+        "higher_is_better": exam.higher_is_better,
         "pass_fail": set(scores) <= {0, 1},
         **seen,
         "test_set": test_set,

@@ -16,6 +16,8 @@ from carl.ship.writing import hub_id
 
 SCORERS = {
     "loss": "loss",
+    "log_loss": "log loss over the labels",
+    "bits_per_character": "bits per character",
     "preference": "log-odds of the chosen reply over the rejected one",
 }
 

@@ -13,7 +13,7 @@ from carl.data.rows import BadRow, Row
 from carl.data.splits import some_of
 from carl.evals import measures
 from carl.evals.exam import Exam, describe_rows, keeping_enough
-from carl.evals.scorers import LIKELIHOODS, LOSS, PREFERENCE, Scorer
+from carl.evals.scorers import LIKELIHOODS, LOG_LOSS, LOSS, PREFERENCE, Scorer
 from carl.evals.user_scorer import load_scorer
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ADAPTER_CONFIG
@@ -156,11 +156,13 @@ def choose_scorers(config: Config, stages: list[Stage], loaded: dict[str, Datase
     # The loss on gold replies says little about a model that was trained toward a reward.
     from_rewards = _rewards(stages)[:1] if from_data in (None, *LIKELIHOODS) else []
     config.eval.scorer = config.eval.scorer or next(iter(from_rewards), from_data) or LOSS
+    # A log loss is no reward, but its labels are answers that can be checked.
+    reward = from_data if config.eval.scorer == LOG_LOSS else config.eval.scorer
     for stage in stages:
         rows = loaded[sets.set_name(stage, stages)]
         if stage.method == "grpo":
             own = measures.scorer_for(rows.rows) if stage.data and rows.rows else None
-            defaults.fill_rewards(stage, config.eval.scorer if own in (None, *LIKELIHOODS) else own)
+            defaults.fill_rewards(stage, reward if own in (None, *LIKELIHOODS) else own)
         elif stage.method == "dpo" and rows.rows and not any(row.chosen for row in rows.rows):
             raise invalid(
                 f"DPO needs preference pairs, and {rows.name} has none.",

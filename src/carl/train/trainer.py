@@ -185,15 +185,15 @@ class Trainer:
             return
         if current.step % stage.eval_every and current.step < steps and not current.stopped_by:
             return
-        evaluator = self._plan.exams["dev"].evaluator(self._policy)
-        results = evaluator(self._plan.exams["dev"].rows)
+        exam = self._plan.exams["dev"]
+        results = exam.evaluator(self._policy)(exam.rows)
         if (score := mean_score(results)) is None:
             raise CarlError(
                 "carl.eval.no_scores",
                 f"No dev row got a score ({results[0].error or 'None or NaN'}).",
                 "Check eval.scorer.",
             )
-        signed = score if evaluator.higher_is_better else -score
+        signed = score if exam.higher_is_better else -score
         is_best = current.validation.observe(progress.step, signed)
         if is_best and stage.keep_best:
             self._learner.snapshot(BEST)

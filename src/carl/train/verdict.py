@@ -7,7 +7,7 @@ from carl.engine.policy import Policy
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import rows_hash
 from carl.evals.gate import Rules, cut_off_warning, judge, with_retention
-from carl.evals.scorers import LOSS, BuiltIn
+from carl.evals.scorers import BuiltIn
 from carl.runtime import registry
 from carl.runtime.journal import Journal
 from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
@@ -50,7 +50,7 @@ class Verdict:
         settings, test = self._plan.config.eval, self._plan.exams["test"]
         rules = Rules(
             settings.gate,
-            test.measure != LOSS,
+            test.higher_is_better,
             settings.min_gain,
             settings.margin,
             settings.discontinuity,
@@ -59,7 +59,7 @@ class Verdict:
         gate = judge(self._baselines["test"], self._candidate("test"), rules)
         if settings.retain:
             retain = self._plan.exams["retain"]
-            higher, margin = retain.measure != LOSS, self._plan.retain_margin
+            higher, margin = retain.higher_is_better, self._plan.retain_margin
             rules = replace(rules, higher_is_better=higher, min_gain=0, margin=margin)
             gate = with_retention(gate, self._baselines["retain"], self._candidate("retain"), rules)
             gate["retain"]["scorer"] = retain.scorer_name
