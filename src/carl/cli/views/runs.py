@@ -11,6 +11,12 @@ from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings, 
 
 MEANS_OFF = ("lora", "max_grad_norm", "trap_patience")
 """Config keys whose null is not the same as leaving them out."""
+LIKELIHOODS = ("loss", "preference", "log_loss", "bits_per_character")
+OF_LABELS = (
+    ("Likeliest label is right", "label_accuracy", ".1%"),
+    ("Brier score", "brier", ".3f"),
+    ("ROC AUC", "roc_auc", ".3f"),
+)
 
 
 def _trained(result: dict[str, Any], arguments: Arguments) -> Parts:
@@ -87,6 +93,9 @@ def _evaluation(found: dict[str, Any]) -> Parts:
     mean, low, high = (wording.score(found, key) for key in ("mean", "low", "high"))
     rows = f"by {found['scorer']}, over {found['n'] - found['errors']} rows"
     yield field("Score", text(mean, "bold"), f" (95% interval {low} to {high}) {rows}")
+    for label, key, form in OF_LABELS:
+        if found.get(key) is not None:
+            yield field("", f"{label}: {found[key]:{form}}")
     counts = {"with no answer found": found["unparsed"], "with no score": found["errors"]}
     faults = "".join(f", {count} {what}" for what, count in counts.items() if count)
     yield field(
@@ -96,7 +105,7 @@ def _evaluation(found: dict[str, Any]) -> Parts:
 
 def _in_time(found: dict[str, Any]) -> str:
     # These need no replies, so only a few short ones are drawn.
-    return "in a short trial" if found["scorer"] in ("loss", "preference") else "in time"
+    return "in a short trial" if found["scorer"] in LIKELIHOODS else "in time"
 
 
 def _gate(gate: dict[str, Any]) -> Parts:
@@ -111,6 +120,7 @@ def _gate(gate: dict[str, Any]) -> Parts:
             scores = (wording.score(found, key) for key in ("baseline", "candidate"))
             table.add_row(text(f"{label} {measure}, {found['n']} rows"), *scores, style="bold")
     for label, key, form in (
+        *OF_LABELS,
         ("Loss on the chosen replies", "chosen_loss", ".3f"),
         (f"Replies that end {_in_time(gate)}", "stop_rate", ".0%"),
         ("Coherence (phi)", "phi", ".2f"),
