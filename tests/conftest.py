@@ -29,6 +29,9 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("CARL_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CARL_DEVICE", "cpu")
+    for name in ("ANTHROPIC", "OPENAI", "OPENROUTER"):
+        monkeypatch.delenv(f"{name}_API_KEY", raising=False)
+        monkeypatch.delenv(f"{name}_BASE_URL", raising=False)
     monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
     return tmp_path / "work"
 

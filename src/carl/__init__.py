@@ -1,7 +1,21 @@
 """CARL: a terminal workbench for post-training language models."""
 
-from carl.runtime.gate import call
+from typing import TYPE_CHECKING
+
 from carl_core import __version__
 from carl_core.errors import CarlError
+
+if TYPE_CHECKING:
+    from carl.runtime.gate import call
+else:
+
+    def __getattr__(name: str) -> object:
+        # Late, so that the command can hold back a Ctrl-C while the gate is imported.
+        if name != "call":
+            raise AttributeError(f"module 'carl' has no attribute '{name}'")
+        from carl.runtime.gate import call
+
+        return call
+
 
 __all__ = ["CarlError", "__version__", "call"]

@@ -57,7 +57,7 @@ def trained_by(run: Run) -> ModelSource:
     record = run.read()
     if not (record["adapter_dir"] or record["model_dir"]):
         hints = {
-            "running": f"Wait for it: `carl run logs {run.id} --follow`.",
+            "running": f"Wait for it: `carl run wait {run.id}`.",
             "completed": "Give a run that `carl train` made.",
         }
         raise InputError(

@@ -68,7 +68,7 @@ def check_resumable(run: Run) -> None:
     raise InputError(
         "carl.run.running",
         f"Run {run.id} is still running.",
-        f"See `carl run logs {run.id} --follow`, or stop it with `carl run stop {run.id}`.",
+        f"Watch it with `carl run wait {run.id}`, or stop it with `carl run stop {run.id}`.",
     )
 
 

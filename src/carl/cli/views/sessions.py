@@ -54,7 +54,7 @@ def costs(cost: dict[str, Any]) -> Parts:
     headings = ("for", "calls", "input", "to cache", "from cache", "output", "cost")
     yield from columns(headings, rows)
     if cost["estimated"]:
-        yield text("Some calls had no final count from the provider, and are estimated.", "dim")
+        yield text("Some calls had no usable count from the provider, and are estimated.", "dim")
 
 
 def transcript(messages: Iterable[dict[str, Any]]) -> Parts:
