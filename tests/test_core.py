@@ -10,7 +10,7 @@ import pytest
 
 import carl_core
 from carl_core import coherence, files
-from carl_core.comparison import _t_quantile, compare, estimate_mean, luck
+from carl_core.comparison import compare, estimate_mean, luck
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -85,11 +85,6 @@ def test_too_few_rows_are_inconclusive_and_say_how_many_are_needed():
 def test_scores_that_cannot_be_compared_are_refused(a, b):
     with pytest.raises(InputError):
         compare(a, b)
-
-
-def test_student_quantiles_match_the_tables():
-    found = [_t_quantile(freedom) for freedom in (1, 2, 4, 9, 29, 299)]
-    assert found == pytest.approx([12.706, 4.303, 2.776, 2.262, 2.045, 1.968], abs=2e-3)
 
 
 def test_luck_is_the_binomial_tail():

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 from typing import Literal
 
+from carl_core import student
 from carl_core.errors import InputError
 
 CONFIDENCE = 0.95
@@ -65,7 +66,7 @@ def compare(
         verdict = "better"
     elif n >= MIN_ROWS and high < 0:
         verdict = "worse"
-    needed = _rows_needed(n, gain - min_gain, high - low) if verdict == "inconclusive" else None
+    needed = rows_needed(n, gain - min_gain, high - low) if verdict == "inconclusive" else None
     return Comparison(n, fmean(baseline), fmean(candidate), gain, low, high, verdict, needed)
 
 
@@ -131,31 +132,14 @@ def _continuous_interval(gains: Sequence[float], least_extreme: float = 0) -> tu
         return -math.inf, math.inf
     extreme = max(least_extreme, max(gains) - mean, mean - min(gains))
     spread = (math.fsum((gain - mean) ** 2 for gain in gains) + 2 * extreme**2) / (n - 1)
-    t = _t_quantile(n - 1)
+    t = student.point(1 - CONFIDENCE, n - 1)
     reach = t * math.sqrt(spread / n)
     squares, cubes = (math.fsum((gain - mean) ** power for gain in gains) for power in (2, 3))
     lean = cubes / squares * (2 * t**2 + 1) / (6 * n) if squares else 0
     return mean - reach + min(0, lean), mean + reach + max(0, lean)
 
 
-def _t_quantile(freedom: int) -> float:
-    """Student's two-sided 95% point: closed forms for 1 and 2 degrees, else Fisher's expansion."""
-    if freedom == 1:
-        return math.tan(math.pi * CONFIDENCE / 2)
-    if freedom == 2:
-        return CONFIDENCE * math.sqrt(2 / (1 - CONFIDENCE**2))
-    z = _Z
-    terms = (
-        z,
-        (z**3 + z) / 4,
-        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
-        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
-        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
-    )
-    return sum(term / float(freedom) ** power for power, term in enumerate(terms))
-
-
-def _rows_needed(n: int, excess: float, width: float) -> int | None:
+def rows_needed(n: int, excess: float, width: float) -> int | None:
     if excess <= 0 or not math.isfinite(width):
         return MIN_ROWS if n < MIN_ROWS else None
     error = width / 2 / _Z
