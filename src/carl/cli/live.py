@@ -60,7 +60,8 @@ class Dashboard:
         if event.kind == "tool_result":
             self._step, self._curves = None, defaultdict(list)
             return
-        if self._step and self._step["stage"] != event.data["stage"]:
+        last, now = self._step, event.data
+        if last and (last["stage"] != now["stage"] or last["step"] >= now["step"]):
             self._curves = defaultdict(list)
         ctrl_c = "leaves it running" if "watching" in event.data else "saves and stops"
         self._step, self._activity = event.data, f"Training. Ctrl-C {ctrl_c}."

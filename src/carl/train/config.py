@@ -1,5 +1,7 @@
 """Reading carl.yaml and the flags that override it, with errors that name the line."""
 
+import os
+import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -26,6 +28,18 @@ SCHEMA = Schema(
     },
     synonyms={"lr": "learning_rate", "r": "rank"},
 )
+_PATHS = {
+    "base",
+    "start_adapter",
+    "train",
+    "eval",
+    "eval_ids",
+    "dev",
+    "mix",
+    "data",
+    "scorer",
+    "rewards",
+}
 
 Override = tuple[str, Any, str]
 """A dotted key, its value, and the flag that gave it."""
@@ -60,6 +74,21 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
 
 def dump_config(config: Config) -> str:
     return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def portable(value: Any, folder: Path, project: Path, key: str = "") -> Any:
+    """A config, or the part of one at `key`, with the project's paths relative to `folder`."""
+    if isinstance(value, dict):
+        return {
+            name: portable(each, folder, project, f"{key}.{name}") for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return [portable(each, folder, project, key) for each in value]
+    names_a_file = key.rpartition(".")[2] in _PATHS and "columns" not in key
+    if names_a_file and isinstance(value, str) and Path(value).is_relative_to(project):
+        # Without a dot in front, it could be taken for a name on the Hub.
+        return re.sub(r"^(?!\.\./)", "./", os.path.relpath(value, folder))
+    return value
 
 
 def _for_stages(document: Document, key: str, value: Any, flag: str) -> Iterator[Override]:

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from carl.evals.lineage import seen_by
@@ -84,7 +85,8 @@ def _role(name: str) -> str:
     return f"for {name}" if name.startswith("stage") else name
 
 
-def create(plan: Plan, context: Context) -> Journal:
+def create(plan: Plan, context: Context, apart: Path | None = None, **fields: Any) -> Journal:
+    """A run that is made in the folder `apart` is not registered. `fields` join its record."""
     surface = provenance.describe(plan, context.cwd)
 
     def fill(run: Run) -> None:
@@ -92,15 +94,19 @@ def create(plan: Plan, context: Context) -> Journal:
         write_json(run.path / SURFACE, surface)
 
     config = plan.config
-    run = registry.create(
-        context.cwd,
-        fill,
-        name=config.name,
-        model=config.model.base,
-        method=config.training.method,
-        total_steps=plan.total_steps,
-        session=context.principal.session,
-    )
+    fields |= {
+        "name": config.name,
+        "model": config.model.base,
+        "method": config.training.method,
+        "total_steps": plan.total_steps,
+        "session": context.principal.session,
+    }
+    if apart:
+        apart.mkdir(parents=True, exist_ok=True)
+        fill(run := Run(apart))
+        run.begin(**fields)
+    else:
+        run = registry.create(context.cwd, fill, **fields)
     journal = Journal(run, context)
     for line in [f"Run {run.id} ({config.name})", *summary(plan)]:
         journal.say("info", line)

@@ -6,18 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.data.shapes import parse_columns
-from carl.data.sources import reading
-from carl.evals import lineage
 from carl.evals.gate import measured_coherence
-from carl.evals.user_scorer import split_reference
 from carl.runtime import registry, uses
-from carl.runtime.models import ancestry
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
 from carl.train import launch, preview
 from carl.train.config import Override, load_config, parse_set
+from carl.train.needs import plan_uses
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -34,19 +31,12 @@ def _exit_code(result: dict[str, Any]) -> int:
     return 3 if result.get("status") == "gate_failed" else 0
 
 
-def _effects_of(config: Config, cwd: Path) -> Iterator[Use]:
-    yield from reading(*config.sources())
-    yield from lineage.reads(ancestry(cwd, config.model.base, config.model.start_adapter))
-    for reference in filter(None, map(split_reference, config.scorer_names())):
-        yield from uses.running(reference[0])
-
-
 def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     if arguments["resume"] is not None:
         yield uses.of_run(context, arguments["resume"], trained=True)
     elif file := _config_file(context, arguments["config"]):
         yield Use("read", file)
-    yield from _effects_of(_configure(context, arguments)[0], context.cwd)
+    yield from plan_uses(_configure(context, arguments)[0], context.cwd)
     # A dry run saves nothing, but its estimate comes from real steps.
     if not (arguments["dry_run"] and arguments["no_estimate"]):
         yield Use("train")
@@ -108,7 +98,7 @@ def _demo_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Us
     if folder := arguments["copy_to"]:
         yield from (Use("write", context.cwd / folder / file.name) for file in DEMO.iterdir())
         return
-    yield from _effects_of(_demo_config(context, arguments["settings"]), context.cwd)
+    yield from plan_uses(_demo_config(context, arguments["settings"]), context.cwd)
     yield from (Use("train"), Use("write"))
 
 

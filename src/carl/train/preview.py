@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import yaml
 
-from carl.data.sources import reading
 from carl.runtime.operation import Context, Use
 from carl.train import defaults, sets
+from carl.train.needs import data_uses
 from carl.train.plan import outline
 from carl.train.schema import Config
 from carl_core.errors import InputError
@@ -16,8 +16,7 @@ def described(config: Config, context: Context, allowed: Callable[[Use], bool]) 
     given = config.model_dump(mode="json", exclude_unset=True)
     blocks = {key: value for key, value in given.items() if value != {}}
     lines = yaml.safe_dump(blocks, sort_keys=False, allow_unicode=True).splitlines()
-    models = (config.model.base, config.model.start_adapter)
-    if all(map(allowed, reading(*(each for each in config.sources() if each not in models)))):
+    if all(map(allowed, data_uses(config))):
         try:
             lines += [f"# {each}" for each in _from_the_data(config, context)]
         except InputError as error:

@@ -33,11 +33,15 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
         "code": {str(file): hash_file(file) for file, _ in references if file.is_file()},
         "model_files": _model_files(plan),
         "git": _git(cwd),
-        "packages": {"carl-workbench": __version__} | {p: metadata.version(p) for p in PACKAGES},
+        "packages": packages(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "engine": None,
     }
+
+
+def packages() -> dict[str, str]:
+    return {"carl-workbench": __version__} | {name: metadata.version(name) for name in PACKAGES}
 
 
 def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from carl.agent.hypotheses.keys import Keys, scaled
 from carl.agent.hypotheses.predictions import Prediction
-from carl.evals.scorers import CHECKS, LIKELIHOODS, LOSS
+from carl.evals.scorers import CHECKS, LIKELIHOODS, LOWER_IS_BETTER
+from carl.train.keys import Keys, scaled
 
 MOVED = 0.1
 """A curve has moved if it changed by this share of its size."""
@@ -63,7 +63,7 @@ def _faults(facts: Facts, keys: Keys) -> Iterator[Idea]:
         reason = "The warm-up outlasted the run, so the learning rate was never reached."
         yield Idea("A shorter warm-up will do better", ["training.warmup=0.1"], reason)
     if found and len(dev) > 2:
-        sign = -1 if found["scorer"] == LOSS else 1
+        sign = -1 if found["scorer"] in LOWER_IS_BETTER else 1
         best, last = max(dev, key=lambda each: sign * each["score"]), dev[-1]
         if best is not dev[0] and sign * (best["score"] - last["score"]) > found["margin"]:
             reason = (

@@ -1,25 +1,25 @@
 """The config that a hypothesis starts from, and that config with one idea's changes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from carl.agent.hypotheses.keys import Keys, changes, keys_of
-from carl.data.sources import reading
 from carl.evals.exam import rows_hash
 from carl.runtime import registry
-from carl.runtime.operation import Context, Use
+from carl.runtime.operation import Context
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, EVALUATION, Run
 from carl.train import defaults, sets
 from carl.train.config import Override, load_config, parse_set
-from carl.train.plan import choose_scorers
+from carl.train.keys import Keys, changes, keys_of
+from carl.train.needs import data_uses
+from carl.train.plan import outline
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
 
-_THE_EXAM = ("data.eval", "data.eval_columns", "data.eval_fraction")
+_THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
 
 
 @dataclass(frozen=True)
@@ -32,23 +32,12 @@ class Settled:
     test_set: str | None
 
 
-def data_uses(config: Config) -> Iterator[Use]:
-    models = (config.model.base, config.model.start_adapter)
-    return reading(*(each for each in config.sources() if each not in models))
-
-
 def settle(given: Config, context: Context) -> Settled:
     for use in data_uses(given):
         context.require(use)
-    config = given.model_copy(deep=True)
-    load = sets.Loader(config, context.poll)
-    train = load(config.data.train)
-    config.training.method = defaults.method_for(config, train.rows)
-    stages = defaults.stages_of(config, pairs=any(row.chosen for row in train.rows))
-    rows = sets.gather(config, stages, train, load)
-    choose_scorers(config, stages, rows | {"train": train})
+    config, stages, rows = outline(given, context.poll)
     for stage in stages:
-        count = len(rows[sets.set_name(stage, stages)].rows)
+        count = len(sets.rows_for(stage, stages, rows))
         defaults.fill_controls(stage, count, lora=config.model.lora is not None)
     test_set = rows_hash(rows["test"]) if "test" in rows else None
     return Settled(given, keys_of(config, stages), str(config.eval.scorer), test_set)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from carl.agent.hypotheses.keys import is_without, keys_of
 from carl.evals import comparing
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
 from carl.runtime.runs import CANDIDATE, CONFIG, Run
 from carl.train.config import load_config
+from carl.train.keys import is_without, keys_of
 from carl.train.schema import Config, Hypothesis
 from carl_core.comparison import MIN_ROWS, estimate_mean
 from carl_core.errors import CarlError

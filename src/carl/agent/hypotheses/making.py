@@ -11,15 +11,16 @@ from carl.agent import costs
 from carl.agent.chatting import budget
 from carl.agent.hypotheses import advice, judging, predictions, statements, writing
 from carl.agent.hypotheses.advice import Idea
-from carl.agent.hypotheses.experiment import Start, data_uses
+from carl.agent.hypotheses.experiment import Start
 from carl.agent.hypotheses.facts import facts_of
-from carl.agent.hypotheses.keys import changes, is_without, keys_of, written
 from carl.agent.hypotheses.proposing import by_model
 from carl.agent.rules import consulting
 from carl.llm import choosing
 from carl.llm.types import Charge
 from carl.runtime.access.places import project_of, real
 from carl.runtime.operation import Context, Event, Use
+from carl.train.keys import changes, is_without, keys_of, written
+from carl.train.needs import data_uses
 from carl.train.schema import Hypothesis
 from carl_core.errors import CarlError, InputError, as_carl_error
 from carl_core.redaction import mask, mask_all

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from carl.evals.scorers import CHECKS, LOSS, PREFERENCE
+from carl.evals.scorers import CHECKS, LIKELIHOODS, LOSS, LOWER_IS_BETTER
 from carl_core.errors import InputError
 
 NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
@@ -38,12 +38,13 @@ def checked(
 ) -> Prediction:
     """`measure` is what the prediction says that it is about."""
     value = round(float(number) / 100, 12) if unit else float(number)
-    is_share = scorer not in (LOSS, PREFERENCE)
-    if (measure == LOSS and scorer != LOSS) or (measure == "accuracy" and not is_share):
+    is_share = scorer not in LIKELIHOODS
+    falls = scorer in LOWER_IS_BETTER
+    if (measure == LOSS and not falls) or (measure == "accuracy" and not is_share):
         raise _invalid(f"The prediction is about {measure}, but the scorer is {scorer}.")
     if unit and not is_share:
         raise _invalid(f"The scorer is {scorer}, which is not measured in points or percent.")
-    if not math.isfinite(value) or (scorer == LOSS and metric == "score" and value <= 0):
+    if not math.isfinite(value) or (falls and metric == "score" and value <= 0):
         raise _invalid(f"{number} is not a possible {metric} by {scorer}.")
     if scorer in CHECKS and not (0 < value <= 1 if metric == "score" else abs(value) <= 1):
         raise _invalid(f"A score by {scorer} is from 0 to 1, so {value:g} can't be its {metric}.")

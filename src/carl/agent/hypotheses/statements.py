@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from carl.agent.hypotheses import predictions
 from carl.agent.hypotheses.experiment import Settled
-from carl.agent.hypotheses.keys import key_for, scaled
 from carl.agent.hypotheses.predictions import HUNDREDTHS, NUMBER, Prediction
-from carl.evals.scorers import LOSS
+from carl.evals.scorers import LOWER_IS_BETTER
+from carl.train.keys import key_for, scaled
 from carl_core.errors import InputError
 
 _NAMES = {
@@ -82,7 +82,9 @@ def _claim(text: str, scorer: str, by: str) -> tuple[Prediction | None, str]:
         if metric == "score" and not measure and unit not in ("%", "percent"):
             continue
         # A prediction is a bound on the good side, and is about the usual comparison.
-        bad_side = "over|above" if (metric, scorer) == ("score", LOSS) else "under|below"
+        bad_side = (
+            "over|above" if metric == "score" and scorer in LOWER_IS_BETTER else "under|below"
+        )
         if re.search(rf"\b({bad_side})\b", found[0]) or _QUALIFIED.match(text, found.end()):
             continue
         claim = predictions.checked(metric, number, unit, measure, scorer, by)

@@ -5,18 +5,16 @@ import re
 from io import BytesIO
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from carl.handles.data.safe_files import write_out
 from carl.runtime.yaml_file import parse_yaml
-from carl.train.config import load_config
+from carl.train.config import load_config, portable
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
 
 FOLDER = "hypotheses"
-_PATHS = {"base", "start_adapter", "train", "eval", "dev", "data", "scorer", "rewards"}
 
 
 def slug(statement: str) -> str:
@@ -26,20 +24,9 @@ def slug(statement: str) -> str:
 
 def text_of(config: Config, folder: Path, project: Path) -> str:
     """It has been through the loader of `carl train`, as a file in `folder`."""
-
-    def portable(value: Any, key: str) -> Any:
-        if isinstance(value, dict) and not key.endswith("columns"):
-            return {name: portable(each, name) for name, each in value.items()}
-        if isinstance(value, list):
-            return [portable(each, key) for each in value]
-        if key in _PATHS and isinstance(value, str) and Path(value).is_relative_to(project):
-            # Without a dot in front, it could be taken for a name on the Hub.
-            return re.sub(r"^(?!\.\./)", "./", os.path.relpath(value, folder))
-        return value
-
     given = config.model_dump(mode="json", exclude_unset=True)
     order = dict.fromkeys(["name", "hypothesis", *given])
-    values = {name: portable(given[name], "") for name in order if given.get(name)}
+    values = {name: portable(given[name], folder, project) for name in order if given.get(name)}
     text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True, width=100)
     blocks = parse_yaml(text, "the new config").value
     again = load_config(None, [(name, each, name) for name, each in blocks.items()], folder)

@@ -8,13 +8,14 @@ from carl.cli.views.sessions import dollars
 _BY = {"model": "the chat model's guess", "rules": "a rule of thumb", "agent": "an agent's guess"}
 _OVER = {"gain": "the same training without the change", "lift": "the untrained model"}
 _MAIN = ("method", "steps", "epochs", "learning_rate", "rewards")
+_LOSSES = ("loss", "log_loss", "bits_per_character")
 _STYLES = {"held": "bold green", "refuted": "bold red", "undecided": "bold yellow"}
 
 
 def _predicted(claim: dict[str, Any], scorer: str) -> str:
     value, metric = claim["predicted"], claim["metric"]
     if metric == "score":
-        words = f"a held-out score of at {'most' if scorer == 'loss' else 'least'} {value:g}"
+        words = f"a held-out score of at {'most' if scorer in _LOSSES else 'least'} {value:g}"
     else:
         words = f"{f'a gain of at least {value:g}' if value else 'some gain'} over {_OVER[metric]}"
     by = _BY.get(claim["predicted_by"])
