@@ -17,6 +17,7 @@ EXTRAS = {
     "gguf": ("gguf",),
     "pdf": ("pypdf",),
     "quantize": ("bitsandbytes",),
+    "research": ("cmaes", "matplotlib", "optuna"),
     "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
     "watch": ("opentelemetry", "prometheus_client"),
 }

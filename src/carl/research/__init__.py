@@ -1,0 +1,1 @@
+"""Experiments over many runs: sweeps, the tuner and the audit."""

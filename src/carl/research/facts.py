@@ -1,0 +1,142 @@
+"""What is known of a run, small enough to commit: a line of the registry's export."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from carl.research import instability
+from carl.research.anchor import effective_keys
+from carl.runtime.runs import CANDIDATE, CONFIG, Run
+from carl.train.config import load_config, portable
+from carl_core.errors import CarlError
+from carl_core.files import read_lines
+from carl_core.redaction import mask
+
+FORMAT = 1
+SCORED = ("completed", "gate_failed")
+BESIDE = ("brier", "roc_auc", "label_accuracy", "stop_rate", "phi")
+
+
+class Role(BaseModel):
+    """What a sweep made the run for."""
+
+    sweep_id: str
+    order: int | None = None
+    overrides: dict[str, Any] = {}
+    variant: dict[str, Any] = {}
+    """For a follow-up: the step of the row's adequacy plan."""
+
+
+class Source(BaseModel):
+    path: str
+    sha256: str
+    rows: int
+    rows_hash: str
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    format: int = FORMAT
+    run_id: str
+    status: str
+    role: Role | None
+    seed: int
+    keys: dict[str, Any]
+    evaluation: dict[str, Any]
+    data: dict[str, Source]
+    files: dict[str, str]
+    """Hashes of the user's code and of local weights."""
+    environment: dict[str, str | None]
+    steps: int
+    train_seconds: float | None
+    trainable_parameters: int | None
+    instability: dict[str, Any]
+    warnings: list[str]
+    failure: dict[str, str] | None
+    untrained: float | None
+    """The score of the model that it started from."""
+    beside: dict[str, float]
+    collapsed: bool
+    scores: list[float | None]
+    retained: list[float | None]
+    """Both are in the order of their rows' ids."""
+
+    @property
+    def scored(self) -> bool:
+        return self.status in SCORED and any(each is not None for each in self.scores)
+
+    @property
+    def mean(self) -> float:
+        return fmean(each for each in self.scores if each is not None)
+
+
+def facts_of(run: Run, root: Path) -> Facts:
+    record, surface = run.read(), run.surface()
+    config = load_config(run.path / CONFIG, [], root)
+    gate, engine = record["gate"] or {}, surface["engine"] or {}
+    after, failure = gate.get("after") or {}, record["failure"]
+    files = surface["code"] | surface["model_files"]
+    return Facts(
+        run_id=run.id,
+        status=record["status"],
+        role=record.get("sweep"),
+        seed=config.training.seed,
+        keys=effective_keys(config, root, surface["data"]["train"]["rows"]),
+        evaluation=portable(config.eval.model_dump(mode="json"), root, root),
+        data=sources(surface["data"], root),
+        files={from_root(name, root): digest for name, digest in files.items()},
+        environment=surface["packages"]
+        | {key: surface[key] for key in ("python", "platform")}
+        | {key: engine.get(key) for key in ("device", "dtype", "model_commit")},
+        steps=record["step"],
+        train_seconds=_train_seconds(run) if gate else None,
+        trainable_parameters=engine.get("trainable_parameters"),
+        instability=instability.measure(run),
+        warnings=sorted({each["code"] for each in record["warnings"]}),
+        failure=failure and {"code": failure["code"], "message": told(failure["message"], root)},
+        untrained=gate.get("baseline"),
+        beside={key: after[key] for key in BESIDE if after.get(key) is not None},
+        collapsed=bool(after.get("collapsed")),
+        scores=[*scores_by_id(run).values()] if gate else [],
+        retained=[*scores_by_id(run, "retain_candidate.jsonl").values()] if gate else [],
+    )
+
+
+def scores_by_id(run: Run, file: str = CANDIDATE) -> dict[str, float | None]:
+    try:
+        lines = sorted(read_lines(run.path / file)[0], key=lambda line: line["id"])
+        return {line["id"]: line["score"] for line in lines}
+    except (ValueError, KeyError, TypeError) as error:
+        raise _unreadable(run.path / file) from error
+
+
+def sources(described: dict[str, Any], root: Path) -> dict[str, Source]:
+    return {
+        name: Source(**each | {"path": from_root(each["path"], root)})
+        for name, each in described.items()
+    }
+
+
+def from_root(path: str, root: Path) -> str:
+    return str(portable(path, root, root, "data"))
+
+
+def told(message: str, root: Path) -> str:
+    """Fit for a file that is committed."""
+    return mask(" ".join(message.replace(f"{root}/", "").split()))
+
+
+def _train_seconds(run: Run) -> float:
+    try:
+        return float(json.loads((run.path / "telemetry.json").read_bytes())["train_seconds"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise _unreadable(run.path / "telemetry.json") from error
+
+
+def _unreadable(file: Path) -> CarlError:
+    hint = "Restore the file from a backup, or move the run's folder away."
+    return CarlError("carl.run.unreadable", f"Can't read {file}.", hint)

@@ -1,0 +1,148 @@
+"""Many runs in a row, in one process."""
+
+import fcntl
+import gc
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from carl.runtime.journal import Journal
+from carl.runtime.operation import Context, Event
+from carl.runtime.runs import BASELINE, CONFIG, RESUMABLE, Run
+from carl.train import launch
+from carl.train.config import load_config
+from carl.train.needs import plan_uses
+from carl.train.plan import Plan
+from carl.train.schema import Config
+from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_carl_error
+from carl_core.files import atomic_path
+from carl_core.hashing import hash_value
+
+
+@dataclass
+class Runner:
+    context: Context
+    device: str
+    _baselines: dict[str, Path] = field(default_factory=dict)
+    _warned: set[str] = field(default_factory=set)
+
+    def plan(self, config: Config, *, tested: bool = True) -> Plan:
+        """What only steers isn't `tested`: its test rows stay held out, and are never scored."""
+        for use in plan_uses(config, self.context.cwd):
+            self.context.require(use)
+        plan = launch.plan_for(config, self.context)
+        if not tested:
+            plan.exams = {name: exam for name, exam in plan.exams.items() if name == "dev"}
+        return plan
+
+    def train(
+        self,
+        plan: Plan,
+        apart: Path | None = None,
+        began: Callable[[Run], None] = lambda run: None,
+        watch: Callable[[Event], None] = lambda event: None,
+        **fields: Any,
+    ) -> Run:
+        """A failure is left in the run's record. Only an interruption is raised."""
+        with self._briefly(watch):
+            journal = launch.create(plan, self.context, apart, **fields)
+            with journal.recording_failure():
+                began(journal.run)
+            return self._carry_out(plan, journal)
+
+    def resume(
+        self, run: Run, *, tested: bool = True, watch: Callable[[Event], None] = lambda event: None
+    ) -> bool:
+        """Whether it could be. If not, its place is for a new run."""
+        record = run.read()
+        hopeless = (record["failure"] or {}).get("code") in launch.NO_USE_RESUMING
+        if record["status"] not in (*RESUMABLE, "running") or hopeless:
+            return False
+        with self._briefly(watch):
+            try:
+                plan = self.plan(load_config(run.path / CONFIG, [], run.path), tested=tested)
+                journal = launch.reopen(run, plan, self.context)
+            except InputError as error:
+                if error.code == "carl.run.running":
+                    raise
+                self.context.warn_of(CarlError(error.code, error.message, "It starts again."))
+                return False
+            self._carry_out(plan, journal)
+        return True
+
+    def _carry_out(self, plan: Plan, journal: Journal) -> Run:
+        run, start = journal.run, _starting_point(plan, journal.run)
+        if (known := self._baselines.get(start)) and not (run.path / BASELINE).exists():
+            with atomic_path(run.path / BASELINE) as copy:
+                shutil.copyfile(known, copy)
+        try:
+            launch.in_foreground(plan, journal, self.device)
+        except (Interrupted, Refused):
+            raise
+        except CarlError:
+            if run.read()["status"] != "failed":
+                raise
+        # The model holds cycles, and the next one needs its memory.
+        gc.collect()
+        if (run.path / BASELINE).exists():
+            self._baselines[start] = run.path / BASELINE
+        return run
+
+    @contextmanager
+    def _briefly(self, watch: Callable[[Event], None]) -> Iterator[None]:
+        """Each run would say the same few lines. Its own log still has them."""
+        emit = self.context.emit
+
+        def pass_on(event: Event) -> None:
+            watch(event)
+            if event.kind != "info" and event.message not in self._warned:
+                emit(event)
+            if event.kind == "warning":
+                self._warned.add(event.message)
+
+        self.context.emit = pass_on
+        try:
+            yield
+        finally:
+            self.context.emit = emit
+
+
+def _starting_point(plan: Plan, run: Run) -> str:
+    """All that decides the untrained model's scores. A new adapter changes nothing."""
+    config, surface = plan.config.model_dump(mode="json"), run.surface()
+    model = config["model"] | {"lora": bool(config["model"]["lora"])}
+    prompt = [config["preprocessing"][key] for key in ("system_prompt", "chat_template")]
+    rows = [row.id for row in plan.exams["test"].rows] if "test" in plan.exams else None
+    return hash_value([model, prompt, config["eval"], rows, surface["code"], surface["model_files"]])
+
+
+@contextmanager
+def alone(folder: Path, what: str) -> Iterator[None]:
+    """The lock goes with the process, so a kill leaves nothing to clear."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            message, hint = f"Another process is running {what}.", "Wait for it, or stop it."
+            raise CarlError("carl.research.busy", message, hint) from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def resumed_by(command: str) -> Iterator[None]:
+    """A run's own advice would be to resume that one run."""
+    try:
+        yield
+    except (Interrupted, KeyboardInterrupt) as cause:
+        error = as_carl_error(cause)
+        error.message, error.hint = "Interrupted.", f"Go on with {command}."
+        if error is cause:
+            raise
+        raise error from cause

@@ -1,0 +1,106 @@
+"""Whether a row changes one family and nothing else. It is worked out, never declared."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from carl.research.anchor import Anchor, Overrides
+from carl.research.facts import Facts
+from carl.train.keys import Keys, changes, written
+from carl.train.schema import Config
+from carl_core.errors import InputError
+from carl_core.redaction import excerpt
+
+Change = dict[str, Any]
+"""`key`, `from` and `to`."""
+
+_THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
+_FITTED = ("preprocessing.max_length", "preprocessing.chat_template")
+
+
+def is_of_the_exam(key: str) -> bool:
+    return any(key == each or key.startswith(f"{each}.") for each in ("eval", *_THE_EXAM))
+
+
+def by_family(found: Sequence[Change]) -> dict[str, list[str]]:
+    families = defaultdict(list)
+    for each in found:
+        key = each["key"]
+        families["eval" if is_of_the_exam(key) else key.partition(".")[0]].append(key)
+    return dict(families)
+
+
+def in_words(found: Sequence[Change]) -> list[str]:
+    """Another method brings or drops dozens of keys, of which its name says enough."""
+    if any(each["key"].endswith(".method") for each in found):
+        found = [
+            each
+            for each in found
+            if None not in (each["from"], each["to"]) or each["key"].endswith(".method")
+        ]
+    return [f"{it['key']}: {_brief(it['from'])} -> {_brief(it['to'])}" for it in found]
+
+
+def _brief(value: object) -> str:
+    return excerpt(" ".join((written(value) or "none").split()), 60)
+
+
+def isolated(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> list[Change]:
+    """The row's changes. Raises, with the keys named, unless they are all of one family."""
+    keep_the_exam(anchor, config, overrides, who)
+    found = changes(anchor.keys(anchor.config()), anchor.keys(config))
+    if not found:
+        raise InputError(
+            "carl.sweep.no_change",
+            f"{who} changes nothing: {', '.join(overrides) or 'it has no overrides'}.",
+            "The anchor has that value already, or its method doesn't use the key. "
+            "sweep.yaml shows the anchor.",
+        )
+    if len(families := by_family(found)) > 1:
+        touched = " and ".join(f"{name} ({', '.join(keys)})" for name, keys in families.items())
+        raise InputError(
+            "carl.sweep.not_isolated",
+            f"{who} touches {touched}, so a result couldn't say which mattered.",
+            "Make a row for each family. To try one on top of another, promote the first.",
+        )
+    return found
+
+
+def keep_the_exam(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> None:
+    held = anchor.config()
+    given = [
+        f"{key}.{name}" if name else key
+        for key, value in overrides.items()
+        for name in (value if isinstance(value, dict) and value else [None])
+    ]
+    moved = [each["key"] for each in changes(anchor.keys(held), anchor.keys(config))]
+    exam = [key for key in dict.fromkeys([*given, *moved]) if is_of_the_exam(key)]
+    if exam or config.eval != held.eval:
+        raise InputError(
+            "carl.sweep.touches_eval",
+            f"{who} touches eval ({', '.join(exam) or 'eval'}), which a sweep keeps locked.",
+            "Scores on another exam can't be compared. Make that change in a new sweep's config.",
+        )
+    if seeds := [key for key in given if key.endswith(".seed")]:
+        raise InputError(
+            "carl.sweep.sets_seed",
+            f"{who} sets {', '.join(seeds)}, but a seed is noise and no change.",
+            "Every row runs with each of the sweep's seeds; `create --seeds N` says how many.",
+        )
+
+
+def beyond(declared: Sequence[Change], anchor: Facts, run: Facts, family: str) -> list[str]:
+    """The keys of other families in which the runs' own resolved configs differ."""
+
+    def compared(keys: Keys) -> Keys:
+        # These follow from the rows and the tokenizer, unless the row itself sets them.
+        fitted = {*_FITTED} - {each["key"] for each in declared}
+        return {
+            key: value
+            for key, value in keys.items()
+            if not (key in fitted or key.endswith(".seed") or is_of_the_exam(key))
+        }
+
+    found = by_family(changes(compared(anchor.keys), compared(run.keys)))
+    stray = [key for name, keys in found.items() if name != family for key in keys]
+    return stray + [f"eval.{it['key']}" for it in changes(anchor.evaluation, run.evaluation)]

@@ -1,0 +1,1 @@
+"""A search over hyperparameters, whose winner must then prove itself."""
