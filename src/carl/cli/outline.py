@@ -17,7 +17,7 @@ EPILOGS = {
 }
 SECTIONS = {
     "Start": "chat ask init demo env",
-    "Train and judge": "data train run eval infer hypothesize export push flow",
+    "Train and judge": "data train run eval research infer hypothesize export push flow",
     "The agent": "session status queue commit rules memory context file",
 }
 NAMED_ONLY = {

@@ -30,6 +30,10 @@ def _personal(package: str, attribute: str, summary: str) -> Entry:
     return Entry(package, attribute, summary, effect="govern")
 
 
+def _sweep(attribute: str, summary: str) -> Entry:
+    return Entry("research.sweeps", attribute, summary)
+
+
 OPERATIONS = {
     "ask": _personal("agent", "ask", "Give the chat agent one turn, and print its answer."),
     "init": _personal("workspace", "init", "Set up a provider, extras, consent and a sample."),
@@ -50,6 +54,19 @@ OPERATIONS = {
     "run.logs": Entry("runtime", "run_logs", "Print a run's log."),
     "run.stop": Entry("runtime", "stop_run", "Stop a run so that it can be resumed."),
     "run.wait": Entry("runtime", "wait_for_run", "Watch a run until it ends, and show its result."),
+    # Research.
+    "research.sweep.create": _sweep("create", "Fix an anchor, and lock its test rows and scorer."),
+    "research.sweep.add": _sweep("add", "Add a row that changes one thing."),
+    "research.sweep.list": _sweep("list_rows", "List a sweep's rows."),
+    "research.sweep.next": _sweep("next_step", "Say what a sweep needs next."),
+    "research.sweep.execute": _sweep("execute", "Train what hasn't run, with each seed."),
+    "research.sweep.decide": _sweep("decide", "Keep, reject or defer each row, or overrule one."),
+    "research.sweep.validate": _sweep("validate", "Check a sweep's files, and its isolation."),
+    "research.sweep.render": _sweep("render", "Show the results, and write matrix.md."),
+    "research.sweep.promote": _sweep("promote", "Finish a sweep with a kept row's config."),
+    "research.sweep.audit": _sweep("audit", "Rank a sweep's runs by instability."),
+    "research.audit": Entry("research", "audit", "Rank the project's runs by instability."),
+    "research.tune": Entry("research.tuning", "tune", "Search hyperparameters, and test the best."),
     # Setting up.
     "project.init": Entry("workspace", "init_project", "Make this folder a project."),
     "config.show": Entry("workspace", "show_config", "Show each setting, and where it is from."),
@@ -157,6 +174,8 @@ OPERATIONS = {
 GROUPS = {
     "data": "Check, convert and curate datasets.",
     "eval": "Score models and completions, and compare the scores.",
+    "research": "Find out which change helped, and tune hyperparameters.",
+    "research.sweep": "Hold one run fixed, and try one change in each row.",
     "project": "Start a project.",
     "config": "Show and change settings.",
     "trust": "Say which folders may instruct the agent.",
