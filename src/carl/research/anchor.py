@@ -45,10 +45,13 @@ class Anchor:
     def keys(self, config: Config) -> Keys:
         return effective_keys(config, self.root, self.train_rows)
 
-    def spelt_out(self, overrides: Overrides, cwd: Path | None = None) -> dict[str, Any]:
+    def spelt_out(
+        self, overrides: Overrides, cwd: Path | None = None, origin: str = "--set"
+    ) -> dict[str, Any]:
         """For a file: factors worked out, values of their own type, and paths from the root."""
-        config = self.config(overrides, cwd=cwd).model_dump(mode="json", exclude_unset=True)
-        expanded = self._expanded(overrides, self.config(), "--set")
+        changed = self.config(overrides, origin=origin, cwd=cwd)
+        config = changed.model_dump(mode="json", exclude_unset=True)
+        expanded = self._expanded(overrides, self.config(), origin)
         return {
             key: portable(_at(config, key, given), self.root, self.root, key)
             for key, given in expanded.items()

@@ -1,7 +1,7 @@
 """How unsteady a run was, from its loss and gradient histories."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from statistics import fmean, median
 from typing import Any
@@ -44,6 +44,11 @@ def measure(run: Run) -> dict[str, Any]:
 
 def rank(found: dict[str, Any]) -> tuple[bool, float]:
     return found["level"] == "diverged", found["score"]
+
+
+def ranked(runs: Iterable[Line]) -> list[Line]:
+    """The least steady first."""
+    return [each | {"signs": in_words(each)} for each in sorted(runs, key=rank, reverse=True)]
 
 
 def in_words(found: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from carl.train import provenance
 from carl.train.needs import data_uses
 from carl.train.plan import outline
 from carl.train.schema import Config
+from carl_core.errors import CarlError
 
 _HARMLESS = ("python", "platform", "safetensors")
 
@@ -66,3 +67,14 @@ def since_the_anchor(sweep: Sweep) -> list[Confounder]:
     if find_spec("torch") and find_spec("peft"):
         found += _of_environment(first.environment, provenance.packages())
     return found
+
+
+def warn(sweep: Sweep) -> None:
+    for each in since_the_anchor(sweep):
+        hint = "It is recorded as a confounder of every row that runs now."
+        sweep.store.context.warn_of(CarlError(f"carl.sweep.{each.code}", each.message, hint))
+
+
+def same_rows(then: Mapping[str, Source], now: Mapping[str, Source]) -> bool:
+    first, second = ({name: it.rows_hash for name, it in each.items()} for each in (then, now))
+    return first == second

@@ -104,9 +104,11 @@ class Sweep:
                 found[run_id] = facts.facts_of(run, self.store.root).model_copy(update=then)
         return found
 
-    def role(self, run: Facts) -> Role:
-        """A run from elsewhere can only be the anchor."""
-        return run.role if run.role and run.role.sweep_id == self.id else Role(sweep_id=self.id)
+    def role(self, run: Facts) -> Role | None:
+        """None for a run of another sweep or of none, unless this one was made from it."""
+        if self.definition.anchor.source == f"run {run.run_id}":
+            return Role(sweep_id=self.id)
+        return run.role if run.role and run.role.sweep_id == self.id else None
 
     def runs(self, row: Row | None, variant: Overrides | None = None) -> dict[int, Facts]:
         """By seed: those of the anchor, of a row, or of a step of its adequacy plan."""
@@ -117,7 +119,8 @@ class Sweep:
         return {
             run.seed: run
             for run in known
-            if canonical([self.role(run).overrides, self.role(run).variant]) == wanted
+            if (role := self.role(run))
+            and canonical([role.overrides, role.variant]) == wanted
             and run.seed in self.definition.seeds
         }
 
@@ -126,6 +129,11 @@ class Sweep:
         runs, seeds = self.runs(row, variant), self.definition.seeds
         whole = all(seed in runs and runs[seed].scored for seed in seeds)
         return [runs[seed] for seed in seeds] if whole else []
+
+    def is_stale(self, row: Row) -> bool:
+        """Whether it names runs that were made with other overrides than it has now."""
+        roles = (self.role(self.facts[each]) for each in row.run_ids if each in self.facts)
+        return any(not it or canonical(it.overrides) != canonical(row.overrides) for it in roles)
 
     def status(self, row: Row) -> Status:
         """From its runs, whatever the file says."""

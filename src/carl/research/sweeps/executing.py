@@ -1,0 +1,190 @@
+"""Training a sweep's rows. Every run is written down before it starts, so nothing is lost."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+from carl.evals.exam import rows_hash
+from carl.research import commented, facts
+from carl.research.facts import Role
+from carl.research.running import Runner
+from carl.research.sweeps import cards, checking, drift, screening, syncing
+from carl.research.sweeps.evidence import Evidence
+from carl.research.sweeps.schema import Row
+from carl.research.sweeps.store import DEFINITION
+from carl.research.sweeps.sweep import Sweep, run_fields
+from carl.research.sweeps.tasks import Task
+from carl.runtime.operation import Event
+from carl.runtime.runs import Run
+from carl.train.plan import Plan
+from carl_core.errors import CarlError, InputError, Interrupted, Refused
+
+_UNDECIDED = {"decision": None, "proposed": None, "overrule": None}
+
+
+class Executor:
+    def __init__(self, sweep: Sweep, runner: Runner) -> None:
+        # What trains is the sweep as it was asked for: a later edit is not what was approved.
+        self._sweep, self._runner, self._context = sweep, runner, runner.context
+        self._anchor_screen: screening.Screen | None = None
+        self.done: list[dict[str, Any]] = []
+
+    def carry_out(self, tasks: list[Task]) -> None:
+        sweep = self._sweep
+        for row in (task.row for task in tasks if task.row and not task.variant):
+            who = sweep.origin(row)
+            checking.check_data(sweep, row, checking.changes_of(sweep, row, who), who)
+        if any(task.row or not task.anew for task in tasks):
+            drift.warn(sweep)
+        for task in tasks:
+            self._context.poll()
+            try:
+                self._do(task)
+            finally:
+                with sweep.store.changing():
+                    syncing.sync(sweep)
+
+    def _do(self, task: Task) -> None:
+        seeds, ids, failure = task.seeds_due(self._sweep), list[str](), None
+        self._prepare(task)
+        try:
+            if task.is_screen:
+                self._say(f"{task.label}: a short screen")
+                failure = self._screen(task, seeds[0])
+            for at, seed in enumerate([] if task.is_screen else seeds, 1):
+                self._say(f"{task.label}: seed {seed} ({at} of {len(seeds)})")
+                record = self._train(task, seed).read()
+                ids.append(record["run_id"])
+                if record["status"] == "failed":
+                    failure = record["failure"]["message"]
+                    break
+        except (Interrupted, Refused):
+            raise
+        except CarlError as error:
+            if not task.row or error.code in ("carl.run.running", "carl.extra.missing"):
+                raise
+            failure = error.message
+        failure = failure and facts.told(failure, self._sweep.store.root)
+        if failure and not task.row:
+            message, hint = f"The anchor failed: {failure}", f"See `carl run logs {ids[-1]}`."
+            raise CarlError("carl.sweep.anchor_failed", message, hint)
+        if failure:
+            hint = "The other rows go on."
+            self._context.warn_of(CarlError("carl.sweep.failed", f"{task.label}: {failure}", hint))
+        if not task.variant and (failure or task.is_screen):
+            status = "failed" if failure else "screened"
+            self._change(task, lambda row: {"status": status, "failure": failure})
+        self.done.append(
+            {"order": task.row and task.row.order, "variant": task.variant or None}
+            | {"run_ids": ids, "failure": failure}
+        )
+
+    def _prepare(self, task: Task) -> None:
+        """Let go of the runs that a rerun replaces, and write a row's cards."""
+        if task.anew:
+            with self._now() as sweep:
+                syncing.sync(sweep)
+                replaced = [run.run_id for run in sweep.runs(task.row, task.variant).values()]
+            self._set_ids(task, lambda ids: [each for each in ids if each not in replaced])
+        if not (row := task.row) or task.variant:
+            return
+        if row.folder and not task.anew and not self._is_of_another_policy(row):
+            self._change(task, lambda row: {"status": "ready", "failure": None})
+            return
+        sweep, evidence = self._sweep, Evidence(self._sweep)
+        names = (f"rows/{row.order:02}-{row.delta_ref}" + f".{at}" * (at > 1) for at in count(1))
+        folder = next(name for name in names if not (sweep.folder / name).exists())
+        for name, card in ((cards.RESEARCH, cards.research_card), (cards.CAMPAIGN, cards.campaign)):
+            sweep.store.write(sweep.folder / folder / name, card(evidence, evidence.of(row)))
+        start = {"folder": folder, "status": "ready", "failure": None}
+        self._change(task, lambda row: start | (_reopened(row) if task.anew else {}))
+
+    def _is_of_another_policy(self, row: Row) -> bool:
+        other = cards.RESULT if row.is_screen else cards.SCREEN
+        return (self._sweep.folder / str(row.folder) / other).exists()
+
+    def _screen(self, task: Task, seed: int) -> str | None:
+        sweep = self._sweep
+        own = screening.screen(self._runner, task.config(sweep, seed), sweep.store.root)
+        anchor = self._anchor_screen = self._anchor_screen or screening.screen(
+            self._runner, Task(None).config(sweep, seed), sweep.store.root
+        )
+        for name, theirs, ours in screening.lines(anchor, own):
+            self._say(f"  {name}: {ours} (anchor: {theirs})")
+        with self._now() as now:
+            if (row := _same(now, task)) and row.folder:
+                now.store.write(now.folder / row.folder / cards.SCREEN, screening.card(row, anchor, own))
+        return own["failure"] and str(own["failure"])
+
+    def _train(self, task: Task, seed: int) -> Run:
+        sweep = self._sweep
+        earlier = None if task.anew else sweep.runs(task.row, task.variant).get(seed)
+        if earlier and (run := sweep.folders.get(earlier.run_id)) and self._runner.resume(run):
+            return run
+        plan = self._runner.plan(task.config(sweep, seed))
+        self._require_locked_rows(plan)
+        replaced = earlier and earlier.run_id
+
+        def began(run: Run) -> None:
+            with self._now() as now:
+                now.export([*now.facts.values(), facts.facts_of(run, now.store.root)])
+                kept = now.facts.keys() - {replaced}
+            self._set_ids(task, lambda ids: [*(each for each in ids if each in kept), run.id])
+
+        role = Role(
+            sweep_id=sweep.id,
+            order=task.row and task.row.order,
+            overrides=task.row.overrides if task.row else {},
+            variant=task.variant,
+        )
+        return self._runner.train(plan, began=began, sweep=role.model_dump(mode="json"))
+
+    def _require_locked_rows(self, plan: Plan) -> None:
+        lock, test = self._sweep.definition.locked_eval, plan.sets["test"]
+        if rows_hash(test) != lock.test_set:
+            raise InputError(
+                "carl.sweep.eval_changed",
+                f"It could be scored on only {len(test.rows)} of the {lock.rows} locked test rows "
+                f"({test.describe_drops()}).",
+                "Compare it in a sweep whose test rows it can score.",
+            )
+
+    def _set_ids(self, task: Task, change: Callable[[list[str]], list[str]]) -> None:
+        if task.variant:
+            self._change(task, lambda row: {"followup_run_ids": change(row.followup_run_ids)})
+        elif task.row:
+            self._change(task, lambda row: run_fields(change(row.run_ids)))
+        else:
+            with self._now() as now:
+                fields = run_fields(change(now.definition.anchor.run_ids))
+                now.store.rewrite(
+                    now.folder / DEFINITION, lambda held: commented.update(held["anchor"], fields)
+                )
+
+    def _change(self, task: Task, values: Callable[[Row], dict[str, Any]]) -> None:
+        with self._now() as now:
+            if row := _same(now, task):
+                now.update_rows([(row, values(row))])
+
+    @contextmanager
+    def _now(self) -> Iterator[Sweep]:
+        """People may edit the files while a row trains."""
+        with self._sweep.store.changing():
+            yield self._sweep.again()
+
+    def _say(self, message: str) -> None:
+        self._context.emit(Event("info", message))
+
+
+def _same(now: Sweep, task: Task) -> Row | None:
+    return next((row for row in now.rows if task.row and row.order == task.row.order), None)
+
+
+def _reopened(row: Row) -> dict[str, Any]:
+    values: dict[str, Any] = run_fields([]) | _UNDECIDED
+    if row.overrule:
+        notes = [row.notes] if isinstance(row.notes, str) else row.notes
+        earlier = f"Before its rerun, it was overruled to {row.decision}: {row.overrule.reason}"
+        values["notes"] = [*filter(None, notes), earlier]
+    return values

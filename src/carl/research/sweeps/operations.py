@@ -1,0 +1,314 @@
+"""`carl research sweep`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from carl.research import instability
+from carl.research.running import Runner, alone, resumed_by
+from carl.research.sweeps import (
+    adding,
+    advising,
+    creating,
+    deciding,
+    isolation,
+    locks,
+    report,
+    syncing,
+    tasks,
+    validating,
+)
+from carl.research.sweeps.evidence import Evidence
+from carl.research.sweeps.executing import Executor
+from carl.research.sweeps.proposals import step_in_words
+from carl.research.sweeps.store import PROMOTED, Store
+from carl.research.sweeps.sweep import Sweep
+from carl.runtime import registry, uses
+from carl.runtime.operation import About, Context, Device, Use, operation
+from carl.runtime.project import CONFIG_NAME
+from carl.runtime.settings import setting
+from carl.train.config import load_config, parse_set
+from carl.train.keys import changes
+from carl.train.needs import data_uses, plan_uses
+from carl_core.errors import InputError
+
+MOST_SEEDS = 100
+
+Arguments = Mapping[str, Any]
+SweepId = Annotated[str, About("The sweep's id.", flag="--sweep-id", metavar="ID")]
+RowName = Annotated[str | None, About("One row, by its order or its delta.", metavar="ROW")]
+Settings = Annotated[
+    Sequence[str], About("A config key; may be repeated.", flag="--set", metavar="KEY=VALUE")
+]
+
+
+def _open(context: Context, reference: str) -> Sweep:
+    store = Store.of(context)
+    return Sweep(store, store.find(reference))
+
+
+def _reads(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield Use("read", Store.of(context).folder)
+
+
+def _writes(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from (*_reads(context, arguments), Use("write", Store.of(context).folder))
+
+
+def _origin(context: Context, arguments: Arguments) -> creating.Origin:
+    store = Store.of(context)
+    if len(given := [f"--{it}" for it in ("config", "anchor", "parent") if arguments[it]]) > 1:
+        message = f"{' and '.join(given)} each name an anchor."
+        raise InputError("carl.usage.invalid", message, "Pass one of them.")
+    if arguments["settings"] and (arguments["anchor"] or arguments["parent"]):
+        message = f"--set can't change the anchor that {given[0]} names."
+        raise InputError("carl.usage.invalid", message, "Try the change as a row, or use --config.")
+    if arguments["anchor"]:
+        run = registry.find(context.cwd, arguments["anchor"], context.warn_of, trained=True)
+        return creating.from_run(run)
+    if arguments["parent"]:
+        return creating.from_parent(_open(context, arguments["parent"]))
+    file = _config_file(context, arguments)
+    if not arguments["config"] and not file.is_file():
+        hint = "Pass --config FILE, --anchor RUN or --parent SWEEP."
+        raise InputError("carl.usage.invalid", f"There is no {CONFIG_NAME} to start from.", hint)
+    config = load_config(file, [*map(parse_set, arguments["settings"])], context.cwd)
+    inside = file.resolve().is_relative_to(store.root)
+    return creating.Origin(config, str(file.resolve().relative_to(store.root) if inside else file.name))
+
+
+def _config_file(context: Context, arguments: Arguments) -> Path:
+    given = arguments["config"]
+    return context.cwd / Path(given).expanduser() if given else Store.of(context).root / CONFIG_NAME
+
+
+def _create_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from _writes(context, arguments)
+    if arguments["anchor"]:
+        yield uses.of_run(context, arguments["anchor"], trained=True)
+    elif not arguments["parent"]:
+        yield Use("read", _config_file(context, arguments))
+    yield from plan_uses(_origin(context, arguments).config, context.cwd)
+
+
+@operation(_create_effects)
+def create(
+    context: Context,
+    sweep_id: Annotated[str, About("A name for the new sweep.", flag="--sweep-id", metavar="ID")],
+    config: Annotated[
+        str | None, About("The anchor's config. By default, carl.yaml.", metavar="FILE")
+    ] = None,
+    anchor: Annotated[str | None, About("A finished run to hold fixed.", metavar="RUN")] = None,
+    parent: Annotated[
+        str | None, About("Start from this sweep's promoted row, or its anchor.", metavar="SWEEP")
+    ] = None,
+    settings: Settings = (),
+    seeds: Annotated[int, About("How many seeds each row runs with.", metavar="N")] = 3,
+    metric: Annotated[
+        str | None, About("accuracy, log_loss or bits_per_character.", metavar="METRIC")
+    ] = None,
+    description: Annotated[str, About("What the sweep asks.", metavar="TEXT")] = "",
+) -> dict[str, Any]:
+    if not 1 <= seeds <= MOST_SEEDS:
+        hint = "Three is usual; with one, no row can be kept or rejected."
+        raise InputError("carl.usage.invalid", f"--seeds is from 1 to {MOST_SEEDS}.", hint)
+    given = {"config": config, "anchor": anchor, "parent": parent, "settings": settings}
+    store, origin = Store.of(context), _origin(context, given)
+    with store.changing():
+        return syncing.sync(creating.create(store, sweep_id, origin, seeds, metric, description))
+
+
+def _add_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from _writes(context, arguments)
+    sweep = _open(context, arguments["sweep_id"])
+    sweep.refuse_if_finished()
+    overrides = adding.delta_and_overrides(sweep, arguments["delta"], arguments["settings"])[2]
+    if any(key.startswith(("data.", "preprocessing.dedup")) for key in overrides):
+        yield from (*data_uses(sweep.config(None)), *data_uses(sweep.anchor.config(overrides)))
+
+
+@operation(_add_effects)
+def add(
+    context: Context,
+    sweep_id: SweepId,
+    delta: Annotated[str, About("One of research/deltas.yaml, or a new name.", flag="--delta", metavar="NAME")],
+    settings: Settings = (),
+    hypothesis: Annotated[str | None, About("What you expect, and why.", metavar="TEXT")] = None,
+    description: Annotated[str | None, About("In place of the delta's.", metavar="TEXT")] = None,
+    rationale: Annotated[str | None, About("In place of the delta's.", metavar="TEXT")] = None,
+    execution_policy: Annotated[
+        Literal["benchmark_full", "screen_only"], About("benchmark_full or screen_only.", metavar="POLICY")
+    ] = "benchmark_full",
+    adequacy: Annotated[
+        Sequence[str], About("To try before it is rejected; may be repeated.", metavar="KEY=VALUE")
+    ] = (),
+) -> dict[str, Any]:
+    texts = {"hypothesis": hypothesis, "description": description, "rationale": rationale}
+    with Store.of(context).changing():
+        sweep = _open(context, sweep_id)
+        order = adding.add(sweep, delta, settings, execution_policy, adequacy, texts)
+        rows = syncing.sync(sweep)["rows"]
+    return {"sweep_id": sweep.id, **next(row for row in rows if row["order"] == order)}
+
+
+@operation(_reads)
+def list_rows(context: Context, sweep_id: SweepId) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = report.of_sweep(Evidence(_open(context, sweep_id)))["rows"]
+    return rows
+
+
+@operation(_reads)
+def next_step(context: Context, sweep_id: SweepId) -> dict[str, Any]:
+    sweep = _open(context, sweep_id)
+    return advising.next_step(sweep, report.of_sweep(Evidence(sweep)))
+
+
+def _due(context: Context, arguments: Arguments) -> tuple[Sweep, list[tasks.Task]]:
+    sweep = _open(context, arguments["sweep_id"])
+    sweep.refuse_if_finished()
+    locks.require_intact(sweep)
+    rerun, followup = arguments["rerun"], arguments["followup"]
+    return sweep, tasks.due(sweep, arguments["row"], rerun=rerun, followup=followup)
+
+
+def _execute_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from _writes(context, arguments)
+    sweep, due = _due(context, arguments)
+    for task in [tasks.Task(None), *due] if due else []:
+        yield from plan_uses(task.config(sweep, 0), context.cwd)
+    yield from (Use("train"), Use("write")) if due else ()
+
+
+def _execute_preview(context: Context, arguments: Arguments, allowed: Callable[[Use], bool]) -> str:
+    if not all(map(allowed, _reads(context, arguments))):
+        return ""
+    sweep, due = _due(context, arguments)
+    held, lines = sweep.anchor.keys(sweep.config(None)), []
+    for task in due:
+        runs = len(task.seeds_due(sweep))
+        size = "a short screen" if task.is_screen else f"{runs} run{'s' * (runs > 1)}"
+        found = changes(held, sweep.anchor.keys(sweep.config(task.row, task.variant)))
+        lines += [f"{task.label}: {size}", *(f"  {each}" for each in isolation.in_words(found))]
+    return "\n".join(lines)
+
+
+@operation(
+    _execute_effects,
+    exit_code=lambda result: int(any(each["failure"] for each in result["executed"])),
+    stops_safely=True,
+    preview=_execute_preview,
+)
+def execute(
+    context: Context,
+    sweep_id: SweepId,
+    row: Annotated[
+        str | None, About("Only this row, even if it failed; or `anchor`.", metavar="ROW")
+    ] = None,
+    rerun: Annotated[bool, About("With --row: start it anew, in new folders.")] = False,
+    followup: Annotated[bool, About("Also the adequacy plans of rows that did worse.")] = False,
+    device: Device = None,
+) -> dict[str, Any]:
+    sweep = _open(context, sweep_id)
+    arguments = {"sweep_id": sweep.id, "row": row, "rerun": rerun, "followup": followup}
+    flags = [*(["--row", row] if row else []), *["--followup"] * followup]
+    with alone(sweep.folder, f"sweep {sweep.id}"), resumed_by(f"`{sweep.command('execute', *flags)}`"):
+        sweep, due = _due(context, arguments)
+        executor = Executor(sweep, Runner(context, setting("device", context.cwd, device)))
+        if due:
+            executor.carry_out(due)
+    with sweep.store.changing():
+        found = syncing.sync(sweep)
+    return found | {"executed": executor.done, "next": advising.next_step(sweep, found)["command"]}
+
+
+def _decide_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from _writes(context, arguments)
+    if arguments["reason"] is not None:
+        # Overruling the evidence is for a person.
+        yield Use("govern")
+
+
+@operation(_decide_effects)
+def decide(
+    context: Context,
+    sweep_id: SweepId,
+    row: RowName = None,
+    decision: Annotated[
+        Literal["keep", "reject", "defer"] | None,
+        About("With --row: keep, reject or defer.", metavar="DECISION"),
+    ] = None,
+    reason: Annotated[str | None, About("Why you overrule the proposal.", metavar="TEXT")] = None,
+    finish: Annotated[bool, About("Then end the sweep, with no row promoted.")] = False,
+) -> dict[str, Any]:
+    if (decision and row is None) or (reason is not None and not decision):
+        hint = "To overrule a row, pass --row, --decision and --reason."
+        missing = "--decision needs --row." if decision else "--reason needs --decision."
+        raise InputError("carl.usage.invalid", missing, hint)
+    with Store.of(context).changing():
+        sweep = _open(context, sweep_id)
+        only = None if row is None else sweep.row(row)
+        if only and decision:
+            deciding.overrule(sweep, only, decision, reason)
+        else:
+            deciding.accept(sweep, only)
+        if finish:
+            deciding.finish(sweep.again(), None)
+        return syncing.sync(sweep)
+
+
+@operation(_reads, exit_code=lambda result: 0 if result["valid"] else 3)
+def validate(context: Context, sweep_id: SweepId) -> dict[str, Any]:
+    store = Store.of(context)
+    return validating.validate(store, store.find(sweep_id))
+
+
+@operation(_writes)
+def render(context: Context, sweep_id: SweepId) -> dict[str, Any]:
+    sweep = _open(context, sweep_id)
+    locks.require_intact(sweep)
+    with sweep.store.changing():
+        return syncing.sync(sweep)
+
+
+def _promote_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from _writes(context, arguments)
+    if arguments["into"] is not None:
+        sweep = _open(context, arguments["sweep_id"])
+        row = deciding.promotable(sweep, arguments["row"])
+        yield from plan_uses(sweep.config(row), context.cwd)
+
+
+@operation(_promote_effects)
+def promote(
+    context: Context,
+    sweep_id: SweepId,
+    row: RowName = None,
+    into: Annotated[
+        str | None, About("Also start this new sweep, with the row as its anchor.", metavar="ID")
+    ] = None,
+) -> dict[str, Any]:
+    with (store := Store.of(context)).changing():
+        sweep = _open(context, sweep_id)
+        promoted = deciding.promotable(sweep, row)
+        if into is not None:
+            creating.require_free(store, into)
+        deciding.finish(sweep, promoted)
+        found = syncing.sync(sweep)
+        if into is not None:
+            origin, seeds = creating.from_parent(sweep.again()), len(sweep.definition.seeds)
+            syncing.sync(creating.create(store, into, origin, seeds, None, ""))
+    return found | {"config": str(sweep.folder / PROMOTED), "child": into}
+
+
+@operation(_reads)
+def audit(context: Context, sweep_id: SweepId) -> list[dict[str, Any]]:
+    sweep = _open(context, sweep_id)
+    owners = [("anchor", sweep.runs(None))]
+    for row in sweep.rows:
+        owners += [(row.label, sweep.runs(row))]
+        owners += [(f"{row.label}, {step_in_words(it)}", sweep.runs(row, it)) for it in row.variants]
+    return instability.ranked(
+        {"run_id": run.run_id, "name": name, "seed": seed, "status": run.status} | run.instability
+        for name, runs in owners
+        for seed, run in runs.items()
+    )
