@@ -4,7 +4,7 @@ import fcntl
 import gc
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,6 +21,11 @@ from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_carl_error
 from carl_core.files import atomic_path
 from carl_core.hashing import hash_value
+
+_OF_THE_MACHINE = (
+    *("carl.io.", "carl.device.", "carl.extra.", "carl.model.unavailable"),
+    *("carl.data.changed", "carl.data.unreadable"),
+)
 
 
 @dataclass
@@ -117,7 +122,18 @@ def _starting_point(plan: Plan, run: Run) -> str:
     model = config["model"] | {"lora": bool(config["model"]["lora"])}
     prompt = [config["preprocessing"][key] for key in ("system_prompt", "chat_template")]
     rows = [row.id for row in plan.exams["test"].rows] if "test" in plan.exams else None
-    return hash_value([model, prompt, config["eval"], rows, surface["code"], surface["model_files"]])
+    return hash_value(
+        [model, prompt, config["eval"], rows, surface["code"], surface["model_files"]]
+    )
+
+
+def raise_if_not_its_fault(failure: Mapping[str, Any]) -> None:
+    """A full disk or a missing device says nothing of a config, and would fail the next one too."""
+    if failure["code"].startswith(_OF_THE_MACHINE):
+        kind = CarlError if failure["code"].startswith(("carl.io.", "carl.extra.")) else InputError
+        # Without the advice to resume that one run.
+        hint = (failure["hint"] or "").partition("To continue the run")[0].strip()
+        raise kind(failure["code"], failure["message"], hint)
 
 
 @contextmanager

@@ -1,0 +1,124 @@
+"""`carl research tune`."""
+
+from collections import Counter
+from typing import Any
+
+from carl.cli import wording
+from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings, word
+from carl.cli.views.sessions import dollars
+
+_BY = {"start": "start", "cma": "CMA-ES", "model": "model"}
+_OUTCOMES = {"start_won": "the start won"}
+
+
+def _value(value: object) -> Any:
+    return line(f"{value:g}" if isinstance(value, float) else value)
+
+
+def _tuned(result: dict[str, Any], arguments: Arguments) -> Parts:
+    if result["status"] == "dry_run":
+        yield from _dry_run(result, arguments)
+        return
+    trials, best = result["trials"], result["trials"][result["best"]]
+    yield from (text(""), *_table(result), text(""))
+    counts = Counter(each["status"] for each in trials[1:])
+    told = ", ".join(f"{count} {status}" for status, count in sorted(counts.items()))
+    yield field("Search", f"{result['tune_id']}: {told}; {_scored(result)}")
+    if result["exhausted"]:
+        yield field("", "It ended early: the space has no untried values left.")
+    yield from _remarks(trials)
+    if result["cost"]["calls"]:
+        yield field("Cost", dollars(result["cost"]["cost_usd"]))
+    if best["number"]:
+        yield field("Winner", f"trial {best['number']}")
+        for key, value in best["values"].items():
+            yield field("", line(key), ": ", _value(result["start"][key]), " -> ", _value(value))
+    if found := result["confirmation"]:
+        yield from _compared(found)
+    outcome = _OUTCOMES.get(result["outcome"], result["outcome"])
+    yield field("Verdict", word(outcome), f". {result['summary']}")
+    if found:
+        yield from _cautions(found)
+    yield from warnings(result)
+    useful = result["outcome"] in ("better", "inconclusive")
+    yield (
+        field("Train it", line(result["command"])) if useful else field("Config", result["config"])
+    )
+
+
+def _scored(result: dict[str, Any]) -> str:
+    direction = ", lower is better" * (not result["higher_is_better"])
+    return f"scored by {result['scorer']} on {result['rows']['dev']} dev rows{direction}"
+
+
+def _table(result: dict[str, Any]) -> Parts:
+    names = [
+        key.removeprefix("training.").removeprefix("stages.").removeprefix("model.")
+        for key in result["space"]
+    ]
+    yield from columns(
+        ["trial", "by", *names, "dev score", ""],
+        (
+            [
+                each["number"],
+                _BY[each["source"]],
+                *map(_value, each["values"].values()),
+                "" if each["score"] is None else f"{each['score']:.3f}",
+                text("best", "bold green")
+                if each["number"] == result["best"]
+                else word("" if each["status"] == "completed" else each["status"]),
+            ]
+            for each in result["trials"]
+        ),
+    )
+
+
+def _remarks(trials: list[dict[str, Any]]) -> Parts:
+    for each in trials:
+        label = f"Trial {each['number']}"
+        if each["reason"]:
+            yield field(label, "The model's reason: ", line(each["reason"]))
+        if each["fallback"]:
+            yield field(label, "CMA-ES took the model's turn. ", line(each["fallback"]))
+        if each["failure"]:
+            yield field(label, "Failed. ", line(each["failure"]["message"]))
+
+
+def _compared(found: dict[str, Any]) -> Parts:
+    if failure := found["failure"]:
+        what = f"The {failure['of']} failed with seed {failure['seed']}. "
+        yield field("Test", what, line(failure["message"]))
+    elif not (compared := found["comparison"]):
+        yield field("Test", "No test row has a score in every run.")
+    else:
+        start, winner = (wording.score(compared, key) for key in ("baseline", "candidate"))
+        over = f"{compared['n']} test rows and {len(found['seeds'])} fresh seeds"
+        yield field("Test", f"start {start}, winner {winner}, over {over}")
+        level = f"{compared['confidence'] * 100:.3g}%"
+        yield field("Gain", wording.gain(compared).replace("95%", level))
+
+
+def _cautions(found: dict[str, Any]) -> Parts:
+    if failed := found["gate_failures"]:
+        share = f"{len(failed)} of the winner's {len(found['seeds'])} runs"
+        yield field("Note", f"{share} failed their own gate. ", line(" ".join(failed[0])))
+    if found["looks"] > 1:
+        again = f"This search has asked the same test rows for {found['looks']} verdicts"
+        yield field("Note", f"{again}, so the interval is wider.")
+    if found["other_uses"]:
+        uses = f"These test rows have also judged {found['other_uses']} runs outside this search."
+        yield field("Note", f"{uses} The interval doesn't allow for those.")
+
+
+def _dry_run(result: dict[str, Any], arguments: Arguments) -> Parts:
+    yield field("Search", f"{result['tune_id']}: {_scored(result)}")
+    for at, (key, side) in enumerate(result["space"].items()):
+        start = _value(result["start"][key])
+        yield field("" if at else "Space", line(f"{key}={side}"), ", from ", start)
+    yield field("Rows", ", ".join(f"{count} {name}" for name, count in result["rows"].items()))
+    yield field("Provider", result["provider"] or "none")
+    yield from warnings(result)
+    yield text("This was a dry run: nothing was trained.")
+
+
+VIEWS: dict[str, View] = {"research.tune": _tuned}

@@ -1,0 +1,98 @@
+"""The winner against the starting config: fresh seeds, all the training rows, and the test rows."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from carl.data.splits import without_overlap
+from carl.research.facts import SCORED, scores_by_id, told
+from carl.research.running import raise_if_not_its_fault
+from carl.research.tuning.record import Confirming, Look, Record, Trial
+from carl.research.tuning.start import Start
+from carl.runtime.operation import Event
+from carl.runtime.project import runs_folder
+from carl.runtime.runs import RECORD, Run
+from carl.train import launch
+from carl_core.seeded import compare_seeded
+
+
+@dataclass
+class Confirmation:
+    start: Start
+    record: Record
+
+    def of(self, winner: Trial, count: int) -> dict[str, Any]:
+        """`comparison` is null if a run failed: leaving its seed out would flatter its config."""
+        plan = self.start.plan
+        first = max(plan.config.training.seed, *(stage.seed for stage in plan.stages)) + 1
+        seeds = [*range(first, first + count)]
+        if (look := Look(trial=winner.number, seeds=seeds)) not in self.record.all(Look):
+            self.record.add(look)
+        looks = len(self.record.all(Look))
+        sides = {"winner": winner, "start": self.record.trials[0]}
+        runs: dict[str, list[Run]] = {side: [] for side in sides}
+        failure = None
+        for side, seed in ((side, seed) for side in sides for seed in seeds):
+            runs[side].append(run := self._run(sides[side], side, seed))
+            if failure := run.read()["failure"]:
+                raise_if_not_its_fault(failure)
+                message = told(failure["message"], self.start.anchor.root)
+                failure = {"of": side, "seed": seed, "code": failure["code"], "message": message}
+                break
+        gates = {side: [*filter(None, (it.read()["gate"] for it in runs[side]))] for side in runs}
+        uses = max((it["test_set_uses"] for own in gates.values() for it in own), default=0)
+        return {
+            "seeds": seeds,
+            "looks": looks,
+            "runs": {side: [run.id for run in own] for side, own in runs.items()},
+            "failure": failure,
+            "comparison": None if failure else self._compare(runs, looks),
+            "untrained": next((gate["baseline"] for gate in gates["start"]), None),
+            "gate_failures": [it["reasons"] for it in gates["winner"] if it["fails_run"]],
+            "other_uses": max(0, uses - len(self.record.all(Confirming))),
+        }
+
+    def _run(self, trial: Trial, side: str, seed: int) -> Run:
+        runner, context = self.start.runner, self.start.runner.context
+        known = {(each.trial, each.seed): each.run_id for each in self.record.all(Confirming)}
+        run = Run(runs_folder(context.cwd) / known.get((trial.number, seed), "none"))
+        earlier = run.read() if (run.path / RECORD).exists() else None
+        if earlier and _is_final(earlier):
+            return run
+        context.emit(Event("info", f"Confirming: the {side}, with seed {seed}."))
+        if earlier and runner.resume(run):
+            return run
+        config = self.start.config(trial, **{"training.seed": seed})
+        config.name = f"{config.name}-" + ("start" if side == "start" else f"trial-{trial.number}")
+        plan = runner.plan(config)
+        self.start.check_unchanged(plan)
+
+        def note(run: Run) -> None:
+            self.record.add(Confirming(trial=trial.number, seed=seed, run_id=run.id))
+
+        return runner.train(plan, began=note, tune={"id": self.start.id, "trial": trial.number})
+
+    def _compare(self, runs: dict[str, list[Run]], looks: int) -> dict[str, Any] | None:
+        plan = self.start.plan
+        scores = {side: [*map(scores_by_id, own)] for side, own in runs.items()}
+        each_run = [*scores["start"], *scores["winner"]]
+        # A test file may repeat a prompt of the dev rows, which chose the winner.
+        unseen = without_overlap(plan.sets["test"], plan.sets["dev"].rows, "the dev rows").rows
+        ids = [row.id for row in unseen if all(it.get(row.id) is not None for it in each_run)]
+        if not ids:
+            return None
+        arms = {
+            side: [[run[id] or 0.0 for id in ids] for run in own] for side, own in scores.items()
+        }
+        (found,) = compare_seeded(
+            arms["start"],
+            [arms["winner"]],
+            higher_is_better=self.start.dev.higher_is_better,
+            min_gain=plan.config.eval.min_gain,
+            tried=looks,
+        )
+        return asdict(found) | {"pass_fail": {it[id] for it in each_run for id in ids} <= {0, 1}}
+
+
+def _is_final(record: dict[str, Any]) -> bool:
+    hopeless = (record["failure"] or {}).get("code") in launch.NO_USE_RESUMING
+    return record["status"] in SCORED or hopeless

@@ -1,0 +1,164 @@
+"""An Optuna study whose sampler is CMA-ES. It trains nothing, and keeps nothing on disk.
+
+Optuna's own CmaEsSampler draws its first trial and every choice at random, and learns only from
+trials that it proposed itself and that didn't fail. So this one drives `cmaes` directly.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import optuna
+from cmaes import CMA  # type: ignore[import-untyped]
+from optuna.distributions import BaseDistribution, FloatDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from carl.research.tuning.record import Trial
+from carl.research.tuning.space import Space, Values
+from carl_core.hashing import derive_seed
+
+SIGMA = 0.2
+POPULATION = 6
+UNPRUNED = 5
+"""So many trials finish before any is pruned."""
+DRAWS = 2000
+_STATES = {"completed": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+
+class Sampler(optuna.samplers.BaseSampler):
+    def __init__(self, space: Space, seed: int, sign: int) -> None:
+        self._space, self._seed, self._sign = space, seed, sign
+        self.cube: dict[str, BaseDistribution] = dict.fromkeys(space.sides, FloatDistribution(0, 1))
+        start = np.array(space.point_of(space.start))
+        bounds = np.array([[0.0, 1.0]] * len(start))
+        self._cma = CMA(start, SIGMA, bounds, population_size=POPULATION)
+        self._generation: list[Trial] = []
+        self.tried: list[Values] = []
+
+    def infer_relative_search_space(
+        self, study: optuna.Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        return self.cube
+
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
+        """A repeat would get the same score, so it is drawn again, from ever further out."""
+        # By the trial's number, so that resuming needs no random state.
+        self._cma.reseed_rng(derive_seed(self._seed, trial.number) % 2**32)
+        mean = self._cma.mean
+        for draw in range(DRAWS):
+            reach = min(1 + draw / 4, max(1.0, 0.5 / self._spread().min()))
+            point = np.clip(mean + reach * (self._cma.ask() - mean), 0, 1)
+            if self._space.values_at(point) not in self.tried:
+                break
+        return dict(zip(search_space, point.tolist(), strict=True))
+
+    def sample_independent(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Any:
+        raise KeyError(f"{param_name} is not in the search's space")
+
+    def after_trial(
+        self,
+        study: optuna.Study,
+        trial: FrozenTrial,
+        state: TrialState,
+        values: Sequence[float] | None,
+    ) -> None:
+        """It learns from what ran, which need not be what it proposed."""
+        ran = Trial(**trial.user_attrs["ran"])
+        self.tried.append(ran.values)
+        if ran.source != "start":
+            self._generation.append(ran)
+        if len(self._generation) == POPULATION:
+            ranked = sorted(self._generation, key=self._standing)
+            self._cma.tell([(self._within_reach(each), rank) for rank, each in enumerate(ranked)])
+            self._generation = []
+
+    def state(self) -> dict[str, Any]:
+        mean, spread, values_at = self._cma.mean, self._spread(), self._space.values_at
+        return {
+            "generation": self._cma.generation,
+            "mean": values_at(mean),
+            "one_deviation_below": values_at(np.clip(mean - spread, 0, 1)),
+            "one_deviation_above": values_at(np.clip(mean + spread, 0, 1)),
+        }
+
+    def _standing(self, trial: Trial) -> tuple[int, int, float]:
+        """Completed, then pruned, the later the better, then failed."""
+        reached = max(trial.curve) if trial.status == "pruned" else 0
+        return [*_STATES].index(trial.status), -reached, -self._sign * (trial.score or 0)
+
+    def _within_reach(self, trial: Trial) -> Any:
+        """A far point would blow up the step size. The bound is from Hansen, arXiv:1110.4181."""
+        step, n = np.array(self._space.point_of(trial.values)) - self._cma.mean, self._cma.dim
+        length = math.sqrt(step @ np.linalg.solve(self._covariance(), step))
+        longest = math.sqrt(n) + 2 * n / (n + 2)
+        return self._cma.mean + step * longest / max(length, longest)
+
+    def _spread(self) -> Any:
+        return np.sqrt(np.diag(self._covariance()))
+
+    def _covariance(self) -> Any:
+        # cmaes has no public way to these.
+        return self._cma._sigma**2 * self._cma._C + 1e-12 * np.eye(self._cma.dim)
+
+
+class Search:
+    """For each trial: `propose` or `take_up`, `hopeless` as it trains, and `finish`."""
+
+    def __init__(self, space: Space, seed: int, *, higher_is_better: bool) -> None:
+        self.space, self.higher_is_better = space, higher_is_better
+        self.sampler = Sampler(space, seed, 1 if higher_is_better else -1)
+        self.trials: list[Trial] = []
+        self._reported: set[int] = set()
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(
+            sampler=self.sampler,
+            pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED),
+            direction="maximize" if higher_is_better else "minimize",
+        )
+        optuna.logging.set_verbosity(verbosity)
+
+    def propose(self) -> Trial | None:
+        """None if there is nothing left to try, which ends the search."""
+        if not self.trials:
+            self.take_up()
+            return Trial(number=0, source="start", values=self.space.start)
+        self._open = self._study.ask(self.sampler.cube)
+        point = [self._open.params[key] for key in self.space.sides]
+        if (values := self.space.values_at(point)) in self.sampler.tried:
+            return None
+        return Trial(number=self._open.number, source="cma", values=values)
+
+    def take_up(self) -> None:
+        """Begin a trial that was proposed before."""
+        self._open = self._study.ask()
+
+    def hopeless(self, mark: int, score: float) -> bool:
+        self._reported.add(mark)
+        self._open.report(score, mark)
+        return self._open.should_prune()
+
+    def finish(self, trial: Trial) -> None:
+        for mark in sorted(trial.curve.keys() - self._reported):
+            self._open.report(trial.curve[mark], mark)
+        self._open.set_user_attr("ran", trial.model_dump())
+        score = trial.score if trial.status == "completed" else None
+        self._study.tell(self._open, score, _STATES[trial.status])
+        self.trials.append(trial)
+        self._reported = set()
+
+    @property
+    def best(self) -> Trial | None:
+        """Of equals, the earliest: so the starting config has to be beaten."""
+        if not any(each.status == "completed" for each in self.trials):
+            return None
+        return self.trials[self._study.best_trial.number]

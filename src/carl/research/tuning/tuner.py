@@ -1,0 +1,151 @@
+"""A search from its first trial to its verdict."""
+
+import os
+import shlex
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from carl.agent import costs
+from carl.llm.choosing import Choice
+from carl.research.running import alone, resumed_by
+from carl.research.tuning import advisor, trials
+from carl.research.tuning.confirming import Confirmation
+from carl.research.tuning.record import Record, Trial
+from carl.research.tuning.search import Search
+from carl.research.tuning.space import spelt
+from carl.research.tuning.start import Start
+from carl.research.tuning.writing import write_config
+from carl.runtime.operation import Event
+from carl.runtime.project import runs_folder
+from carl_core.errors import CarlError
+from carl_core.files import write_text
+
+MOST_FAILURES = 10
+"""In a row."""
+OUTCOMES = {
+    "better": "It beats the starting config on the test rows.",
+    "inconclusive": "It is not shown to be better than the starting config on the test rows.",
+    "worse": "It is worse than the starting config on the test rows. Keep the starting config.",
+    "start_won": "No trial beat the starting config on the dev rows, so no test row was scored.",
+    "unconfirmed": "It could not be compared with the starting config on the test rows.",
+}
+
+
+class Tuner:
+    def __init__(self, start: Start, count: int, choice: Choice | None) -> None:
+        self._start, self._count, self._choice = start, count, choice
+        self._context = start.runner.context
+        self._folder = runs_folder(self._context.cwd).parent / "tunes" / start.id
+        self._search = Search(start.space, start.seed, higher_is_better=start.dev.higher_is_better)
+
+    def outline(self) -> dict[str, Any]:
+        start = self._start
+        return {
+            "tune_id": start.id,
+            "status": "dry_run",
+            "space": start.space.described(),
+            "start": start.space.start,
+            "scorer": start.dev.scorer_name,
+            "higher_is_better": start.dev.higher_is_better,
+            "rows": {name: len(start.plan.sets[name].rows) for name in ("train", "dev", "test")},
+            "provider": self._choice and self._choice.provider,
+            "warnings": [*start.plan.warnings, *start.warnings()],
+        }
+
+    def run(self, seeds: int, cap: Decimal | None) -> dict[str, Any]:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if not (ignore := self._folder.with_name(".gitignore")).exists():
+            write_text(ignore, "*\n")
+        try:
+            with alone(self._folder, f"search {self._start.id}"), resumed_by("the same command"):
+                record = Record(self._folder, self._start.heading)
+                self._introduce(record)
+                exhausted = not self._try_all(record, cap)
+                return self._conclude(record, seeds) | {"exhausted": exhausted}
+        except CarlError as error:
+            error.context = {"tune_id": self._start.id, "tune_dir": str(self._folder)}
+            raise
+
+    def _introduce(self, record: Record) -> None:
+        start = self._start
+        rows = f"{len(start.dev.rows)} dev rows"
+        self._say(f"Search {start.id}: {self._count} trials, by {start.dev.scorer_name} on {rows}")
+        for key, side in start.space.sides.items():
+            self._say(f"  {key}={side}, from {spelt(start.space.start[key])}")
+        if choice := self._choice:
+            who = f"{choice.model or 'The model'} ({choice.provider})"
+            self._say(f"{who} replaces 3 in 10 proposals after trial {advisor.WARM_UP}.")
+        if done := [each.number for each in record.trials if each.status != "running"]:
+            self._say(f"Going on after trial {done[-1]}.")
+        for warning in start.warnings():
+            self._context.emit(Event("warning", warning["message"], {"code": warning["code"]}))
+
+    def _try_all(self, record: Record, cap: Decimal | None) -> bool:
+        """False if the space ran out first."""
+        search, start, failures = self._search, self._start, 0
+        helper = self._choice and advisor.Advisor(
+            self._context, self._choice, cap, record, start.task()
+        )
+        for known in record.trials:
+            search.take_up()
+            search.finish(self._carry_out(known, record) if known.status == "running" else known)
+        while len(search.trials) <= self._count:
+            self._context.poll()
+            if not (trial := search.propose()):
+                return False
+            if helper and advisor.has_turn(trial.number):
+                trial = helper.reconsider(trial, search)
+            record.add(trial)
+            search.finish(trial := self._carry_out(trial, record))
+            failures = failures + 1 if trial.failure else 0
+            if failures == MOST_FAILURES:
+                raise _failing(f"{failures} trials in a row have failed", trial)
+        return True
+
+    def _carry_out(self, trial: Trial, record: Record) -> Trial:
+        values = " ".join(f"{key}={spelt(value)}" for key, value in trial.values.items())
+        what = {"start": "the starting config", "cma": values, "model": f"the model's {values}"}
+        self._say(f"Trial {trial.number}/{self._count}: {what[trial.source]}")
+        trial = trials.carry_out(trial, self._start, self._folder, self._search.hopeless)
+        record.add(trial)
+        how = trial.failure["message"] if trial.failure else f"dev score {trial.score:.3f}"
+        self._say(f"Trial {trial.number} {trial.status}: {how}")
+        return trial
+
+    def _conclude(self, record: Record, seeds: int) -> dict[str, Any]:
+        done, best = self._search.trials, self._search.best
+        if not best or all(each.failure for each in done[1:]):
+            raise _failing("Every trial has failed", done[-1])
+        confirmation, outcome = None, "start_won"
+        if best.source != "start":
+            confirmation = Confirmation(self._start, record).of(best, seeds)
+            outcome = (confirmation["comparison"] or {}).get("verdict", "unconfirmed")
+        file = write_config(self._start, best, OUTCOMES[outcome], record)
+        return self.outline() | {
+            "status": "completed",
+            "tune_dir": str(self._folder),
+            "trials": [each.model_dump(mode="json", exclude={"kind"}) for each in done],
+            "best": best.number,
+            "outcome": outcome,
+            "summary": OUTCOMES[outcome],
+            "confirmation": confirmation,
+            "config": str(file),
+            "command": shlex.join(["carl", "train", "--config", self._shown(file)]),
+            "cost": costs.summary(record.charges),
+        }
+
+    def _shown(self, file: Path) -> str:
+        return os.path.relpath(file, self._context.cwd)
+
+    def _say(self, message: str) -> None:
+        self._context.emit(Event("info", message))
+
+
+def _failing(what: str, last: Trial) -> CarlError:
+    assert last.failure
+    return CarlError(
+        "carl.tune.failing",
+        f"{what}. Trial {last.number}: {last.failure['message']}",
+        "Check that `carl train` works with this config, and narrow --search.",
+    )
