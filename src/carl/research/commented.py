@@ -1,6 +1,7 @@
 """Changing a YAML file that people edit, and keeping their comments."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from io import StringIO
@@ -23,7 +24,23 @@ def _editor() -> YAML:
     editor.representer.add_representer(
         type(None), lambda writer, _: writer.represent_scalar("tag:yaml.org,2002:null", "null")
     )
+    editor.representer.add_representer(float, _number)
+    editor.representer.add_representer(list, _sequence)
     return editor
+
+
+def _number(writer: Any, value: float) -> Any:
+    """With a point: to a YAML 1.1 reader, 3e-05 is a word."""
+    text = re.sub(r"^(-?\d+)e", r"\1.0e", repr(value))
+    return writer.represent_scalar("tag:yaml.org,2002:float", text)
+
+
+def _sequence(writer: Any, values: list[Any]) -> Any:
+    return writer.represent_sequence("tag:yaml.org,2002:seq", values, _fits_a_line(values))
+
+
+def _fits_a_line(values: list[Any]) -> bool:
+    return all(re.fullmatch(r"[\w.-]+", str(each)) for each in values)
 
 
 def dumped(values: Any) -> str:
@@ -59,7 +76,7 @@ def update(held: Any, values: Mapping[str, Any]) -> None:
         old = held.get(key)
         if canonical(old) == canonical(value) or not (key in held or value):
             continue
-        if isinstance(old, list) and isinstance(value, list) and not old:
+        if isinstance(old, list) and isinstance(value, list) and not (old or _fits_a_line(value)):
             old.fa.set_block_style()  # type: ignore[attr-defined]
         if isinstance(old, list) and canonical(value)[: len(old)] == canonical(old):
             old.extend(value[len(old) :])

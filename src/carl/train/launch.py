@@ -73,10 +73,10 @@ def summary(plan: Plan) -> list[str]:
             line += f", groups of {stage.group_size}, reward {rewards}"
             line += f", up to {stage.max_new_tokens} new tokens"
         lines.append(line)
-    if "test" in plan.sets:
+    if "test" in plan.exams:
         name = plan.exams["test"].scorer_name
         lines.append(f"Eval: scorer {name}, gate {config.eval.gate or 'not set'}")
-    if "retain" in plan.sets:
+    if "retain" in plan.exams:
         lines[-1] += f"; retain rows by {plan.exams['retain'].scorer_name}"
     return lines
 

@@ -107,7 +107,9 @@ def _decided(found: dict[str, Any], arguments: Arguments) -> Parts:
         yield text("No row has a result to decide on.")
     for row in filter(lambda row: row["decision"], found["rows"]):
         decision, proposal = row["decision"], row["proposal"]
-        yield field(decision, text(_label(row), f"bold {_style(decision)}"), "  ", line(row["summary"]))
+        yield field(
+            decision, text(_label(row), f"bold {_style(decision)}"), "  ", line(row["summary"])
+        )
         if overrule := row["overrule"]:
             yield field("", f"Overruled from {overrule['proposed']}: ", line(overrule["reason"]))
             continue
@@ -123,7 +125,9 @@ def _validated(found: dict[str, Any], arguments: Arguments) -> Parts:
         for each in found[f"{label.lower()}s"]:
             yield field(label, line(each["message"], style))
             yield field("", line(each["hint"] or ""))
-    yield text(f"Sweep {found['sweep_id']} is {'valid' if found['valid'] else 'not valid'}.", "bold")
+    yield text(
+        f"Sweep {found['sweep_id']} is {'valid' if found['valid'] else 'not valid'}.", "bold"
+    )
 
 
 def _promoted(found: dict[str, Any], arguments: Arguments) -> Parts:
@@ -134,7 +138,9 @@ def _promoted(found: dict[str, Any], arguments: Arguments) -> Parts:
     if child := found["child"]:
         yield field("Next", f"carl research sweep add --sweep-id {child} --delta NAME")
     else:
-        yield field("Next", f"carl research sweep create --sweep-id NEW --parent {found['sweep_id']}")
+        yield field(
+            "Next", f"carl research sweep create --sweep-id NEW --parent {found['sweep_id']}"
+        )
 
 
 def _audited(runs: list[dict[str, Any]], arguments: Arguments) -> Parts:
@@ -145,7 +151,12 @@ def _audited(runs: list[dict[str, Any]], arguments: Arguments) -> Parts:
         ["Run", "Name", "Seed", "Stability", "Score", "Signs"],
         (
             [
-                *(run["run_id"], run["name"], run["seed"], line(run["level"], _style(run["level"]))),
+                *(
+                    run["run_id"],
+                    run["name"],
+                    run["seed"],
+                    line(run["level"], _style(run["level"])),
+                ),
                 *(f"{run['score']:.2f}", run["signs"]),
             ]
             for run in runs

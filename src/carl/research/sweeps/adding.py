@@ -1,5 +1,6 @@
 """A new row, from a delta of the catalogue or from overrides alone."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from carl_core.errors import CarlError, InputError, nearest
 
 OTHER_RATES: list[Step] = [{"training.learning_rate": "x0.3"}, {"training.learning_rate": "x3"}]
 OTHER_LENGTHS: list[Step] = [{"training.steps": "x0.5"}, {"training.steps": "x2"}]
-_LATER = {"folder", "other_seed_run_ids", "failure", "proposed", "overrule"}
+_LATER = {"failure", "proposed", "overrule"}
 _BRINGS_A_BLOCK = ("data.mix", "training.coherence")
 
 
@@ -31,7 +32,9 @@ def delta_and_overrides(
     sweep: Sweep, name: str, settings: Sequence[str]
 ) -> tuple[str, Delta | None, dict[str, Any]]:
     deltas = sweep.store.catalogue().deltas
-    name = name if name in deltas or name.replace("-", "_") not in deltas else name.replace("-", "_")
+    name = (
+        name if name in deltas or name.replace("-", "_") not in deltas else name.replace("-", "_")
+    )
     if not re.fullmatch(NAME, name):
         hint = "Use up to 64 letters, digits, dots, - and _."
         raise InputError("carl.usage.invalid", f"'{name}' can't be a delta's name.", hint)
@@ -94,16 +97,23 @@ def add(
 def _usual_plan(sweep: Sweep, row: Row, delta: Delta | None, keys: list[str]) -> list[Step]:
     moves_the_rate = any(key.endswith(".learning_rate") for key in keys)
     fallback = OTHER_LENGTHS if moves_the_rate else OTHER_RATES
-    steps = []
+    steps: list[Step] = []
     for step in delta.parameter_adequacy_plan if delta else fallback:
         try:
             if isinstance(step, dict):
                 checking.check_variant(sweep, row, step, f"The plan of {row.delta_ref}")
+                step = {key: _typed(value) for key, value in step.items()}
             steps.append(step)
         except InputError as error:
             left_out = CarlError(error.code, error.message, "That step is left out.")
             sweep.store.context.warn_of(left_out)
     return steps
+
+
+def _typed(value: Any) -> Any:
+    """So that a number is written without quotes."""
+    is_number = isinstance(value, str) and re.fullmatch(r"(0|[1-9]\d*)(\.\d+)?", value)
+    return json.loads(value) if is_number else value
 
 
 def _catalogue(sweep: Sweep, name: str, row: dict[str, Any]) -> None:

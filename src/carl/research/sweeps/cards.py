@@ -39,14 +39,14 @@ def research_card(evidence: Evidence, finding: Finding) -> str:
         else f"By {plain(metric)} on the {lock.rows} locked test rows, with seeds {seeds}, against "
         "the anchor with the same seeds."
     )
-    plan = [plain(step_in_words(step)) for step in row.parameter_adequacy_plan]
+    plan = [code(step_in_words(step)) for step in row.parameter_adequacy_plan]
     return document(
-        f"# Row {plain(row.label)} of sweep {plain(definition.sweep_id)}",
+        f"# Row {row.label} of sweep {plain(definition.sweep_id)}",
         f"Written before it ran, on {now()[:10]}. {plain(row.description)}".strip(),
         *("## Hypothesis", plain(row.hypothesis) or "None was given."),
         *("## Rationale", plain(row.rationale) or "None was given."),
         f"## The change ({finding.family})",
-        bullets([*map(plain, isolation.in_words(finding.changes))]),
+        bullets([*map(code, isolation.in_words(finding.changes))]),
         *("## How it will be judged", judged),
         *("## If it does worse", bullets(plan) or "It has no adequacy plan, so can't be rejected."),
     )
@@ -60,9 +60,9 @@ def campaign(evidence: Evidence, finding: Finding) -> str:
         "written_at": now(),
         **row.model_dump(include={"order", "delta_ref", "hypothesis", "execution_policy"}),
         "family": finding.family,
-        "overrides": row.overrides,
+        "overrides": finding.overrides,
         "changes": finding.changes,
-        "parameter_adequacy_plan": row.parameter_adequacy_plan,
+        "parameter_adequacy_plan": [*map(step_in_words, row.parameter_adequacy_plan)],
         "seeds": definition.seeds[: 1 if row.is_screen else None],
         "primary_metric": definition.primary_metric,
         "min_gain": evidence.settings.min_gain,
@@ -88,12 +88,12 @@ def result_card(report: Report, row: Report) -> str:
     ]
     runs = ", ".join(map(code, [row["run_id"], *row["other_seed_run_ids"]]))
     return document(
-        f"# Result of row {plain(figures.label(row))} of sweep {plain(report['sweep_id'])}",
+        f"# Result of row {figures.label(row)} of sweep {plain(report['sweep_id'])}",
         f"Proposed: **{proposal['decision']}**. {plain(proposal['reason'])}",
         overrule and f"Overruled: **{row['decision']}**. {plain(overrule['reason'])}",
         row["hypothesis"] and f"Hypothesis: {plain(row['hypothesis'])}",
         "## What changed",
-        bullets([*map(plain, isolation.in_words(row["changes"]))]),
+        bullets([*map(code, isolation.in_words(row["changes"]))]),
         "## What moved",
         f"Gain, in {plain(shown.unit)}: {shown.gain(found)}, {figures.verdict(row)}. The interval "
         f"is at {found['confidence']:.1%}, for {report['tried']} tried; the corrected p is "
@@ -140,7 +140,7 @@ def _adequacy(shown: Figures, row: Report) -> Iterator[str]:
         yield "No: other settings suit it better." if saved and worse else "Yes: its plan is done."
     yield bullets(
         [
-            f"Step {plain(each['step'])}: {_OUTCOMES.get(each['outcome'], each['outcome'])}"
+            f"{code(each['step'])}: {_OUTCOMES.get(each['outcome'], each['outcome'])}"
             + f", {shown.gain(each['comparison'])}" * bool(each["comparison"])
             for each in trials
         ]
@@ -182,5 +182,7 @@ def _bound(report: Report, row: Report) -> str:
         return ""
     steps = zip(row["parameter_adequacy_plan"], row["adequacy"], strict=True)
     due = ("pending", "failed", "confounded")
-    runs = len(report["seeds"]) * sum(isinstance(s, dict) and it["outcome"] in due for s, it in steps)
+    runs = len(report["seeds"]) * sum(
+        isinstance(s, dict) and it["outcome"] in due for s, it in steps
+    )
     return f"That is at most {runs} more runs." * bool(runs)

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from carl.research.anchor import canonical
 from carl.research.sweeps import drift, isolation
 from carl.research.sweeps.isolation import Change
 from carl.research.sweeps.schema import Row
 from carl.research.sweeps.sweep import Sweep
 from carl.train.keys import changes
-from carl.train.schema import Config
 from carl_core.errors import InputError
 
 _SOURCES = ("data.train", "data.dev")
@@ -20,18 +18,17 @@ def changes_of(sweep: Sweep, row: Row, who: str) -> list[Change]:
     """Raises if the row is refused. It needs neither the data nor the runs."""
     config = sweep.anchor.config(row.overrides, origin=who)
     found = isolation.isolated(sweep.anchor, config, row.overrides, who)
-    for other in sweep.rows:
+    effect = sweep.effect(config)
+    for at, other in enumerate(sweep.rows):
         if other is row:
             break
         if other.order == row.order:
             message = f"{who} has the same order as row {other.label}."
             raise InputError("carl.sweep.duplicate", message, "Give each row a number of its own.")
-        if other.is_screen == row.is_screen and _is_same(sweep, other, config):
-            raise InputError(
-                "carl.sweep.duplicate",
-                f"{who} makes the same change as row {other.label}.",
-                f"To run that again: `{sweep.command('execute', '--row', other.order, '--rerun')}`.",
-            )
+        if other.is_screen == row.is_screen and sweep.effects.get(at) == effect:
+            message = f"{who} makes the same change as row {other.label}."
+            rerun = sweep.command("execute", "--row", other.order, "--rerun")
+            raise InputError("carl.sweep.duplicate", message, f"To run that again: `{rerun}`.")
     for variant in row.variants:
         check_variant(sweep, row, variant, f"{who}, parameter_adequacy_plan")
     return found
@@ -65,12 +62,3 @@ def check_data(sweep: Sweep, row: Row, found: Sequence[Change], who: str) -> Non
         if {*keys} <= {*_SOURCES}:
             raise error
         sweep.store.context.warn_of(error)
-
-
-def _is_same(sweep: Sweep, other: Row, config: Config) -> bool:
-    try:
-        theirs = sweep.config(other)
-    except InputError:
-        # That row is refused on its own account.
-        return False
-    return bool(canonical(sweep.anchor.keys(theirs)) == canonical(sweep.anchor.keys(config)))

@@ -47,7 +47,9 @@ def overrule(sweep: Sweep, row: Row, decision: Decision, reason: str | None) -> 
     proposal = propose(evidence, evidence.of(row))
     values: dict[str, Any] = {"decision": decision, "proposed": proposal.decision, "overrule": None}
     notes = [*filter(None, [row.notes] if isinstance(row.notes, str) else row.notes)]
-    earlier = [f"Earlier overruled to {row.decision}: {row.overrule.reason}"] if row.overrule else []
+    earlier = (
+        [f"Earlier overruled to {row.decision}: {row.overrule.reason}"] if row.overrule else []
+    )
     if decision == proposal.decision:
         earlier += [reason] if reason else []
     elif not (reason and reason.strip()):

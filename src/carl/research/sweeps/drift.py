@@ -21,7 +21,9 @@ def between(anchor: Facts, run: Facts, family: str | None) -> Iterator[Confounde
     for name, digest in run.files.items():
         if anchor.files.get(name, digest) != digest:
             yield Confounder(code="file_drift", message=f"{name} changed since the anchor ran.")
-    same_model = all(anchor.keys.get(k) == run.keys.get(k) for k in ("model.base", "model.revision"))
+    same_model = all(
+        anchor.keys.get(k) == run.keys.get(k) for k in ("model.base", "model.revision")
+    )
     expected = {"dtype": family == "model", "model_commit": not same_model}
     kept = {name: value for name, value in run.environment.items() if not expected.get(name)}
     yield from _of_environment(anchor.environment, kept)
@@ -31,10 +33,10 @@ def of_data(then: Mapping[str, Source], now: Mapping[str, Source]) -> Iterator[C
     """A file may be saved anew, or gain rows that no run uses, without its rows changing."""
     for name, source in now.items():
         old = then.get(name, source)
-        if old.path == source.path and old.sha256 != source.sha256:
-            if old.rows_hash != source.rows_hash:
-                message = f"The {name} data in {source.path} changed since the anchor ran."
-                yield Confounder(code="data_drift", message=message)
+        is_rewritten = old.path == source.path and old.sha256 != source.sha256
+        if is_rewritten and old.rows_hash != source.rows_hash:
+            message = f"The {name} data in {source.path} changed since the anchor ran."
+            yield Confounder(code="data_drift", message=message)
 
 
 def _of_environment(

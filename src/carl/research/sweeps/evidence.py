@@ -11,7 +11,7 @@ from carl.research.facts import Facts
 from carl.research.sweeps import checking, confounders, drift, isolation
 from carl.research.sweeps.isolation import Change
 from carl.research.sweeps.schema import Confounder, Row, Status, Step
-from carl.research.sweeps.sweep import Sweep
+from carl.research.sweeps.sweep import DIVERGED, Sweep
 from carl_core.comparison import MIN_ROWS, default_margin
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
@@ -37,6 +37,8 @@ class Trial:
 class Finding:
     row: Row
     status: Status
+    overrides: dict[str, Any]
+    """Typed, and with their factors worked out, unless the row is refused."""
     changes: list[Change] = field(default_factory=list)
     refusal: InputError | None = None
     runs: list[Facts] = field(default_factory=list)
@@ -87,12 +89,13 @@ class Evidence:
     def _checked(self, row: Row) -> Finding:
         sweep = self.sweep
         noted = [each for each in row.confounders if each.code == "noted"]
-        finding = Finding(row, sweep.status(row), confounders=noted)
+        finding = Finding(row, sweep.status(row), row.overrides, confounders=noted)
         try:
             finding.changes = checking.changes_of(sweep, row, f"Row {row.label}")
         except InputError as error:
             finding.refusal = error
             return finding
+        finding.overrides = sweep.anchor.spelt_out(row.overrides)
         if row.is_screen:
             return finding
         if sweep.is_stale(row):
@@ -148,11 +151,10 @@ class Evidence:
     def _trial(self, finding: Finding, step: Step, others: list[list[Facts]]) -> Trial:
         if isinstance(step, str):
             return Trial(step, "done" if step.lower().startswith("[x]") else "pending")
-        begun = self.sweep.runs(finding.row, step).values()
-        failures = {run.failure["code"] for run in begun if run.failure and run.status == "failed"}
+        failures = self.sweep.failures(finding.row, step)
         runs = self._on_the_locked_rows(self.sweep.scored(finding.row, step))
         if not (runs and (arms := _arms([self.anchor, runs, *others]))):
-            diverged = "carl.train.diverged" in failures
+            diverged = DIVERGED in failures
             return Trial(step, "diverged" if diverged else "failed" if failures else "pending")
         # Uncorrected: it can only save a row from being rejected, and never gets one kept.
         higher = self.higher_is_better

@@ -92,11 +92,13 @@ class Executor:
         if row.folder and not task.anew and not self._is_of_another_policy(row):
             self._change(task, lambda row: {"status": "ready", "failure": None})
             return
-        sweep, evidence = self._sweep, Evidence(self._sweep)
+        sweep, finding = self._sweep, Evidence(self._sweep).of(row)
+        # The anchor may have run since.
+        evidence = Evidence(sweep.again())
         names = (f"rows/{row.order:02}-{row.delta_ref}" + f".{at}" * (at > 1) for at in count(1))
         folder = next(name for name in names if not (sweep.folder / name).exists())
         for name, card in ((cards.RESEARCH, cards.research_card), (cards.CAMPAIGN, cards.campaign)):
-            sweep.store.write(sweep.folder / folder / name, card(evidence, evidence.of(row)))
+            sweep.store.write(sweep.folder / folder / name, card(evidence, finding))
         start = {"folder": folder, "status": "ready", "failure": None}
         self._change(task, lambda row: start | (_reopened(row) if task.anew else {}))
 
@@ -114,7 +116,9 @@ class Executor:
             self._say(f"  {name}: {ours} (anchor: {theirs})")
         with self._now() as now:
             if (row := _same(now, task)) and row.folder:
-                now.store.write(now.folder / row.folder / cards.SCREEN, screening.card(row, anchor, own))
+                now.store.write(
+                    now.folder / row.folder / cards.SCREEN, screening.card(row, anchor, own)
+                )
         return own["failure"] and str(own["failure"])
 
     def _train(self, task: Task, seed: int) -> Run:
@@ -134,7 +138,7 @@ class Executor:
 
         role = Role(
             sweep_id=sweep.id,
-            order=task.row and task.row.order,
+            order=task.row.order if task.row else None,
             overrides=task.row.overrides if task.row else {},
             variant=task.variant,
         )

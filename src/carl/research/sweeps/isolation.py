@@ -38,11 +38,12 @@ def in_words(found: Sequence[Change]) -> list[str]:
             for each in found
             if None not in (each["from"], each["to"]) or each["key"].endswith(".method")
         ]
-    return [f"{it['key']}: {_brief(it['from'])} -> {_brief(it['to'])}" for it in found]
+    return [f"{it['key']}: {_brief(it, 'from')} -> {_brief(it, 'to')}" for it in found]
 
 
-def _brief(value: object) -> str:
-    return excerpt(" ".join((written(value) or "none").split()), 60)
+def _brief(change: Change, side: str) -> str:
+    unset = "all-linear" if change["key"] == "model.lora.targets" else "none"
+    return excerpt(" ".join((written(change[side]) or unset).split()), 60)
 
 
 def isolated(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> list[Change]:

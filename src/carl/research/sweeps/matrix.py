@@ -16,7 +16,9 @@ def prose(text: str) -> str:
     if len(parts) % 2 == 0:
         return plain(text)
     return "".join(
-        code(part) if at % 2 else " " * part.startswith(" ") + plain(part) + " " * part.endswith(" ")
+        code(part)
+        if at % 2
+        else " " * part.startswith(" ") + plain(part) + " " * part.endswith(" ")
         for at, part in enumerate(parts)
     )
 
@@ -30,7 +32,7 @@ def bullets(lines: list[str]) -> str:
 
 
 def rendered(report: Report) -> str:
-    headings, *rows = ([*map(plain, cells)] for cells in figures.table(report))
+    headings, *rows = figures.table(report)
     forest = Forest.of(report)
     return document(
         f"# Sweep {plain(report['sweep_id'])}",
@@ -41,7 +43,7 @@ def rendered(report: Report) -> str:
         plain(figures.caption(report)),
         f"![Forest plot of the gains]({IMAGE})" if forest else "",
         fenced("\n".join(forest.text()), "text") if forest else "",
-        *(f"## {plain(figures.label(row))}\n\n{bullets([*_row(row)])}" for row in report["rows"]),
+        *(f"## {figures.label(row)}\n\n{bullets([*_row(row)])}" for row in report["rows"]),
     )
 
 
@@ -62,7 +64,7 @@ def _held(report: Report) -> Iterator[str]:
 
 def _row(row: Report) -> Iterator[str]:
     if row["summary"]:
-        yield f"Change ({row['family']}): {plain(row['summary'])}"
+        yield f"Change ({row['family']}): {code(row['summary'])}"
     if row["hypothesis"]:
         yield f"Hypothesis: {plain(row['hypothesis'])}"
     if row["failure"]:
@@ -79,4 +81,4 @@ def _row(row: Report) -> Iterator[str]:
     notes = [row["notes"]] if isinstance(row["notes"], str) else row["notes"]
     yield from (f"Note: {plain(note)}" for note in notes if note)
     if row["folder"]:
-        yield f"Cards: [{plain(row['folder'])}]({row['folder']})"
+        yield f"Cards: [{row['folder']}]({row['folder']})"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, get_args
 
 from carl.research import instability
 from carl.research.running import Runner, alone, resumed_by
@@ -21,6 +21,7 @@ from carl.research.sweeps import (
 from carl.research.sweeps.evidence import Evidence
 from carl.research.sweeps.executing import Executor
 from carl.research.sweeps.proposals import step_in_words
+from carl.research.sweeps.schema import Decision, Policy
 from carl.research.sweeps.store import PROMOTED, Store
 from carl.research.sweeps.sweep import Sweep
 from carl.runtime import registry, uses
@@ -45,6 +46,13 @@ Settings = Annotated[
 def _open(context: Context, reference: str) -> Sweep:
     store = Store.of(context)
     return Sweep(store, store.find(reference))
+
+
+def _one_of(kind: Any, given: str, flag: str) -> Any:
+    if given not in get_args(kind):
+        hint = f"Choose from {', '.join(get_args(kind))}."
+        raise InputError("carl.usage.invalid", f"{flag} can't be '{given}'.", hint)
+    return given
 
 
 def _reads(context: Context, arguments: Arguments) -> Iterator[Use]:
@@ -74,7 +82,9 @@ def _origin(context: Context, arguments: Arguments) -> creating.Origin:
         raise InputError("carl.usage.invalid", f"There is no {CONFIG_NAME} to start from.", hint)
     config = load_config(file, [*map(parse_set, arguments["settings"])], context.cwd)
     inside = file.resolve().is_relative_to(store.root)
-    return creating.Origin(config, str(file.resolve().relative_to(store.root) if inside else file.name))
+    return creating.Origin(
+        config, str(file.resolve().relative_to(store.root) if inside else file.name)
+    )
 
 
 def _config_file(context: Context, arguments: Arguments) -> Path:
@@ -131,22 +141,26 @@ def _add_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
 def add(
     context: Context,
     sweep_id: SweepId,
-    delta: Annotated[str, About("One of research/deltas.yaml, or a new name.", flag="--delta", metavar="NAME")],
+    delta: Annotated[
+        str, About("One of research/deltas.yaml, or a new name.", flag="--delta", metavar="NAME")
+    ],
     settings: Settings = (),
     hypothesis: Annotated[str | None, About("What you expect, and why.", metavar="TEXT")] = None,
     description: Annotated[str | None, About("In place of the delta's.", metavar="TEXT")] = None,
     rationale: Annotated[str | None, About("In place of the delta's.", metavar="TEXT")] = None,
     execution_policy: Annotated[
-        Literal["benchmark_full", "screen_only"], About("benchmark_full or screen_only.", metavar="POLICY")
+        str,
+        About("benchmark_full or screen_only.", metavar="POLICY"),
     ] = "benchmark_full",
     adequacy: Annotated[
         Sequence[str], About("To try before it is rejected; may be repeated.", metavar="KEY=VALUE")
     ] = (),
 ) -> dict[str, Any]:
     texts = {"hypothesis": hypothesis, "description": description, "rationale": rationale}
+    policy = _one_of(Policy, execution_policy, "--execution-policy")
     with Store.of(context).changing():
         sweep = _open(context, sweep_id)
-        order = adding.add(sweep, delta, settings, execution_policy, adequacy, texts)
+        order = adding.add(sweep, delta, settings, policy, adequacy, texts)
         rows = syncing.sync(sweep)["rows"]
     return {"sweep_id": sweep.id, **next(row for row in rows if row["order"] == order)}
 
@@ -211,7 +225,10 @@ def execute(
     sweep = _open(context, sweep_id)
     arguments = {"sweep_id": sweep.id, "row": row, "rerun": rerun, "followup": followup}
     flags = [*(["--row", row] if row else []), *["--followup"] * followup]
-    with alone(sweep.folder, f"sweep {sweep.id}"), resumed_by(f"`{sweep.command('execute', *flags)}`"):
+    with (
+        alone(sweep.folder, f"sweep {sweep.id}"),
+        resumed_by(f"`{sweep.command('execute', *flags)}`"),
+    ):
         sweep, due = _due(context, arguments)
         executor = Executor(sweep, Runner(context, setting("device", context.cwd, device)))
         if due:
@@ -234,7 +251,7 @@ def decide(
     sweep_id: SweepId,
     row: RowName = None,
     decision: Annotated[
-        Literal["keep", "reject", "defer"] | None,
+        str | None,
         About("With --row: keep, reject or defer.", metavar="DECISION"),
     ] = None,
     reason: Annotated[str | None, About("Why you overrule the proposal.", metavar="TEXT")] = None,
@@ -244,11 +261,11 @@ def decide(
         hint = "To overrule a row, pass --row, --decision and --reason."
         missing = "--decision needs --row." if decision else "--reason needs --decision."
         raise InputError("carl.usage.invalid", missing, hint)
-    with Store.of(context).changing():
+    with _open(context, sweep_id).store.changing():
         sweep = _open(context, sweep_id)
         only = None if row is None else sweep.row(row)
         if only and decision:
-            deciding.overrule(sweep, only, decision, reason)
+            deciding.overrule(sweep, only, _one_of(Decision, decision, "--decision"), reason)
         else:
             deciding.accept(sweep, only)
         if finish:
@@ -287,7 +304,7 @@ def promote(
         str | None, About("Also start this new sweep, with the row as its anchor.", metavar="ID")
     ] = None,
 ) -> dict[str, Any]:
-    with (store := Store.of(context)).changing():
+    with (store := _open(context, sweep_id).store).changing():
         sweep = _open(context, sweep_id)
         promoted = deciding.promotable(sweep, row)
         if into is not None:
@@ -306,7 +323,9 @@ def audit(context: Context, sweep_id: SweepId) -> list[dict[str, Any]]:
     owners = [("anchor", sweep.runs(None))]
     for row in sweep.rows:
         owners += [(row.label, sweep.runs(row))]
-        owners += [(f"{row.label}, {step_in_words(it)}", sweep.runs(row, it)) for it in row.variants]
+        owners += [
+            (f"{row.label}, {step_in_words(it)}", sweep.runs(row, it)) for it in row.variants
+        ]
     return instability.ranked(
         {"run_id": run.run_id, "name": name, "seed": seed, "status": run.status} | run.instability
         for name, runs in owners

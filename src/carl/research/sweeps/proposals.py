@@ -5,6 +5,7 @@ from typing import NamedTuple
 from carl.research.sweeps.confounders import DRIFTS, HARMS
 from carl.research.sweeps.evidence import Evidence, Finding, Trial
 from carl.research.sweeps.schema import Confounder, Decision, Step
+from carl.research.sweeps.sweep import DIVERGED
 from carl.train.keys import written
 from carl_core.comparison import rows_needed
 
@@ -50,6 +51,8 @@ def _without_a_result(evidence: Evidence, finding: Finding) -> Proposal | None:
         return Proposal("defer", "It was skipped.", "Set its status to ready, to run it.")
     if error := finding.refusal:
         return Proposal("defer", error.message, error.hint or "")
+    if finding.status == "failed" and DIVERGED in sweep.failures(row):
+        return Proposal("defer", "It diverged.", "Try a lower learning rate, in a new row.")
     if finding.status == "failed":
         return Proposal("defer", "It failed.", f"Mend the cause, and then `{execute}`.")
     if row.is_screen and finding.status == "screened":
@@ -117,7 +120,9 @@ def _telling(evidence: Evidence, finding: Finding) -> str:
     assert found is not None
     if found.seed_error > found.row_error:
         seeds, execute = 2 * len(sweep.definition.seeds), sweep.command("execute")
-        return f"Most of the noise is the seeds'. List {seeds} in sweep.yaml, and then `{execute}`."
+        return (
+            f"Seeds make most of the noise. List {seeds} of them in sweep.yaml, then `{execute}`."
+        )
     excess, width = found.gain + (evidence.margin or 0), found.high - found.low
     goal = "no worse" if excess > -found.gain else "worse"
     needed = rows_needed(found.n, max(excess, -found.gain), width)

@@ -47,6 +47,7 @@ def of_row(evidence: Evidence, finding: Finding) -> Report:
     return row.model_dump(mode="json") | {
         "status": finding.status,
         "family": finding.family,
+        "overrides": finding.overrides,
         "failure": _failure(evidence, finding),
         "interpretation_status": _interpretation(finding, proposal.decision),
         "confounders": [each.model_dump() for each in finding.confounders],
@@ -95,9 +96,8 @@ def _trial(trial: Trial) -> Report:
 def _failure(evidence: Evidence, finding: Finding) -> str | None:
     if finding.status != "failed":
         return None
-    runs = [] if finding.row.is_screen else evidence.sweep.runs(finding.row).values()
-    failures = (run.failure["message"] for run in runs if run.failure and run.status == "failed")
-    return next(failures, finding.row.failure)
+    failures = {} if finding.row.is_screen else evidence.sweep.failures(finding.row)
+    return next(iter(failures.values()), finding.row.failure)
 
 
 def _interpretation(finding: Finding, proposed: str) -> Interpretation:

@@ -137,7 +137,7 @@ class Definition(Block):
     status: Literal["open", "finished"] = "open"
     parent: Name | None = None
     created_at: str
-    primary_metric: str
+    primary_metric: Literal["accuracy", "log_loss", "bits_per_character", "score"]
     seeds: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=1)]
     anchor: Held
     control_baseline: Control

@@ -1,9 +1,9 @@
 """A screen: a short run that is never registered, and never sees the test rows."""
 
 import math
+from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
-from pathlib import Path
 from typing import Any
 
 from carl.research import facts, instability
@@ -61,7 +61,10 @@ def lines(anchor: Screen, own: Screen) -> list[list[str]]:
 
     return [
         ["Steps", *(str(each["steps"]) for each in both)],
-        *([name, *(curve(each, name) for each in both)] for name in anchor["curves"] | own["curves"]),
+        *(
+            [name, *(curve(each, name) for each in both)]
+            for name in anchor["curves"] | own["curves"]
+        ),
         ["Stability", *(each["instability"]["level"] for each in both)],
     ]
 
@@ -69,7 +72,7 @@ def lines(anchor: Screen, own: Screen) -> list[list[str]]:
 def card(row: Row, anchor: Screen, own: Screen) -> str:
     signs = instability.in_words(own["instability"])
     return document(
-        f"# Screen of row {plain(row.label)}",
+        f"# Screen of row {row.label}",
         "One short run of each, on the training rows. It shows whether the change trains at all, "
         "and not whether it helps.",
         table(["", "Anchor", "This row"], lines(anchor, own)),

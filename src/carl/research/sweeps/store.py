@@ -85,7 +85,11 @@ class Store:
         if matches:
             message = f"'{reference}' could be {', '.join(matches)}."
             raise InputError("carl.sweep.ambiguous", message, "Give more of the id.")
-        hint = f"Those here are: {', '.join(ids)}." if ids else "`carl research sweep create` makes one."
+        hint = (
+            f"Those here are: {', '.join(ids)}."
+            if ids
+            else "`carl research sweep create` makes one."
+        )
         raise InputError("carl.sweep.not_found", f"There is no sweep '{reference}'.", hint)
 
     def document(self, file: Path) -> Document:

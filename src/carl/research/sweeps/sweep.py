@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from carl_core.errors import CarlError, InputError
 from carl_core.files import to_json
 from carl_core.hashing import hash_value
 
+DIVERGED = "carl.train.diverged"
 # A run's folder names files by where the project was then, which the export has already mended.
 _WITH_PATHS = ("keys", "evaluation", "data", "files")
 
@@ -48,7 +50,7 @@ class Sweep:
             raise InputError(
                 "carl.sweep.finished",
                 f"Sweep {self.id} is finished, and so is read-only.",
-                f"Go on in a new one: `carl research sweep create --sweep-id NEW --parent {self.id}`.",
+                f"Go on with `carl research sweep create --sweep-id NEW --parent {self.id}`.",
             )
 
     def command(self, verb: str, *flags: object) -> str:
@@ -61,7 +63,9 @@ class Sweep:
         if len(found) != 1:
             rows = ", ".join(row.label for row in found or self.rows) or "none"
             message = f"'{reference}' is not one row of sweep {self.id}."
-            raise InputError("carl.sweep.no_row", message, f"Give a row's order. There are: {rows}.")
+            raise InputError(
+                "carl.sweep.no_row", message, f"Give a row's order. There are: {rows}."
+            )
         return found[0]
 
     def place(self, row: Row) -> int:
@@ -77,6 +81,19 @@ class Sweep:
         if row is None:
             return self.anchor.config(*layers)
         return self.anchor.config(row.overrides, *layers, origin=self.origin(row))
+
+    @cached_property
+    def effects(self) -> dict[int, str]:
+        """A hash of each row's effective keys, by its place in `rows`. A bad row has none."""
+        found = {}
+        for at, row in enumerate(self.rows):
+            # It is refused on its own account.
+            with suppress(InputError):
+                found[at] = self.effect(self.config(row))
+        return found
+
+    def effect(self, config: Config) -> str:
+        return hash_value(canonical(self.anchor.keys(config)))
 
     @cached_property
     def folders(self) -> dict[str, Run]:
@@ -95,7 +112,9 @@ class Sweep:
         """From each run's folder where that is here, and otherwise from the export."""
         named = [each for row in self.rows for each in (*row.run_ids, *row.followup_run_ids)]
         found = {
-            run_id: each.model_copy(update={"status": "killed"}) if each.status == "running" else each
+            run_id: each.model_copy(update={"status": "killed"})
+            if each.status == "running"
+            else each
             for run_id, each in self.exported.items()
         }
         for run_id in dict.fromkeys([*found, *self.definition.anchor.run_ids, *named]):
@@ -129,6 +148,11 @@ class Sweep:
         runs, seeds = self.runs(row, variant), self.definition.seeds
         whole = all(seed in runs and runs[seed].scored for seed in seeds)
         return [runs[seed] for seed in seeds] if whole else []
+
+    def failures(self, row: Row, variant: Overrides | None = None) -> dict[str, str]:
+        """Their messages, by code."""
+        failed = (run.failure for run in self.runs(row, variant).values() if run.status == "failed")
+        return {each["code"]: each["message"] for each in failed if each}
 
     def is_stale(self, row: Row) -> bool:
         """Whether it names runs that were made with other overrides than it has now."""

@@ -7,7 +7,7 @@ from typing import Any
 from carl.research.sweeps.evidence import Evidence, Finding
 from carl.research.sweeps.proposals import step_in_words
 from carl.research.sweeps.schema import Row
-from carl.research.sweeps.sweep import Sweep
+from carl.research.sweeps.sweep import DIVERGED, Sweep
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -88,11 +88,10 @@ def _of_row(
     found = finding.comparison
     is_worse = found and found.verdict == "worse" and not finding.no_worse
     for variant in row.variants:
-        runs = sweep.runs(row, variant).values()
-        failures = {run.failure["code"] for run in runs if run.failure and run.status == "failed"}
+        runs, failures = sweep.runs(row, variant), sweep.failures(row, variant)
         if rerun:
             yield Task(row, variant, anew=True)
-        elif "carl.train.diverged" in failures:
+        elif DIVERGED in failures:
             continue
         elif (followup and (named or is_worse)) or (runs and not failures):
             yield Task(row, variant)

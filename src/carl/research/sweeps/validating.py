@@ -33,7 +33,12 @@ def validate(store: Store, folder: Path) -> dict[str, Any]:
         ]
         for is_doubt in (False, True)
     )
-    return {"sweep_id": folder.name, "valid": not problems, "problems": problems, "warnings": doubts}
+    return {
+        "sweep_id": folder.name,
+        "valid": not problems,
+        "problems": problems,
+        "warnings": doubts,
+    }
 
 
 def _faults(store: Store, folder: Path) -> Iterator[CarlError]:
@@ -125,4 +130,6 @@ def _of_row(evidence: Evidence, finding: Finding, *, has_data: bool) -> Iterator
         message = f"{who} has the decision {row.decision}, but the evidence now says {proposed}."
         yield InputError("carl.sweep.stale_decision", message, f"Run `{sweep.command('decide')}`.")
     if row.overrule and not row.decision:
-        yield InputError("carl.config.invalid", f"{who} has an overrule but no decision.", "Add it.")
+        yield InputError(
+            "carl.config.invalid", f"{who} has an overrule but no decision.", "Add it."
+        )
