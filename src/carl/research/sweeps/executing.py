@@ -8,12 +8,12 @@ from typing import Any
 from carl.evals.exam import rows_hash
 from carl.research import commented, facts
 from carl.research.facts import Role
-from carl.research.running import Runner
+from carl.research.running import Runner, raise_if_not_its_fault
 from carl.research.sweeps import cards, checking, drift, screening, syncing
 from carl.research.sweeps.evidence import Evidence
 from carl.research.sweeps.schema import Row
 from carl.research.sweeps.store import DEFINITION
-from carl.research.sweeps.sweep import Sweep, run_fields
+from carl.research.sweeps.sweep import OF_THE_MACHINE, Sweep, run_fields
 from carl.research.sweeps.tasks import Task
 from carl.runtime.operation import Event
 from carl.runtime.runs import Run
@@ -57,12 +57,13 @@ class Executor:
                 record = self._train(task, seed).read()
                 ids.append(record["run_id"])
                 if record["status"] == "failed":
+                    raise_if_not_its_fault(record["failure"])
                     failure = record["failure"]["message"]
                     break
         except (Interrupted, Refused):
             raise
         except CarlError as error:
-            if not task.row or error.code in ("carl.run.running", "carl.extra.missing"):
+            if not task.row or error.code.startswith(OF_THE_MACHINE):
                 raise
             failure = error.message
         failure = failure and facts.told(failure, self._sweep.store.root)

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from carl.research import facts, instability
-from carl.research.running import Runner
+from carl.research.running import Runner, raise_if_not_its_fault
 from carl.research.sweeps.matrix import document
 from carl.research.sweeps.schema import Row
 from carl.runtime.project import runs_folder
@@ -33,6 +33,8 @@ def screen(runner: Runner, config: Config, root: Path) -> Screen:
     with TemporaryDirectory(prefix="screen-", dir=beside) as folder:
         run = runner.train(plan, apart=Path(folder, "screen"))
         failure, history = run.read()["failure"], read_lines(run.path / "train_history.jsonl")[0]
+        if failure:
+            raise_if_not_its_fault(failure)
         return {
             "steps": len(history),
             "failure": failure and facts.told(failure["message"], root),

@@ -23,6 +23,8 @@ from carl_core.files import to_json
 from carl_core.hashing import hash_value
 
 DIVERGED = "carl.train.diverged"
+OF_THE_MACHINE = ("carl.io.", "carl.device.", "carl.extra.", "carl.run.running")
+"""Such a failure says nothing of a row, which counts as interrupted."""
 # A run's folder names files by where the project was then, which the export has already mended.
 _WITH_PATHS = ("keys", "evaluation", "data", "files")
 
@@ -152,7 +154,8 @@ class Sweep:
     def failures(self, row: Row, variant: Overrides | None = None) -> dict[str, str]:
         """Their messages, by code."""
         failed = (run.failure for run in self.runs(row, variant).values() if run.status == "failed")
-        return {each["code"]: each["message"] for each in failed if each}
+        own = (each for each in failed if each and not each["code"].startswith(OF_THE_MACHINE))
+        return {each["code"]: each["message"] for each in own}
 
     def is_stale(self, row: Row) -> bool:
         """Whether it names runs that were made with other overrides than it has now."""
@@ -170,7 +173,7 @@ class Sweep:
             return "completed"
         if "running" in states:
             return "running"
-        if "failed" in states or (row.status == "failed" and row.failure):
+        if self.failures(row) or (row.status == "failed" and row.failure):
             return "failed"
         return "interrupted" if states else "ready"
 
