@@ -23,8 +23,10 @@ from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_car
 from carl_core.files import atomic_path
 from carl_core.hashing import hash_value
 
+_WORTH_COLLECTING = 1_000_000
+"""Parameters. With torch loaded, a collection takes longer than a smaller model's whole run."""
 _OF_THE_MACHINE = (
-    *("carl.io.", "carl.device.", "carl.extra.", "carl.model.unavailable"),
+    *("carl.io.", "carl.device.", "carl.extra.", "carl.model.", "carl.adapter.unavailable"),
     *("carl.data.changed", "carl.data.unreadable"),
 )
 
@@ -97,7 +99,8 @@ class Runner:
             if run.read()["status"] != "failed":
                 raise
         # The model holds cycles, and the next one needs its memory.
-        gc.collect()
+        if (run.surface()["engine"] or {}).get("parameters", 0) > _WORTH_COLLECTING:
+            gc.collect()
         if (run.path / BASELINE).exists():
             self._baselines[start] = run.path / BASELINE
         return run

@@ -10,6 +10,7 @@ from typing import Any
 from carl.research.anchor import Anchor, places_of
 from carl.research.tuning.space import Choice, Range, Space, spelt
 from carl.runtime.yaml_file import NULLS, parse_yaml
+from carl.train.config import SHORTHANDS
 from carl.train.keys import Keys, changes
 from carl.train.plan import Plan
 from carl_core.errors import InputError
@@ -116,16 +117,29 @@ def _side(asked: Asked, anchor: Anchor, cwd: Path) -> Range | Choice:
 
 
 def _start(key: str, keys: Keys, plan: Plan) -> Any:
-    """Where a cascade's stages differ, it is the first one's."""
-    place, value = next(iter(places_of(keys, key).items()), (key, None))
+    """Where a cascade's stages differ, a list of theirs."""
     name = key.rpartition(".")[2]
-    if place.rpartition(".")[2] == name:
-        return value
-    # Steps are searched where the config counts in epochs, or the other way round.
+    if name == "method":
+        return keys.get(key)
+    places = places_of(keys, key)
+    if name in SHORTHANDS:
+        places = {at: it for at, it in keys.items() if _is_shorthand(at, key)}
+    if name in ("steps", "epochs"):
+        places |= {at: _length(name, at, plan) for at in places if not at.endswith(name)}
+    values = [*places.values()] or [None]
+    return values[0] if all(each == values[0] for each in values) else values
+
+
+def _is_shorthand(place: str, key: str) -> bool:
+    block, _, name = place.rpartition(".")
+    return name == SHORTHANDS[key.rpartition(".")[2]] and bool(places_of({block: None}, key))
+
+
+def _length(name: str, place: str, plan: Plan) -> float:
+    """In steps where the config counts in epochs, or the other way round."""
     stage = plan.stages[int(place.split(".")[2]) if ".stages." in place else 0]
-    if name == "steps":
-        return plan.steps(stage)
-    return _short(plan.steps(stage) / math.ceil(len(plan.rows(stage)) / (stage.batch_size or 1)))
+    batches = math.ceil(len(plan.rows(stage)) / (stage.batch_size or 1))
+    return plan.steps(stage) if name == "steps" else _short(plan.steps(stage) / batches)
 
 
 def _usual(plan: Plan, keys: Keys) -> Iterator[tuple[str, Range]]:

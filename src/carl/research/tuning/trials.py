@@ -27,6 +27,8 @@ def carry_out(trial: Trial, start: Start, folder: Path, hopeless: Hopeless) -> T
     try:
         plan = start.trial_plan(trial)
     except InputError as error:
+        # If the starting config fails too, a file was broken meanwhile.
+        start.trial_plan(Trial(number=0, source="start", values={}))
         return _failed(trial, error.to_dict(), start)
     curve = _Curve(run, plan, hopeless)
     failure = _train(run, plan, start, curve)
