@@ -6,6 +6,7 @@ import shutil
 import pytest
 import yaml
 
+from carl_core.errors import Refused
 from tests import tiny
 from tests.sweeping import SHORT, Sweeping
 from tests.sweeping import sweep as sweep
@@ -69,7 +70,7 @@ def test_every_shipped_delta_makes_a_row_of_its_own_family(project, sweep, scrat
     for name, delta in deltas.items():
         row = sweep.add(name, *filter(None, [delta.get("example")]))
         assert (row["family"], row["isolated"]) == (delta["family"], True)
-        assert row["parameter_adequacy_plan"]
+        assert len(row["parameter_adequacy_plan"]) == len(delta["parameter_adequacy_plan"])
     rows = {row["delta_ref"]: row for row in sweep.read("queue.yaml")["rows"]}
     assert rows["rank"]["overrides"] == {"model.lora.rank": 32, "model.lora.alpha": 64}
     assert rows["length"]["overrides"] == {
@@ -216,10 +217,8 @@ def test_a_damaged_or_newer_file_is_named_and_left_alone(sweep):
 
 
 def test_an_agent_needs_approval_to_train_and_can_not_overrule(sweep, agent, scratch):
-    from carl_core.errors import Refused
-
     bot = agent()
-    bot.call("research.sweep.create", sweep_id="s", seeds=1)
+    sweep.ok("create", "--seeds", "1")
     bot.call("research.sweep.add", sweep_id="s", delta="rank")
     with pytest.raises(Refused, match="approval"):
         bot.call("research.sweep.execute", sweep_id="s")

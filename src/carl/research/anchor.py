@@ -85,7 +85,7 @@ def effective_keys(config: Config, root: Path, train_rows: int) -> Keys:
 def places_of(keys: Keys, key: str) -> Keys:
     """The key itself or, in a cascade, that key of each stage. Steps and epochs are one key."""
     above, _, name = key.rpartition(".")
-    pattern = re.escape(above) + r"(\.stages\.\d+)?" * (above == "training")
+    pattern = re.sub(r"^training\b", r"training(\\.stages\\.\\d+)?", re.escape(above))
     names = "|".join(_LENGTHS) if name in _LENGTHS else re.escape(name)
     return {at: value for at, value in keys.items() if re.fullmatch(rf"{pattern}\.({names})", at)}
 
@@ -120,6 +120,9 @@ def _scaled(keys: Keys, key: str, factor: float, origin: str) -> Keys:
             f"{origin}: {key} has no number in this training for x{factor:g} to multiply.",
             "Give the value itself, or check that the anchor's method uses this key.",
         )
+    if key.startswith("training.coherence.") and len({*found.values()}) == 1:
+        # In a stage, it would start a block of its own, and lose the shared one's other keys.
+        found = {key: next(iter(found.values()))}
     return {
         at: max(1, round(value * factor)) if type(value) is int else float(f"{value * factor:.3g}")
         for at, value in found.items()

@@ -14,6 +14,7 @@ from carl_core.redaction import excerpt
 Change = dict[str, Any]
 """`key`, `from` and `to`."""
 
+LONGEST_VALUE = 60
 _THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
 _FITTED = ("preprocessing.max_length", "preprocessing.chat_template")
 
@@ -43,7 +44,8 @@ def in_words(found: Sequence[Change]) -> list[str]:
 
 def _brief(change: Change, side: str) -> str:
     unset = "all-linear" if change["key"] == "model.lora.targets" else "none"
-    return excerpt(" ".join((written(change[side]) or unset).split()), 60)
+    text = " ".join((written(change[side]) or unset).split())
+    return excerpt(text, LONGEST_VALUE) + "..." * (len(text) > LONGEST_VALUE)
 
 
 def isolated(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> list[Change]:
