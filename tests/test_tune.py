@@ -285,6 +285,7 @@ def test_the_model_replaces_three_in_ten_after_the_warm_up(carl, task, provider)
     assert len(provider.requests) == 3 and "Go." in off.out and "\x1b" not in off.out
 
 
+@pytest.mark.slow
 def test_a_turn_that_goes_wrong_is_cma_s_and_one_that_was_paid_for_is_kept(task, provider):
     task(steps=1, learning_rate=1e-3)
     provider.use("openai")
@@ -399,11 +400,11 @@ def test_kills_lose_nothing_and_a_trial_that_is_always_killed_is_given_up(carl, 
     (root / "score.py").write_text(
         "import os\n"
         "def dies(completions, **rest):\n"
-        "    if len(completions) == 12: os.kill(os.getpid(), 9)\n"
+        "    if len(completions) == 13: os.kill(os.getpid(), 9)\n"
         "    return [0.0] * len(completions)\n"
     )
     task(method="grpo", rewards=["score.py:dies"], batch_size=1, group_size=2, steps=1)
-    words = [*TUNE, "--search", "training.group_size=2,3,12", "--seeds", "2"]
+    words = [*TUNE, "--search", "training.group_size=2,3,13", "--seeds", "2"]
     ends = [subprocess.run([COMMAND, *words], capture_output=True, check=False) for _ in range(4)]
     assert [each.returncode for each in ends] == [-9, -9, -9, 0]
     failures = [each["failure"] for each in json.loads(ends[-1].stdout)["trials"]]

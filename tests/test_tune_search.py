@@ -88,6 +88,27 @@ def test_a_small_space_is_tried_once_and_in_full():
     assert len(search.trials) == len({tuple(it.values.values()) for it in search.trials}) == 18
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("completed", "mark", "score", "pruned"),
+    [(5, 1, 0.5, False), (5, 1, -1, True), (5, 2, 1.5, True), (5, 2, 2, False), (4, 2, -1, False)],
+)
+def test_pruning_is_by_the_worst_at_first_and_then_by_the_median(
+    completed, mark, score, pruned, sign
+):
+    search = Search(cube(2), 0, higher_is_better=sign > 0)
+    for number in range(completed):
+        trial = search.propose()
+        trial.status, trial.score, trial.curve = (
+            "completed",
+            0,
+            dict.fromkeys((1, 2), sign * number),
+        )
+        search.finish(trial)
+    search.propose()
+    assert search.hopeless(mark, sign * score) == pruned
+
+
 def test_a_tie_goes_to_the_start():
     for higher in (True, False):
         assert searched(cube(2), 8, lambda values: 1.0, higher_is_better=higher).best.number == 0

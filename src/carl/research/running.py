@@ -6,11 +6,10 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from carl.evals.exam import Exam
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CONFIG, RESUMABLE, Run
@@ -37,8 +36,6 @@ class Runner:
     device: str
     _baselines: dict[str, Path] = field(default_factory=dict)
     _warned: set[str] = field(default_factory=set)
-    _all_exams: dict[str, Exam] = field(default_factory=dict)
-    """Of the last plan that wasn't `tested`. A run's opening lines name every set's scorer."""
 
     def plan(self, config: Config, *, tested: bool = True) -> Plan:
         """What only steers isn't `tested`: its test rows stay held out, and are never scored."""
@@ -46,7 +43,6 @@ class Runner:
             self.context.require(use)
         plan = launch.plan_for(config, self.context)
         if not tested:
-            self._all_exams = plan.exams
             plan.exams = {name: exam for name, exam in plan.exams.items() if name == "dev"}
         return plan
 
@@ -60,8 +56,7 @@ class Runner:
     ) -> Run:
         """A failure is left in the run's record. Only an interruption is raised."""
         with self._briefly(watch):
-            described = replace(plan, exams=self._all_exams | plan.exams)
-            journal = launch.create(described, self.context, apart, **fields)
+            journal = launch.create(plan, self.context, apart, **fields)
             with journal.recording_failure():
                 began(journal.run)
             return self._carry_out(plan, journal)

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+from rich.text import Text
+
 from carl.cli import wording
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings, word
 from carl.cli.views.sessions import dollars
@@ -11,7 +13,7 @@ _BY = {"start": "start", "cma": "CMA-ES", "model": "model"}
 _OUTCOMES = {"start_won": "the start won"}
 
 
-def _value(value: object) -> Any:
+def _value(value: object) -> Text:
     return line(f"{value:g}" if isinstance(value, float) else value)
 
 
@@ -64,13 +66,19 @@ def _table(result: dict[str, Any]) -> Parts:
                 _BY[each["source"]],
                 *map(_value, each["values"].values()),
                 "" if each["score"] is None else f"{each['score']:.3f}",
-                text("best", "bold green")
-                if each["number"] == result["best"]
-                else word("" if each["status"] == "completed" else each["status"]),
+                _ending(each, result),
             ]
             for each in result["trials"]
         ),
     )
+
+
+def _ending(trial: dict[str, Any], result: dict[str, Any]) -> Text:
+    if trial["status"] == "pruned":
+        return text(f"pruned at {max(map(int, trial['curve']))}/{result['marks']}", "dim")
+    if trial["failure"]:
+        return word("failed")
+    return text("best" * (trial["number"] == result["best"]), "bold green")
 
 
 def _remarks(trials: list[dict[str, Any]]) -> Parts:
@@ -99,6 +107,10 @@ def _compared(found: dict[str, Any]) -> Parts:
 
 
 def _cautions(found: dict[str, Any]) -> Parts:
+    compared = found["comparison"]
+    if compared and compared["verdict"] == "inconclusive" and compared["gain"] > 0:
+        more = "--seeds" if compared["seed_error"] > compared["row_error"] else "test rows"
+        yield field("", f"More {more} would do most to narrow the interval.")
     if failed := found["gate_failures"]:
         share = f"{len(failed)} of the winner's {len(found['seeds'])} runs"
         yield field("Note", f"{share} failed their own gate. ", line(" ".join(failed[0])))

@@ -25,7 +25,7 @@ SYSTEM = """\
 You help CMA-ES to tune the hyperparameters for post-training a language model. You see its state, \
 the trials so far and its next proposal. Give the values that should run in that proposal's place: \
 within the space, and unlike any trial so far. Scores come from few dev rows, so small differences \
-are noise. A pruned trial was stopped for being below the median."""
+are noise. A pruned trial was stopped early for lagging behind."""
 
 
 def has_turn(number: int) -> bool:

@@ -110,6 +110,14 @@ class Sampler(optuna.samplers.BaseSampler):
         return self._cma._sigma**2 * self._cma._C + 1e-12 * np.eye(self._cma.dim)
 
 
+class Pruner(optuna.pruners.BasePruner):
+    """A first score says little about the last, so there a trial only has to beat the worst."""
+
+    def prune(self, study: optuna.Study, trial: FrozenTrial) -> bool:
+        kept = 100 if trial.last_step == 1 else 50
+        return optuna.pruners.PercentilePruner(kept, UNPRUNED).prune(study, trial)
+
+
 class Search:
     """For each trial: `propose` or `take_up`, `hopeless` as it trains, and `finish`."""
 
@@ -122,7 +130,7 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(
             sampler=self.sampler,
-            pruner=optuna.pruners.MedianPruner(n_startup_trials=UNPRUNED),
+            pruner=Pruner(),
             direction="maximize" if higher_is_better else "minimize",
         )
         optuna.logging.set_verbosity(verbosity)

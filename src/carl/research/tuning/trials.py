@@ -94,7 +94,7 @@ class _Curve:
         self.follow()
         if self.pruned:
             # Not a request to stop, which couldn't be told from the user's own.
-            raise CarlError(PRUNED, "It was below the median of the completed trials.")
+            raise CarlError(PRUNED, "It lagged behind the completed trials.")
 
     def follow(self) -> None:
         last = MARKS * len(self._plan.stages)

@@ -14,7 +14,7 @@ from carl.research.tuning.confirming import Confirmation
 from carl.research.tuning.record import Record, Trial
 from carl.research.tuning.search import Search
 from carl.research.tuning.space import spelt
-from carl.research.tuning.start import Start
+from carl.research.tuning.start import MARKS, Start
 from carl.research.tuning.writing import write_config
 from carl.runtime.operation import Event
 from carl.runtime.project import runs_folder
@@ -110,6 +110,7 @@ class Tuner:
         trial = trials.carry_out(trial, self._start, self._folder, self._search.hopeless)
         record.add(trial)
         how = trial.failure["message"] if trial.failure else f"dev score {trial.score:.3f}"
+        how += " so far, which lags behind the completed trials" * (trial.status == "pruned")
         self._say(f"Trial {trial.number} {trial.status}: {how}")
         return trial
 
@@ -126,6 +127,7 @@ class Tuner:
             "status": "completed",
             "tune_dir": str(self._folder),
             "trials": [each.model_dump(mode="json", exclude={"kind"}) for each in done],
+            "marks": MARKS * len(self._start.plan.stages),
             "best": best.number,
             "outcome": outcome,
             "summary": OUTCOMES[outcome],
