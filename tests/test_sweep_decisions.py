@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import tiny
 from tests.sweeping import Sweeping
 from tests.sweeping import judged as judged
 
@@ -44,7 +45,7 @@ def test_doing_worse_once_is_not_enough(judged):
     assert decided(judged)[0][0] == "reject"
     assert judged.read("queue.yaml")["rows"][0]["interpretation_status"] == "settled"
     for plan, decision in (([], "defer"), (["Read it"], "defer"), (["[x] Read it"], "reject")):
-        judged.edit_row(1, parameter_adequacy_plan=plan)
+        judged.edit_row(1, parameter_adequacy_plan=plan, followup_run_ids=[])
         assert decided(judged)[0][0] == decision
 
 
@@ -166,3 +167,38 @@ def test_the_forest_plot_puts_each_row_on_its_side_of_zero(judged):
     assert image.startswith(b"\x89PNG")
     judged.add("length")
     assert (judged.folder / "forest.png").read_bytes() != image
+
+
+def test_deleting_a_step_that_spoke_for_a_row_does_not_get_it_rejected(judged):
+    judged.add("rank")
+    judged.pretend(1, 0.4)
+    judged.pretend(1, 0.4, RATES[0])
+    judged.pretend(1, 0.6, RATES[1])
+    judged.edit_row(1, parameter_adequacy_plan=RATES[:1])
+    judged.edit_row(1, overrides={"model": {"lora": {"rank": "x2"}}})
+    ((decision, why),) = decided(judged)
+    assert (decision, "not clearly so" in why) == ("defer", True)
+
+
+def test_a_persons_confounder_stays_whatever_its_code_and_no_result_can_not_be_kept(judged):
+    judged.add("rank")
+    judged.add("length")
+    judged.pretend(1, 0.9)
+    judged.edit_row(1, confounders=[{"code": "leakage", "message": "Seen before."}])
+    assert judged.ok("decide")["rows"][0]["decision"] == "defer"
+    assert judged.read("queue.yaml")["rows"][0]["confounders"][0]["code"] == "leakage"
+    error = judged.refused("decide", "--row", "2", "--decision", "keep", "--reason", "A hunch.")
+    assert error["code"] == "carl.sweep.not_kept"
+    before = (judged.folder / "queue.yaml").read_text()
+    (judged.folder / "registry.jsonl").unlink()
+    assert judged.refused("render")["code"] == "carl.sweep.missing_run"
+    assert (judged.folder / "queue.yaml").read_text() == before
+
+
+def test_promotion_says_if_the_rows_own_data_has_changed_since(judged, scratch):
+    tiny.write_rows(scratch / "clean.jsonl", tiny.sorting_rows(900))
+    judged.add("clean", "data.train=clean.jsonl")
+    data = judged.read("sweep.yaml")["anchor"]["data"]
+    judged.pretend(1, 0.9, data=data | {"train": data["train"] | {"rows_hash": "b", "sha256": "b"}})
+    assert "clean.jsonl changed" in judged.ok("validate")["warnings"][-1]["message"]
+    assert "clean.jsonl changed" in judged("promote").err

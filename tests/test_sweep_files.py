@@ -231,3 +231,36 @@ def test_an_agent_needs_approval_to_train_and_can_not_overrule(sweep, agent, scr
             "research.sweep.decide", sweep_id="s", row="1", decision="keep", reason="I like it"
         )
     assert bot.call("research.sweep.decide", sweep_id="s")["rows"][0]["decision"] == "defer"
+
+
+def test_in_a_cascade_a_stages_data_is_data_and_a_dropped_stage_shows_what_follows(
+    project, sweep, scratch
+):
+    project(training={"stages": [{"method": "sft", "steps": 4}, {"method": "grpo", "steps": 2}]})
+    shutil.copy(scratch / "train.jsonl", scratch / "copy.jsonl")
+    sweep.ok("create")
+    assert sweep.add("own", "training.stages.0.data=test.jsonl")["family"] == "data"
+    for code, *settings in (
+        ("not_isolated", "training.stages.0.data=test.jsonl", "training.learning_rate=0.003"),
+        ("no_change", "training.stages.0.data=copy.jsonl"),
+        ("sets_seed", "training.stages=[{method: sft, seed: 5}]"),
+    ):
+        sets = [word for each in settings for word in ("--set", each)]
+        assert sweep.refused("add", "--delta", "a", *sets)["code"] == f"carl.sweep.{code}"
+    summary = sweep.add("plain", "training.method=sft")["summary"]
+    assert "stages.0.steps: 4 -> none" in summary and "training.learning_rate: none ->" in summary
+
+
+def test_rows_that_are_copied_or_merged_by_hand_get_their_own_runs_and_cards(sweep):
+    sweep.ok("create", "--seeds", "1")
+    (sweep.folder / "queue.yaml").write_text(
+        "rows:\n"
+        "- &base {order: 1, delta_ref: rank, overrides: {model.lora.rank: 2}}\n"
+        "- {<<: *base, order: 2, overrides: {model.lora.rank: 4}}\n"
+    )
+    sweep.ok("execute", "--row", "1")
+    assert [row["status"] for row in sweep.ok("list")] == ["completed", "ready"]
+    sweep.edit_row(2, folder="rows/01-rank")
+    rows = sweep.ok("execute")["rows"]
+    assert [row["folder"] for row in rows] == ["rows/01-rank", "rows/02-rank"]
+    assert "16 -> 2" in (sweep.folder / "rows/01-rank/result_card.md").read_text()

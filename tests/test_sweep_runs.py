@@ -114,6 +114,8 @@ def test_executing_again_resumes_the_very_run_and_keeps_edits_made_meanwhile(car
             assert sweep.ok("list")[0]["status"] == "running"
             assert sweep("execute").error["code"] == "carl.research.busy"
             sweep.add("rank")
+            sweep.replace("queue.yaml", "order: 2", "order: 9")
+            sweep.replace("queue.yaml", "order: 1", "order: 2")
             context.stop_requested = True
 
     context = Context(emit=stop)
@@ -204,6 +206,8 @@ def test_each_task_has_its_own_final_metric(carl, project, scratch):
     assert run["gate"]["scorer"] == "loss"
     made = Sweeping(carl, "text").ok("create", "--anchor", run["run_id"])
     assert (made["primary_metric"], made["anchor"]["run_id"]) == ("bits_per_character", None)
+    learnt = carl("train", "--set", "training.steps=40", "--json").json["gate"]
+    assert (learnt["verdict"], learnt["after"]["collapsed"]) == ("better", False)
 
 
 def test_audit_ranks_a_spike_and_a_relapse_above_a_steady_fall(carl, sweep):
@@ -227,3 +231,30 @@ def test_audit_ranks_a_spike_and_a_relapse_above_a_steady_fall(carl, sweep):
         ("steady", "steady"),
     ]
     assert "5.0-fold at step 9" in carl("research", "audit").out
+
+
+def test_what_a_rows_id_leaves_out_is_watched_too(project, sweep, scratch, tiny_model):
+    def codes(row):
+        return {each["code"] for each in row["confounders"]} - {"one_seed", "no_lift", "collapsed"}
+
+    shutil.copytree(tiny_model(), scratch / "m")
+    (scratch / "mine.py").write_text("def f(completion, accept, **_):\n    return len(accept)\n")
+    rows = [row | {"accept": "a", "system": "sort"} for row in tiny.sorting_rows(100)]
+    file = tiny.write_rows(scratch / "train.jsonl", rows)
+    project(model={"base": "./m"}, training=SHORT, eval={"scorer": "mine.py:f"})
+    sweep.ok("create", "--seeds", "1")
+    sweep.ok("execute")
+    sweep.add("data_fraction")
+    sweep.add("idle", "training.warmup=1")
+
+    tiny.write_rows(file, [row | {"accept": "ab"} for row in rows])
+    assert sweep.problems() == [sweep.refused("execute")["code"]] == ["carl.sweep.eval_changed"]
+    file.write_bytes(tiny.write_rows(file, rows).read_bytes().replace(b"\n", b"\r\n"))
+    sweep.edit_row(2, overrides={"preprocessing.chat_template": "model"})
+    assert [*map(codes, sweep.ok("execute")["rows"])] == [set(), {"no_effect"}]
+
+    with (scratch / "m/chat_template.jinja").open("a") as template:
+        template.write("{# mended #}")
+    sweep.add("rank")
+    assert [each["code"] for each in sweep.ok("validate")["warnings"]] == ["carl.sweep.file_drift"]
+    assert codes(sweep.ok("execute")["rows"][2]) == {"file_drift"}

@@ -143,7 +143,9 @@ class Evaluator:
     def _prompt(self, row: Row) -> Tokens:
         if row.text is None:
             return self.encoder.prompt(row)
-        return self.encoder.examples(row)[0].tokens[:-1][:DOCUMENT_OPENING]
+        # At most half, or the right way to go on from a short document would be to stop.
+        tokens = self.encoder.examples(row)[0].tokens
+        return tokens[: min(DOCUMENT_OPENING, max(1, len(tokens) // 2))]
 
     def _generate(self, rows: Sequence[Row], results: list[Result], limit: int) -> list[Attempt]:
         attempts = []

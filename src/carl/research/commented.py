@@ -3,7 +3,8 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from copy import deepcopy
 from io import StringIO
 from pathlib import Path
 from typing import Any
@@ -82,6 +83,14 @@ def update(held: Any, values: Mapping[str, Any]) -> None:
             old.extend(value[len(old) :])
         else:
             held[key] = value
+
+
+def stop_inheriting(held: Any, keys: Iterable[str]) -> None:
+    """If the mapping merges another with `<<`, give it these keys as they are now."""
+    for key in keys if held.merge else ():
+        held[key] = (
+            deepcopy(held.get(key)) if key not in dict(held.non_merged_items()) else held[key]
+        )
 
 
 def _comments(text: str) -> list[str]:

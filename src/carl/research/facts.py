@@ -7,17 +7,38 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
+from carl.evals.exam import describe_rows
+from carl.evals.user_scorer import split_reference
 from carl.research import instability
 from carl.research.anchor import effective_keys
+from carl.runtime.operation import Context, Use
 from carl.runtime.runs import CANDIDATE, CONFIG, Run
+from carl.train import provenance
 from carl.train.config import load_config, portable
+from carl.train.needs import data_uses
+from carl.train.plan import outline
+from carl.train.schema import Config
 from carl_core.errors import CarlError
 from carl_core.files import read_lines
+from carl_core.hashing import hash_value
 from carl_core.redaction import mask
 
 FORMAT = 1
 SCORED = ("completed", "gate_failed")
 BESIDE = ("brier", "roc_auc", "label_accuracy", "stop_rate", "phi")
+
+
+class Source(BaseModel):
+    path: str
+    sha256: str
+    rows: int
+    rows_hash: str
+    columns_hash: str | None = None
+    """Of the columns that a row's id leaves out, where the user's code is given them."""
+
+    def has_the_rows_of(self, other: "Source") -> bool:
+        columns = {self.columns_hash, other.columns_hash} - {None}
+        return self.rows_hash == other.rows_hash and len(columns) < 2
 
 
 class Role(BaseModel):
@@ -28,13 +49,6 @@ class Role(BaseModel):
     overrides: dict[str, Any] = {}
     variant: dict[str, Any] = {}
     """For a follow-up: the step of the row's adequacy plan."""
-
-
-class Source(BaseModel):
-    path: str
-    sha256: str
-    rows: int
-    rows_hash: str
 
 
 class Facts(BaseModel):
@@ -48,6 +62,8 @@ class Facts(BaseModel):
     keys: dict[str, Any]
     evaluation: dict[str, Any]
     data: dict[str, Source]
+    anchor_data: dict[str, Source]
+    """What the anchor's config read when this run began. Its own may differ by design."""
     files: dict[str, str]
     """Hashes of the user's code and of local weights."""
     environment: dict[str, str | None]
@@ -79,7 +95,7 @@ def facts_of(run: Run, root: Path) -> Facts:
     config = load_config(run.path / CONFIG, [], root)
     gate, engine = record["gate"] or {}, surface["engine"] or {}
     after, failure = gate.get("after") or {}, record["failure"]
-    files = surface["code"] | surface["model_files"]
+    data = sources(surface["data"], root)
     return Facts(
         run_id=run.id,
         status=record["status"],
@@ -87,8 +103,9 @@ def facts_of(run: Run, root: Path) -> Facts:
         seed=config.training.seed,
         keys=effective_keys(config, root, surface["data"]["train"]["rows"]),
         evaluation=portable(config.eval.model_dump(mode="json"), root, root),
-        data=sources(surface["data"], root),
-        files={from_root(name, root): digest for name, digest in files.items()},
+        data=data,
+        anchor_data=(record.get("sweep") or {}).get("anchor_data", data),
+        files=_files(surface, root),
         environment=surface["packages"]
         | {key: surface[key] for key in ("python", "platform")}
         | {key: engine.get(key) for key in ("device", "dtype", "model_commit")},
@@ -119,6 +136,33 @@ def sources(described: dict[str, Any], root: Path) -> dict[str, Source]:
         name: Source(**each | {"path": from_root(each["path"], root)})
         for name, each in described.items()
     }
+
+
+def sources_now(config: Config, context: Context, root: Path) -> dict[str, Source]:
+    """Before any row is dropped for its length."""
+    for use in data_uses(config):
+        context.require(use)
+    config, _, sets = outline(config, context.poll)
+    found = sources({name: describe_rows(each) for name, each in sets.items()}, root)
+    own = {name for name in config.scorer_names() if split_reference(name)}
+    for name, dataset in sets.items():
+        if config.eval.scorer in own if name == "test" else own:
+            rows = sorted(hash_value([row.id, row.columns]) for row in dataset.rows)
+            found[name].columns_hash = hash_value(rows)
+    return found
+
+
+def files_now(config: Config, context: Context, root: Path) -> dict[str, str]:
+    code = (each[0] for each in map(split_reference, config.scorer_names()) if each)
+    for path in map(Path, filter(None, [*code, config.model.base, config.model.start_adapter])):
+        if path.is_absolute():
+            context.require(Use("read", path))
+    return _files(provenance.files(config), root)
+
+
+def _files(surface: dict[str, Any], root: Path) -> dict[str, str]:
+    found = surface["code"] | surface["model_files"] | surface.get("model_settings", {})
+    return {from_root(name, root): digest for name, digest in found.items()}
 
 
 def from_root(path: str, root: Path) -> str:

@@ -13,15 +13,16 @@ from carl.evals.user_scorer import split_reference
 from carl.runtime import children
 from carl.runtime.runs import FORMAT
 from carl.train.plan import Plan
+from carl.train.schema import Config
 from carl_core import __version__
 from carl_core.errors import InputError
-from carl_core.hashing import hash_file
+from carl_core.hashing import hash_file, hash_value
 
 PACKAGES = ("torch", "transformers", "peft", "tokenizers", "safetensors")
+_SETTINGS = (".json", ".jinja", ".model", ".tiktoken", ".txt")
 
 
 def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
-    references = filter(None, map(split_reference, plan.config.scorer_names()))
     return {
         "format": FORMAT,
         "seeds": {
@@ -30,8 +31,7 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
         },
         "data": plan.describe_data(),
         "system_prompt": _shared_system_prompt(plan),
-        "code": {str(file): hash_file(file) for file, _ in references if file.is_file()},
-        "model_files": _model_files(plan),
+        **files(plan.config),
         "git": _git(cwd),
         "packages": packages(),
         "python": platform.python_version(),
@@ -60,8 +60,8 @@ def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
             raise _changed("carl.model.changed", file)
     return [
         name
-        for part in ("code", "packages")
-        for name, value in then[part].items()
+        for part in ("code", "model_settings", "packages")
+        for name, value in then.get(part, {}).items()
         if now[part].get(name) != value
     ]
 
@@ -82,16 +82,23 @@ def _changed(code: str, file: str) -> InputError:
     )
 
 
-def _model_files(plan: Plan) -> dict[str, str]:
-    """Weights in local folders. A Hub model is pinned by its commit instead."""
-    model = plan.config.model
-    folders = [Path(name) for name in (model.base, model.start_adapter) if name]
+def files(config: Config) -> dict[str, dict[str, str]]:
+    """The user's code, and models in local folders. A Hub model is pinned by its commit instead."""
+    references = filter(None, map(split_reference, config.scorer_names()))
+    named = map(Path, filter(None, (config.model.base, config.model.start_adapter)))
+    folders = [folder for folder in named if folder.is_absolute()]
+    weights = (file for folder in folders for file in sorted(folder.glob("*.safetensors")))
     return {
-        str(file): hash_file(file)
-        for folder in folders
-        if folder.is_absolute()
-        for file in sorted(folder.glob("*.safetensors"))
+        "code": {str(file): hash_file(file) for file, _ in references if file.is_file()},
+        "model_files": {str(file): hash_file(file) for file in weights},
+        "model_settings": {str(folder): _settings_hash(folder) for folder in folders},
     }
+
+
+def _settings_hash(folder: Path) -> str:
+    """Of its config, tokenizer and chat template."""
+    found = (file for file in folder.glob("*") if file.suffix in _SETTINGS and file.is_file())
+    return hash_value({file.name: hash_file(file) for file in found})
 
 
 def _git(cwd: Path) -> dict[str, Any] | None:

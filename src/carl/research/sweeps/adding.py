@@ -16,6 +16,7 @@ from carl_core.errors import CarlError, InputError, nearest
 OTHER_RATES: list[Step] = [{"training.learning_rate": "x0.3"}, {"training.learning_rate": "x3"}]
 OTHER_LENGTHS: list[Step] = [{"training.steps": "x0.5"}, {"training.steps": "x2"}]
 _LATER = {"failure", "proposed", "overrule"}
+_ASSIGNS = re.compile(r"[\w.]+=")
 _BRINGS_A_BLOCK = ("data.mix", "training.coherence")
 
 
@@ -68,7 +69,7 @@ def add(
     orders = [role.order or 0 for role in map(sweep.role, sweep.facts.values()) if role]
     order = 1 + max([0, *orders, *(row.order for row in sweep.rows)])
     row = Row(order=order, delta_ref=name, overrides=overrides, execution_policy=policy)
-    row.parameter_adequacy_plan = [assignments([each]) for each in plan]
+    row.parameter_adequacy_plan = [assignments([it]) if _ASSIGNS.match(it) else it for it in plan]
     found = checking.changes_of(sweep, row, "This row")
     checking.check_data(sweep, row, found, "This row")
     (family,) = isolation.by_family(found)

@@ -180,7 +180,7 @@ def _causes(shown: Figures, anchor: Report, row: Report) -> Iterator[str]:
 def _bound(report: Report, row: Report) -> str:
     if "--followup" not in row["proposal"]["next_action"]:
         return ""
-    steps = zip(row["parameter_adequacy_plan"], row["adequacy"], strict=True)
+    steps = zip(row["parameter_adequacy_plan"], row["adequacy"], strict=False)
     due = ("pending", "failed", "confounded")
     runs = len(report["seeds"]) * sum(
         isinstance(s, dict) and it["outcome"] in due for s, it in steps

@@ -1,6 +1,7 @@
 """Whether a row may run. Rows that were written by hand get the checks that `add` makes."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from carl.research.sweeps import drift, isolation
@@ -10,22 +11,25 @@ from carl.research.sweeps.sweep import Sweep
 from carl.train.keys import changes
 from carl_core.errors import InputError
 
-_SOURCES = ("data.train", "data.dev")
-_OF_ROWS = (*_SOURCES, "data.train_fraction", "data.dev_fraction", "preprocessing.dedup")
+_SOURCE = re.compile(r"data\.(train|dev)|training\.stages\.\d+\.data")
+_PICKERS = ("data.train_fraction", "data.dev_fraction", "preprocessing.dedup")
 
 
 def changes_of(sweep: Sweep, row: Row, who: str) -> list[Change]:
     """Raises if the row is refused. It needs neither the data nor the runs."""
+    if not row.overrides:
+        hint = "Write them in, or have `carl research sweep add` take them from the catalogue."
+        raise InputError("carl.sweep.no_change", f"{who} has no overrides.", hint)
     config = sweep.anchor.config(row.overrides, origin=who)
     found = isolation.isolated(sweep.anchor, config, row.overrides, who)
-    effect = sweep.effect(config)
-    for at, other in enumerate(sweep.rows):
+    effect = sweep.effect(row.overrides)
+    for other in sweep.rows:
         if other is row:
             break
         if other.order == row.order:
             message = f"{who} has the same order as row {other.label}."
             raise InputError("carl.sweep.duplicate", message, "Give each row a number of its own.")
-        if other.is_screen == row.is_screen and sweep.effects.get(at) == effect:
+        if other.is_screen == row.is_screen and sweep.effect(other.overrides) == effect:
             message = f"{who} makes the same change as row {other.label}."
             rerun = sweep.command("execute", "--row", other.order, "--rerun")
             raise InputError("carl.sweep.duplicate", message, f"To run that again: `{rerun}`.")
@@ -43,13 +47,17 @@ def check_variant(sweep: Sweep, row: Row, variant: dict[str, Any], who: str) -> 
         raise InputError("carl.sweep.no_change", message, "Give it another value, or remove it.")
 
 
+def bears_on_rows(keys: Iterable[str]) -> bool:
+    return any(re.search(r"^data\.|\.(dedup|data|columns|stages)($|\.\D)", key) for key in keys)
+
+
 def only_picks_rows(found: Sequence[Change]) -> bool:
-    return all(each["key"] in _OF_ROWS for each in found)
+    return all(each["key"] in _PICKERS or _SOURCE.fullmatch(each["key"]) for each in found)
 
 
 def check_data(sweep: Sweep, row: Row, found: Sequence[Change], who: str) -> None:
     """Reads the row's data, and raises if that can't be done or is the anchor's by another name."""
-    if not any(each["key"].startswith(("data.", "preprocessing.dedup")) for each in found):
+    if not bears_on_rows(each["key"] for each in found):
         return
     now = drift.read_now(sweep, sweep.anchor.config(row.overrides, origin=who))
     if only_picks_rows(found) and drift.same_rows(drift.read_now(sweep, sweep.config(None)), now):
@@ -59,6 +67,6 @@ def check_data(sweep: Sweep, row: Row, found: Sequence[Change], who: str) -> Non
             f"{who} changes nothing: with {', '.join(keys)}, the rows are the anchor's own.",
             "It can only measure the noise.",
         )
-        if {*keys} <= {*_SOURCES}:
+        if all(map(_SOURCE.fullmatch, keys)):
             raise error
         sweep.store.context.warn_of(error)

@@ -11,6 +11,11 @@ from carl.research.sweeps.sweep import Sweep
 HARMS = ("collapsed", "retention")
 """These stop a row from being kept, but are no excuse for its doing worse."""
 DRIFTS = ("data_drift", "file_drift", "package_drift", "environment_drift")
+COMPUTED = (
+    *(*HARMS, *DRIFTS, "one_seed", "seed_dropped", "not_isolated", "unscored_rows", "no_effect"),
+    *("unstable", "cut_off", "other_length", "no_lift"),
+)
+"""These are worked out anew each time. One with any other code is a person's own."""
 
 
 def of_sweep(sweep: Sweep) -> Iterator[Confounder]:
@@ -31,7 +36,7 @@ def of_runs(
     """Both are in the order of the seeds."""
     for theirs, run in zip(anchor, runs, strict=True):
         yield from drift.between(anchor[0], run, family)
-        yield from drift.between(runs[0], run, family)
+        yield from drift.among_seeds(runs[0], run)
         if stray := isolation.beyond(found, theirs, run, family):
             message = f"As it ran, it also differed from the anchor in {', '.join(stray)}."
             yield Confounder(code="not_isolated", message=message)
@@ -42,7 +47,7 @@ def of_runs(
             message = "With some seeds, it gives one answer to nearly every prompt."
             yield Confounder(code="collapsed", message=message)
         if run.instability["level"] == "unstable":
-            message = "Its training was unstable; see `carl research sweep audit`."
+            message = "Its training was unstable with some seeds."
             yield Confounder(code="unstable", blocking=False, message=message)
         if "carl.eval.cut_off" in run.warnings:
             message = "Many replies were cut off at eval.max_new_tokens."

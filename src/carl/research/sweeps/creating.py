@@ -7,7 +7,7 @@ from typing import Any
 from carl.evals.exam import rows_hash
 from carl.research import commented, facts, freezing
 from carl.research.anchor import Anchor
-from carl.research.facts import Facts
+from carl.research.facts import Facts, Source
 from carl.research.running import Runner
 from carl.research.sweeps import drift, locks
 from carl.research.sweeps.schema import Definition
@@ -15,7 +15,6 @@ from carl.research.sweeps.store import DEFINITION, QUEUE, SHIPPED, TEST_ROWS, St
 from carl.research.sweeps.sweep import Sweep
 from carl.runtime.operation import Event
 from carl.runtime.runs import Run, now
-from carl.train import provenance
 from carl.train.config import portable
 from carl.train.plan import Plan
 from carl.train.schema import Config
@@ -92,8 +91,9 @@ def create(
     store.write(folder / TEST_ROWS, f"# The ids of the test rows that this sweep locked.\n{ids}")
     try:
         plan = runner.plan(Anchor(frozen, store.root, 0, origin.source).config())
-        run = _first_seed(store, origin, plan)
-        definition = _definition(store, sweep_id, origin, frozen, plan, run, seeds)
+        data = facts.sources_now(plan.config, store.context, store.root)
+        run = _first_seed(store, origin, plan, data)
+        definition = _definition(store, sweep_id, origin, frozen, plan, run, seeds, data)
         values = definition.model_dump(mode="json", exclude={"finished"})
         text = commented.dumped(values | {"description": description})
     except BaseException:
@@ -108,7 +108,7 @@ def create(
     sweep.export([run] if run else [])
     for warning in plan.warnings:
         store.context.emit(Event("warning", warning["message"], {"code": warning["code"]}))
-    drift.warn(sweep.again())
+    drift.warn_of_the_anchor(sweep.again())
     return sweep
 
 
@@ -130,12 +130,17 @@ def _locked(plan: Plan, ids: Path, root: Path) -> dict[str, Any]:
     return dict(portable(keys, root, root), eval_columns={"system": None} | test.columns)
 
 
-def _first_seed(store: Store, origin: Origin, plan: Plan) -> Facts | None:
+def _first_seed(store: Store, origin: Origin, plan: Plan, data: dict[str, Source]) -> Facts | None:
     if not origin.run:
         return None
     run = facts.facts_of(origin.run, store.root)
     evaluation = portable(plan.config.eval.model_dump(mode="json"), store.root, store.root)
-    if (run.evaluation, run.data["test"].rows_hash) == (evaluation, rows_hash(plan.sets["test"])):
+    same_file = {name for name, it in run.data.items() if it.sha256 == data.get(name, it).sha256}
+    # The run has no record of the columns that the user's own scorer was given.
+    is_known = "test" in same_file or not data["test"].columns_hash
+    exam = (evaluation, rows_hash(plan.sets["test"]))
+    if is_known and (run.evaluation, run.data["test"].rows_hash) == exam:
+        run.anchor_data = run.data | {name: data[name] for name in same_file & data.keys()}
         return run
     message = f"Run {run.run_id} had another scorer or other test rows than this sweep locks."
     hint = "Its config is the anchor, and is trained again."
@@ -151,12 +156,12 @@ def _definition(
     plan: Plan,
     run: Facts | None,
     seeds: int,
+    data: dict[str, Source],
 ) -> Definition:
     root, test = store.root, plan.sets["test"]
     # A promoted row won partly by the luck of its seeds, so its child has others.
     first = max(origin.parent.definition.seeds) + 1 if origin.parent else plan.config.training.seed
     source = f"the config of {origin.source}" if origin.run and not run else origin.source
-    surface = provenance.describe(plan, store.context.cwd)
     scorer = portable(plan.config.eval.scorer, root, root, "scorer")
     return Definition.model_validate(
         {
@@ -170,7 +175,7 @@ def _definition(
                 "source": source,
                 "config_hash": locks.anchor_hash(frozen, source),
                 "config": frozen,
-                "data": run.data if run else facts.sources(surface["data"], root),
+                "data": run.anchor_data if run else data,
             },
             "control_baseline": {
                 "model": frozen["model"]["base"],
@@ -181,6 +186,7 @@ def _definition(
                 "test_set": rows_hash(test),
                 "scorer": scorer,
                 "scorer_hash": locks.scorer_hash(plan.config, root),
+                "columns_hash": data["test"].columns_hash,
             },
         }
     )

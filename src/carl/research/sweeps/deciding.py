@@ -44,7 +44,10 @@ def accept(sweep: Sweep, only: Row | None) -> None:
 
 def overrule(sweep: Sweep, row: Row, decision: Decision, reason: str | None) -> None:
     evidence = _evidence(sweep)
-    proposal = propose(evidence, evidence.of(row))
+    proposal = propose(evidence, finding := evidence.of(row))
+    if decision == "keep" and not finding.comparison:
+        message = f"Row {row.label} has no result to keep. {proposal.reason}"
+        raise InputError("carl.sweep.not_kept", message, proposal.next_action)
     values: dict[str, Any] = {"decision": decision, "proposed": proposal.decision, "overrule": None}
     notes = [*filter(None, [row.notes] if isinstance(row.notes, str) else row.notes)]
     earlier = (
@@ -117,6 +120,8 @@ def finish(sweep: Sweep, promoted: Row | None) -> None:
 def _evidence(sweep: Sweep) -> Evidence:
     sweep.refuse_if_finished()
     locks.require_intact(sweep)
+    if error := sweep.missing_runs():
+        raise error
     return Evidence(sweep)
 
 

@@ -2,25 +2,25 @@
 
 from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from pathlib import Path
 
-from carl.evals.exam import describe_rows
-from carl.research.facts import Facts, Source, sources
-from carl.research.sweeps.schema import Confounder
+from carl.data.sources import split_selector
+from carl.research import facts
+from carl.research.facts import Facts, Source
+from carl.research.sweeps.schema import Confounder, Row
 from carl.research.sweeps.sweep import Sweep
 from carl.train import provenance
-from carl.train.needs import data_uses
-from carl.train.plan import outline
 from carl.train.schema import Config
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, InputError
 
 _HARMLESS = ("python", "platform", "safetensors")
+UNTESTED = "Training this row now would not be the training that was judged."
+Sources = Mapping[str, Source]
 
 
 def between(anchor: Facts, run: Facts, family: str | None) -> Iterator[Confounder]:
-    yield from of_data(anchor.data, run.data)
-    for name, digest in run.files.items():
-        if anchor.files.get(name, digest) != digest:
-            yield Confounder(code="file_drift", message=f"{name} changed since the anchor ran.")
+    yield from _of_data(anchor.anchor_data, run.anchor_data)
+    yield from _of_files(anchor.files, run.files)
     same_model = all(
         anchor.keys.get(k) == run.keys.get(k) for k in ("model.base", "model.revision")
     )
@@ -29,14 +29,25 @@ def between(anchor: Facts, run: Facts, family: str | None) -> Iterator[Confounde
     yield from _of_environment(anchor.environment, kept)
 
 
-def of_data(then: Mapping[str, Source], now: Mapping[str, Source]) -> Iterator[Confounder]:
-    """A file may be saved anew, or gain rows that no run uses, without its rows changing."""
+def among_seeds(first: Facts, run: Facts) -> Iterator[Confounder]:
+    """A row may name files that the anchor doesn't."""
+    yield from _of_data(first.data, run.data)
+    yield from _of_files(first.files, run.files)
+
+
+def _of_data(then: Sources, now: Sources) -> Iterator[Confounder]:
+    """Both are of one config. A file may be saved anew without its rows changing."""
     for name, source in now.items():
         old = then.get(name, source)
-        is_rewritten = old.path == source.path and old.sha256 != source.sha256
-        if is_rewritten and old.rows_hash != source.rows_hash:
-            message = f"The {name} data in {source.path} changed since the anchor ran."
+        if old.sha256 != source.sha256 and not old.has_the_rows_of(source):
+            message = f"The {name} data in {source.path} changed since it was first used."
             yield Confounder(code="data_drift", message=message)
+
+
+def _of_files(then: Mapping[str, str], now: Mapping[str, str]) -> Iterator[Confounder]:
+    for name, digest in now.items():
+        if then.get(name, digest) != digest:
+            yield Confounder(code="file_drift", message=f"{name} changed since it was first used.")
 
 
 def _of_environment(
@@ -52,31 +63,64 @@ def _of_environment(
             )
 
 
+def missing(sweep: Sweep, config: Config) -> list[str]:
+    """The local files and folders that it names, and that are not here."""
+    local = (each for each in config.sources() if Path(each).is_absolute())
+    gone = (each for each in local if not split_selector(each)[0].exists())
+    return [*dict.fromkeys(facts.from_root(each, sweep.store.root) for each in gone)]
+
+
 def read_now(sweep: Sweep, config: Config) -> dict[str, Source]:
-    context = sweep.store.context
-    for use in data_uses(config):
-        context.require(use)
-    rows = outline(config, context.poll)[2]
-    return sources({name: describe_rows(each) for name, each in rows.items()}, sweep.store.root)
+    return facts.sources_now(config, sweep.store.context, sweep.store.root)
+
+
+def anchor_data(sweep: Sweep) -> dict[str, Source]:
+    """As it is now. Raises if the locked rows are gone, or hold other values for the scorer."""
+    now = read_now(sweep, sweep.config(None))
+    if now["test"].columns_hash != sweep.definition.locked_eval.columns_hash:
+        raise InputError(
+            "carl.sweep.eval_changed",
+            f"Columns of {now['test'].path} that the scorer is given changed in the test rows.",
+            "Put them back as they were, or start a new sweep.",
+        )
+    return now
 
 
 def since_the_anchor(sweep: Sweep) -> list[Confounder]:
-    """What a row would meet if it ran now. Raises if the locked rows are gone."""
-    now = read_now(sweep, sweep.config(None))
+    """What a row would meet if it ran now."""
+    now = anchor_data(sweep)
     if not (first := next(iter(sweep.runs(None).values()), None)):
         return []
-    found = [*of_data(first.data, now)]
+    found = [*_of_data(first.anchor_data, now), *_of_files(first.files, _files_now(sweep, None))]
     if find_spec("torch") and find_spec("peft"):
         found += _of_environment(first.environment, provenance.packages())
     return found
 
 
-def warn(sweep: Sweep) -> None:
-    for each in since_the_anchor(sweep):
-        hint = "It is recorded as a confounder of every row that runs now."
+def since_the_row(sweep: Sweep, row: Row) -> list[Confounder]:
+    """How its config would now train on other things than it was judged with."""
+    config, runs = sweep.config(row), sweep.scored(row)
+    if not runs or missing(sweep, config):
+        return []
+    found = _of_data(runs[0].data, read_now(sweep, config))
+    return [*found, *_of_files(runs[0].files, _files_now(sweep, row))]
+
+
+def _files_now(sweep: Sweep, row: Row | None) -> dict[str, str]:
+    return facts.files_now(sweep.config(row), sweep.store.context, sweep.store.root)
+
+
+def warn(sweep: Sweep, found: list[Confounder], hint: str) -> None:
+    for each in found:
         sweep.store.context.warn_of(CarlError(f"carl.sweep.{each.code}", each.message, hint))
 
 
-def same_rows(then: Mapping[str, Source], now: Mapping[str, Source]) -> bool:
-    first, second = ({name: it.rows_hash for name, it in each.items()} for each in (then, now))
-    return first == second
+def warn_of_the_anchor(sweep: Sweep) -> None:
+    hint = "It is recorded as a confounder of every row that runs now."
+    warn(sweep, since_the_anchor(sweep), hint)
+
+
+def same_rows(then: Sources, now: Sources) -> bool:
+    """Under whatever names: a stage's own file may be a copy of the main one."""
+    first, second = ({each.rows_hash for each in it.values()} for it in (then, now))
+    return first == second and all(then.get(at, it).has_the_rows_of(it) for at, it in now.items())

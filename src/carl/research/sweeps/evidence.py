@@ -1,12 +1,11 @@
 """What a sweep's runs show about each row, worked out from their facts alone."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
 from carl.evals.scorers import LOWER_IS_BETTER
-from carl.research.anchor import canonical
 from carl.research.facts import Facts
 from carl.research.sweeps import checking, confounders, drift, isolation
 from carl.research.sweeps.isolation import Change
@@ -14,7 +13,6 @@ from carl.research.sweeps.schema import Confounder, Row, Status, Step
 from carl.research.sweeps.sweep import DIVERGED, Sweep
 from carl_core.comparison import MIN_ROWS, default_margin
 from carl_core.errors import InputError
-from carl_core.hashing import hash_value
 from carl_core.seeded import Arm, Seeded, compare_seeded
 
 FASTER = 0.75
@@ -88,7 +86,7 @@ class Evidence:
 
     def _checked(self, row: Row) -> Finding:
         sweep = self.sweep
-        noted = [each for each in row.confounders if each.code == "noted"]
+        noted = [each for each in row.confounders if each.code not in confounders.COMPUTED]
         finding = Finding(row, sweep.status(row), row.overrides, confounders=noted)
         try:
             finding.changes = checking.changes_of(sweep, row, f"Row {row.label}")
@@ -119,7 +117,7 @@ class Evidence:
             for each in self.findings
             if not (each.refusal or each.row.is_screen or each.status == "skipped")
         ]
-        return len({hash_value(canonical(each)) for each in [*ran, *due]})
+        return len({*map(sweep.effect, [*ran, *due])})
 
     def _compare(self) -> None:
         shared = _distinct([*confounders.of_sweep(self.sweep)])
@@ -140,10 +138,19 @@ class Evidence:
             tried=self.tried,
         )
         for each, comparison in zip(usable, found, strict=True):
-            each.comparison, each.no_worse = comparison, comparison.no_worse(self.margin or 0)
+            each.comparison = self._possible(comparison)
+            each.no_worse = comparison.no_worse(self.margin or 0)
             others = [other.runs for other in usable]
-            each.trials = [self._trial(each, it, others) for it in each.row.parameter_adequacy_plan]
+            # A step that spoke for the row still does once it is deleted.
+            steps = [*each.row.parameter_adequacy_plan, *self.sweep.dropped_variants(each.row)]
+            each.trials = [self._trial(each, step, others) for step in steps]
             self._weigh_the_rest(each)
+
+    def _possible(self, found: Seeded) -> Seeded:
+        """No accuracy moves by more than 100 points."""
+        if self.sweep.definition.primary_metric != "accuracy":
+            return found
+        return replace(found, low=max(found.low, -1), high=min(found.high, 1))
 
     def _anchor_rows(self) -> int:
         return len(_scored_by([self.anchor]))
@@ -159,6 +166,7 @@ class Evidence:
         # Uncorrected: it can only save a row from being rejected, and never gets one kept.
         higher = self.higher_is_better
         (found,) = compare_seeded(arms[0], [arms[1]], higher_is_better=higher, others=arms[2:])
+        found = self._possible(found)
         drifts = (it for run in runs for it in drift.between(self.anchor[0], run, finding.family))
         if any(each.blocking for each in drifts):
             return Trial(step, "confounded", runs, found)
@@ -170,6 +178,11 @@ class Evidence:
         fastest = min(run.train_seconds or 0 for run in anchor)
         if slowest <= min(FASTER * fastest, fastest - LEAST_SECONDS_SAVED):
             finding.gained.append("it trains faster")
+        theirs, ours = ([(run.scores, run.beside) for run in each] for each in (anchor, runs))
+        # Phi is among these, and any change to the weights would move its last digits.
+        if theirs == ours and not finding.gained:
+            message = "With every seed, its results are the anchor's to the last digit."
+            finding.confounders.append(Confounder(code="no_effect", message=message))
         untrained, sign = runs[0].untrained, 1 if self.higher_is_better else -1
         if untrained is not None and sign * (score(runs) - untrained) <= 0:
             message = "It is no better than the model that it started from."

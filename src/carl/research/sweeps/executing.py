@@ -36,7 +36,7 @@ class Executor:
             who = sweep.origin(row)
             checking.check_data(sweep, row, checking.changes_of(sweep, row, who), who)
         if any(task.row or not task.anew for task in tasks):
-            drift.warn(sweep)
+            drift.warn_of_the_anchor(sweep)
         for task in tasks:
             self._context.poll()
             try:
@@ -90,22 +90,25 @@ class Executor:
             self._set_ids(task, lambda ids: [each for each in ids if each not in replaced])
         if not (row := task.row) or task.variant:
             return
-        if row.folder and not task.anew and not self._is_of_another_policy(row):
+        if row.folder and row.run_ids and not (task.anew or row.is_screen):
             self._change(task, lambda row: {"status": "ready", "failure": None})
             return
         sweep, finding = self._sweep, Evidence(self._sweep).of(row)
         # The anchor may have run since.
         evidence = Evidence(sweep.again())
         names = (f"rows/{row.order:02}-{row.delta_ref}" + f".{at}" * (at > 1) for at in count(1))
-        folder = next(name for name in names if not (sweep.folder / name).exists())
+        folder = next(name for name in names if self._is_free(name, task))
         for name, card in ((cards.RESEARCH, cards.research_card), (cards.CAMPAIGN, cards.campaign)):
             sweep.store.write(sweep.folder / folder / name, card(evidence, finding))
         start = {"folder": folder, "status": "ready", "failure": None}
         self._change(task, lambda row: start | (_reopened(row) if task.anew else {}))
 
-    def _is_of_another_policy(self, row: Row) -> bool:
-        other = cards.RESULT if row.is_screen else cards.SCREEN
-        return (self._sweep.folder / str(row.folder) / other).exists()
+    def _is_free(self, name: str, task: Task) -> bool:
+        """A row that got no further than its cards may have that folder again."""
+        folder, row = self._sweep.folder / name, task.row
+        is_own = row and row.folder == name and not (task.anew or row.run_ids)
+        is_used = any((folder / each).exists() for each in (cards.RESULT, cards.SCREEN))
+        return not folder.exists() or bool(is_own and not is_used)
 
     def _screen(self, task: Task, seed: int) -> str | None:
         sweep = self._sweep
@@ -129,6 +132,7 @@ class Executor:
             return run
         plan = self._runner.plan(task.config(sweep, seed))
         self._require_locked_rows(plan)
+        anchor_data = {name: it.model_dump() for name, it in drift.anchor_data(sweep).items()}
         replaced = earlier and earlier.run_id
 
         def began(run: Run) -> None:
@@ -143,7 +147,8 @@ class Executor:
             overrides=task.row.overrides if task.row else {},
             variant=task.variant,
         )
-        return self._runner.train(plan, began=began, sweep=role.model_dump(mode="json"))
+        record = role.model_dump(mode="json") | {"anchor_data": anchor_data}
+        return self._runner.train(plan, began=began, sweep=record)
 
     def _require_locked_rows(self, plan: Plan) -> None:
         lock, test = self._sweep.definition.locked_eval, plan.sets["test"]
@@ -183,7 +188,16 @@ class Executor:
 
 
 def _same(now: Sweep, task: Task) -> Row | None:
-    return next((row for row in now.rows if task.row and row.order == task.row.order), None)
+    """The task's row, which may have been renumbered or edited while it trained."""
+    if not (then := task.row):
+        return None
+    effect = now.effect(then.overrides)
+    alike = (
+        row
+        for row in now.rows
+        if (now.effect(row.overrides), row.is_screen) == (effect, then.is_screen)
+    )
+    return next(alike, None) or next((row for row in now.rows if row.label == then.label), None)
 
 
 def _reopened(row: Row) -> dict[str, Any]:

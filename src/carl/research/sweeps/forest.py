@@ -74,7 +74,7 @@ class Forest:
                 cells[left], cells[right], cells[middle] = "├", "┤", "●"
             drawn.append(f"{line.label[:indent]:<{indent}}  {''.join(cells)}  {line.verdict}")
         ticks = f"{'0':>{at(0) + 1}}".ljust(WIDTH)
-        left_end, right_end = f"{low:+.2g}", f"{high:+.2g}"
+        left_end, right_end = (f"{float(f'{end:.2g}'):+g}" for end in (low, high))
         if at(0) > len(left_end):
             ticks = left_end + ticks[len(left_end) :]
         if at(0) < WIDTH - len(right_end) - 1:

@@ -1,7 +1,8 @@
 """Whether a row changes one family and nothing else. It is worked out, never declared."""
 
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from carl.research.anchor import Anchor, Overrides
@@ -16,6 +17,7 @@ Change = dict[str, Any]
 
 LONGEST_VALUE = 60
 _THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
+_MAIN = (".method", ".steps", ".epochs", ".learning_rate", ".batch_size", ".data")
 _FITTED = ("preprocessing.max_length", "preprocessing.chat_template")
 
 
@@ -25,19 +27,23 @@ def is_of_the_exam(key: str) -> bool:
 
 def by_family(found: Sequence[Change]) -> dict[str, list[str]]:
     families = defaultdict(list)
-    for each in found:
-        key = each["key"]
-        families["eval" if is_of_the_exam(key) else key.partition(".")[0]].append(key)
+    keys = [each["key"] for each in found]
+    for key in keys:
+        stage = re.fullmatch(r"(training\.stages\.\d+)\.(data|columns\..+)", key)
+        # A stage that comes or goes takes its data with it.
+        is_data = stage and f"{stage[1]}.method" not in keys
+        family = "data" if is_data else key.partition(".")[0]
+        families["eval" if is_of_the_exam(key) else family].append(key)
     return dict(families)
 
 
 def in_words(found: Sequence[Change]) -> list[str]:
-    """Another method brings or drops dozens of keys, of which its name says enough."""
+    """Another method brings or drops dozens of keys, most of them at their defaults."""
     if any(each["key"].endswith(".method") for each in found):
         found = [
             each
             for each in found
-            if None not in (each["from"], each["to"]) or each["key"].endswith(".method")
+            if None not in (each["from"], each["to"]) or each["key"].endswith(_MAIN)
         ]
     return [f"{it['key']}: {_brief(it, 'from')} -> {_brief(it, 'to')}" for it in found]
 
@@ -55,7 +61,7 @@ def isolated(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> 
     if not found:
         raise InputError(
             "carl.sweep.no_change",
-            f"{who} changes nothing: {', '.join(overrides) or 'it has no overrides'}.",
+            f"{who} changes nothing: {', '.join(overrides)}.",
             "The anchor has that value already, or its method doesn't use the key. "
             "sweep.yaml shows the anchor.",
         )
@@ -71,11 +77,7 @@ def isolated(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> 
 
 def keep_the_exam(anchor: Anchor, config: Config, overrides: Overrides, who: str) -> None:
     held = anchor.config()
-    given = [
-        f"{key}.{name}" if name else key
-        for key, value in overrides.items()
-        for name in (value if isinstance(value, dict) and value else [None])
-    ]
+    given = [*_named(overrides)]
     moved = [each["key"] for each in changes(anchor.keys(held), anchor.keys(config))]
     exam = [key for key in dict.fromkeys([*given, *moved]) if is_of_the_exam(key)]
     if exam or config.eval != held.eval:
@@ -107,3 +109,13 @@ def beyond(declared: Sequence[Change], anchor: Facts, run: Facts, family: str) -
     found = by_family(changes(compared(anchor.keys), compared(run.keys)))
     stray = [key for name, keys in found.items() if name != family for key in keys]
     return stray + [f"eval.{it['key']}" for it in changes(anchor.evaluation, run.evaluation)]
+
+
+def _named(value: Any, path: str = "") -> Iterator[str]:
+    """Every key that is set, however deep."""
+    blocks = isinstance(value, list) and any(isinstance(each, dict) for each in value)
+    if blocks or (isinstance(value, Mapping) and value):
+        for name, each in enumerate(value) if blocks else value.items():
+            yield from _named(each, f"{path}{name}.")
+    elif path:
+        yield path[:-1]

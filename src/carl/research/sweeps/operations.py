@@ -9,8 +9,10 @@ from carl.research.running import Runner, alone, resumed_by
 from carl.research.sweeps import (
     adding,
     advising,
+    checking,
     creating,
     deciding,
+    drift,
     isolation,
     locks,
     report,
@@ -133,7 +135,7 @@ def _add_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
     sweep = _open(context, arguments["sweep_id"])
     sweep.refuse_if_finished()
     overrides = adding.delta_and_overrides(sweep, arguments["delta"], arguments["settings"])[2]
-    if any(key.startswith(("data.", "preprocessing.dedup")) for key in overrides):
+    if checking.bears_on_rows(overrides):
         yield from (*data_uses(sweep.config(None)), *data_uses(sweep.anchor.config(overrides)))
 
 
@@ -283,16 +285,19 @@ def validate(context: Context, sweep_id: SweepId) -> dict[str, Any]:
 def render(context: Context, sweep_id: SweepId) -> dict[str, Any]:
     sweep = _open(context, sweep_id)
     locks.require_intact(sweep)
+    if error := sweep.missing_runs():
+        raise error
     with sweep.store.changing():
         return syncing.sync(sweep)
 
 
 def _promote_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
     yield from _writes(context, arguments)
+    sweep = _open(context, arguments["sweep_id"])
+    config = sweep.config(deciding.promotable(sweep, arguments["row"]))
+    yield from data_uses(config)
     if arguments["into"] is not None:
-        sweep = _open(context, arguments["sweep_id"])
-        row = deciding.promotable(sweep, arguments["row"])
-        yield from plan_uses(sweep.config(row), context.cwd)
+        yield from plan_uses(config, context.cwd)
 
 
 @operation(_promote_effects)
@@ -309,6 +314,7 @@ def promote(
         promoted = deciding.promotable(sweep, row)
         if into is not None:
             creating.require_free(store, into)
+        drift.warn(sweep, drift.since_the_row(sweep, promoted), drift.UNTESTED)
         deciding.finish(sweep, promoted)
         found = syncing.sync(sweep)
         if into is not None:

@@ -1,13 +1,14 @@
 """Keep, reject or defer: what the evidence says of a row, and what to do about it."""
 
+import math
+from statistics import NormalDist
 from typing import NamedTuple
 
-from carl.research.sweeps.confounders import DRIFTS, HARMS
+from carl.research.sweeps.confounders import COMPUTED, DRIFTS, HARMS
 from carl.research.sweeps.evidence import Evidence, Finding, Trial
 from carl.research.sweeps.schema import Confounder, Decision, Step
 from carl.research.sweeps.sweep import DIVERGED
 from carl.train.keys import written
-from carl_core.comparison import rows_needed
 
 
 class Proposal(NamedTuple):
@@ -75,12 +76,13 @@ def _clearing(evidence: Evidence, finding: Finding, confounder: Confounder) -> s
     )
     if confounder.code in DRIFTS:
         return f"Undo the drift, and then `{row}`. Or bring the anchor up to date: `{anchor}`."
+    if confounder.code not in COMPUTED:
+        return "Rule that out, and take it off the row's confounders."
     return {
-        "noted": "Rule that out, and take it off the row's confounders.",
         "one_seed": f"Add seeds to sweep.yaml, and then `{sweep.command('execute')}`.",
         "seed_dropped": "Put those seeds back.",
         "not_isolated": "Set those keys in the config of a new sweep, so that they can't follow.",
-        "no_effect": "Try it on data that it changes.",
+        "no_effect": "See why the change had no effect here.",
         "unscored_rows": f"See why the scorer failed, in the runs' logs, and then `{row}`.",
     }.get(confounder.code, "Try a smaller step of the same change, in a new row.")
 
@@ -116,18 +118,27 @@ def _of_worse(evidence: Evidence, finding: Finding) -> Proposal:
 
 
 def _telling(evidence: Evidence, finding: Finding) -> str:
-    found, sweep = finding.comparison, evidence.sweep
+    """What it would take, four times in five, if the gain is as it now seems."""
+    found, sweep, margin = finding.comparison, evidence.sweep, evidence.margin or 0
     assert found is not None
-    if found.seed_error > found.row_error:
-        seeds, execute = 2 * len(sweep.definition.seeds), sweep.command("execute")
-        return (
-            f"Seeds make most of the noise. List {seeds} of them in sweep.yaml, then `{execute}`."
-        )
-    excess, width = found.gain + (evidence.margin or 0), found.high - found.low
-    goal = "no worse" if excess > -found.gain else "worse"
-    needed = rows_needed(found.n, max(excess, -found.gain), width)
-    if found.rows_needed and needed and found.rows_needed <= needed:
-        needed, goal = found.rows_needed, "better"
-    if not needed:
+    excess = found.gain - evidence.settings.min_gain
+    goal, distance = "no worse", found.gain + margin
+    if excess > margin or -found.gain > distance:
+        goal, distance = ("better", excess) if excess > margin else ("worse", -found.gain)
+    if distance <= 0:
         return "Try a larger step of the same change, in a new row."
-    return f"About {needed} test rows, in a new sweep, would show whether it is {goal}."
+    point = NormalDist().inv_cdf((1 + found.confidence) / 2)
+    allowed = distance / (point + NormalDist().inv_cdf(0.8))
+    # With few seeds, most of an interval's width is doubt about how much they vary.
+    reach = point * math.hypot(found.row_error, found.seed_error)
+    is_doubt = found.high - found.low > 3 * reach
+    count = len(sweep.definition.seeds)
+    seeds = f"list {2 * count} seeds in sweep.yaml, then `{sweep.command('execute')}`"
+    if found.row_error < allowed and (is_doubt or found.seed_error > found.row_error):
+        return f"More seeds may show whether it is {goal}: {seeds}."
+    # The rows get what the seeds leave of the error that is allowed, and at least half.
+    share = max(allowed**2 - found.seed_error**2, allowed**2 / 2)
+    rows = float(f"{max(found.n * found.row_error**2 / share, 1.5 * found.n):.2g}")
+    needed = max(2 * count, math.ceil(count * 2 * found.seed_error**2 / allowed**2))
+    more = f" and {needed} seeds" * (is_doubt or 2 * found.seed_error**2 > allowed**2)
+    return f"A new sweep with about {rows:,.0f} test rows{more} would show whether it is {goal}."

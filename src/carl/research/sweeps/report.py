@@ -13,6 +13,7 @@ from carl.research.sweeps.proposals import propose, step_in_words
 from carl.research.sweeps.schema import Interpretation
 
 Report = dict[str, Any]
+_HELD_OUT = ("test", "dev", "retain")
 
 
 def of_sweep(evidence: Evidence) -> Report:
@@ -78,7 +79,7 @@ def result(runs: Sequence[Facts]) -> Report | None:
         **{name: fmean(run.beside[name] for run in runs) for name in beside},
         "train_seconds": fmean(run.train_seconds or 0 for run in runs),
         "steps": round(fmean(run.steps for run in runs)),
-        "train_rows": sum(it.rows for name, it in runs[0].data.items() if name in ("train", "mix")),
+        "train_rows": sum(it.rows for name, it in runs[0].data.items() if name not in _HELD_OUT),
         "trainable_parameters": runs[0].trainable_parameters,
         "instability": max((run.instability for run in runs), key=instability.rank),
     }

@@ -33,7 +33,6 @@ class Block(BaseModel):
 
 class Confounder(Block):
     code: str = "noted"
-    """`noted` is a person's own. The others are worked out anew each time."""
     blocking: bool = True
     message: str
 
@@ -122,6 +121,7 @@ class Lock(Block):
     test_set: str
     scorer: str
     scorer_hash: str
+    columns_hash: str | None = None
 
 
 class Ending(Block):

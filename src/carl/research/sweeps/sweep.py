@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ DIVERGED = "carl.train.diverged"
 OF_THE_MACHINE = ("carl.io.", "carl.device.", "carl.extra.", "carl.run.running")
 """Such a failure says nothing of a row, which counts as interrupted."""
 # A run's folder names files by where the project was then, which the export has already mended.
-_WITH_PATHS = ("keys", "evaluation", "data", "files")
+_WITH_PATHS = ("keys", "evaluation", "data", "anchor_data", "files")
 
 
 class Sweep:
@@ -39,6 +38,8 @@ class Sweep:
         held = self.definition.anchor
         rows = held.data["train"].rows if "train" in held.data else 0
         self.anchor = Anchor(held.config, store.root, rows, f"{folder / DEFINITION}, anchor.config")
+
+        self._effects: dict[str, str] = {}
 
     def again(self) -> "Sweep":
         return Sweep(self.store, self.folder)
@@ -84,18 +85,17 @@ class Sweep:
             return self.anchor.config(*layers)
         return self.anchor.config(row.overrides, *layers, origin=self.origin(row))
 
-    @cached_property
-    def effects(self) -> dict[int, str]:
-        """A hash of each row's effective keys, by its place in `rows`. A bad row has none."""
-        found = {}
-        for at, row in enumerate(self.rows):
-            # It is refused on its own account.
-            with suppress(InputError):
-                found[at] = self.effect(self.config(row))
-        return found
-
-    def effect(self, config: Config) -> str:
-        return hash_value(canonical(self.anchor.keys(config)))
+    def effect(self, *layers: Overrides) -> str:
+        """The same for all overrides that make the same config, however they are spelt."""
+        spelling = to_json(canonical([*filter(None, layers)]))
+        if spelling not in self._effects:
+            try:
+                keys = self.anchor.keys(self.anchor.config(*layers))
+                self._effects[spelling] = hash_value(canonical(keys))
+            except InputError:
+                # Its row is refused for that, with the reason.
+                self._effects[spelling] = spelling
+        return self._effects[spelling]
 
     @cached_property
     def folders(self) -> dict[str, Run]:
@@ -109,17 +109,21 @@ class Sweep:
         found = (_exported(line, file, at) for at, line in enumerate(lines, 1) if line.strip())
         return {each.run_id: each for each in found}
 
+    @property
+    def _named(self) -> list[str]:
+        named = [each for row in self.rows for each in (*row.run_ids, *row.followup_run_ids)]
+        return [*self.definition.anchor.run_ids, *named]
+
     @cached_property
     def facts(self) -> dict[str, Facts]:
         """From each run's folder where that is here, and otherwise from the export."""
-        named = [each for row in self.rows for each in (*row.run_ids, *row.followup_run_ids)]
         found = {
             run_id: each.model_copy(update={"status": "killed"})
             if each.status == "running"
             else each
             for run_id, each in self.exported.items()
         }
-        for run_id in dict.fromkeys([*found, *self.definition.anchor.run_ids, *named]):
+        for run_id in dict.fromkeys([*found, *self._named]):
             if run := self.folders.get(run_id):
                 then = {key: getattr(found[run_id], key) for key in _WITH_PATHS if run_id in found}
                 found[run_id] = facts.facts_of(run, self.store.root).model_copy(update=then)
@@ -135,13 +139,13 @@ class Sweep:
         """By seed: those of the anchor, of a row, or of a step of its adequacy plan."""
         owner = row or self.definition.anchor
         ids = row.followup_run_ids if row and variant else owner.run_ids
-        wanted = canonical([row.overrides if row else {}, variant or {}])
+        wanted = self.effect(row.overrides if row else {}, variant or {})
         known = (self.facts[each] for each in ids if each in self.facts)
         return {
             run.seed: run
             for run in known
             if (role := self.role(run))
-            and canonical([role.overrides, role.variant]) == wanted
+            and self.effect(role.overrides, role.variant) == wanted
             and run.seed in self.definition.seeds
         }
 
@@ -150,6 +154,22 @@ class Sweep:
         runs, seeds = self.runs(row, variant), self.definition.seeds
         whole = all(seed in runs and runs[seed].scored for seed in seeds)
         return [runs[seed] for seed in seeds] if whole else []
+
+    def dropped_variants(self, row: Row) -> list[dict[str, Any]]:
+        """Those that ran, and have since been taken out of its plan."""
+        roles = (self.role(self.facts[each]) for each in row.followup_run_ids if each in self.facts)
+        ran = {self.effect(row.overrides, it.variant): it.variant for it in roles if it}
+        planned = {self.effect(row.overrides, each) for each in row.variants}
+        return [it for at, it in ran.items() if at not in planned and self.scored(row, it)]
+
+    def missing_runs(self) -> InputError | None:
+        if not (missing := [each for each in self._named if each not in self.facts]):
+            return None
+        return InputError(
+            "carl.sweep.missing_run",
+            f"These runs are neither here nor in {EXPORT}: {', '.join(missing)}.",
+            "Render the sweep where they ran, and commit that file. Or execute it again.",
+        )
 
     def failures(self, row: Row, variant: Overrides | None = None) -> dict[str, str]:
         """Their messages, by code."""
@@ -160,7 +180,9 @@ class Sweep:
     def is_stale(self, row: Row) -> bool:
         """Whether it names runs that were made with other overrides than it has now."""
         roles = (self.role(self.facts[each]) for each in row.run_ids if each in self.facts)
-        return any(not it or canonical(it.overrides) != canonical(row.overrides) for it in roles)
+        return any(
+            not it or self.effect(it.overrides) != self.effect(row.overrides) for it in roles
+        )
 
     def status(self, row: Row) -> Status:
         """From its runs, whatever the file says."""
@@ -186,6 +208,10 @@ class Sweep:
 
         def edit(queue: Any) -> None:
             for place, values in due:
+                # A row that starts with `<<: *this` mustn't inherit this one's runs.
+                for at, other in enumerate(queue["rows"]):
+                    if at != place:
+                        commented.stop_inheriting(other, values)
                 commented.update(queue["rows"][place], values)
 
         if due:

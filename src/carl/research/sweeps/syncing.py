@@ -3,6 +3,7 @@
 from typing import Any
 
 from carl.research.sweeps import cards, figures, matrix, report
+from carl.research.sweeps.confounders import COMPUTED
 from carl.research.sweeps.evidence import Evidence
 from carl.research.sweeps.forest import Forest
 from carl.research.sweeps.report import Report
@@ -52,8 +53,8 @@ def _for_the_queue(row: Row, shown: Report) -> dict[str, Any]:
     if shown["family"]:
         values["family"] = shown["family"]
     # A person's own come first, as they were written.
-    kept = [each.model_dump() for each in row.confounders if each.code == "noted"]
-    values["confounders"] = kept + [it for it in shown["confounders"] if it["code"] != "noted"]
+    kept = [each.model_dump() for each in row.confounders if each.code not in COMPUTED]
+    values["confounders"] = kept + [it for it in shown["confounders"] if it["code"] in COMPUTED]
     if not row.next_action or row.next_action.startswith(PROPOSED):
         is_due = shown["interpretation_status"] not in ("pending", "overruled")
         values["next_action"] = (PROPOSED + shown["proposal"]["next_action"]) * is_due

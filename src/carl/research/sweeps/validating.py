@@ -4,9 +4,6 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
-from carl.data.sources import split_selector
-from carl.research import facts
-from carl.research.anchor import canonical
 from carl.research.sweeps import checking, deciding, drift, locks, matrix, report
 from carl.research.sweeps.evidence import Evidence, Finding
 from carl.research.sweeps.proposals import propose
@@ -63,11 +60,7 @@ def _faults(store: Store, folder: Path) -> Iterator[CarlError]:
 
 def _of_runs(sweep: Sweep, render: str) -> Iterator[CarlError]:
     held = sweep.definition.anchor.run_ids
-    named = [*held, *(it for row in sweep.rows for it in (*row.run_ids, *row.followup_run_ids))]
-    if missing := [each for each in named if each not in sweep.facts]:
-        message = f"These runs are neither here nor in {EXPORT}: {', '.join(missing)}."
-        hint = "Render the sweep where they ran, and commit that file. Or execute it again."
-        yield InputError("carl.sweep.missing_run", message, hint)
+    yield from filter(None, [sweep.missing_runs()])
     ran = {run.run_id for run in sweep.runs(None).values()}
     for each in (sweep.facts[run_id] for run_id in held if run_id in sweep.facts.keys() - ran):
         if each.seed in sweep.definition.seeds:
@@ -80,19 +73,19 @@ def _of_runs(sweep: Sweep, render: str) -> Iterator[CarlError]:
             yield InputError("carl.sweep.export_damaged", message, render)
         elif run.scored and not (exported and exported.scored):
             yield Doubt("carl.sweep.stale_export", f"{EXPORT} lacks run {run_id}.", render)
-    listed = [canonical(row.overrides) for row in sweep.rows]
+    listed = [sweep.effect(row.overrides) for row in sweep.rows]
     roles = [role for role in map(sweep.role, sweep.facts.values()) if role and role.overrides]
-    for order in sorted({it.order or 0 for it in roles if canonical(it.overrides) not in listed}):
+    for order in sorted(
+        {it.order or 0 for it in roles if sweep.effect(it.overrides) not in listed}
+    ):
         message = f"A change that ran as row {order} is no longer in the queue."
         yield Doubt("carl.sweep.row_gone", message, "It still counts among those tried.")
 
 
 def _of_drift(sweep: Sweep) -> Generator[CarlError, None, bool]:
     """Returns whether the data is here."""
-    sources = (each for each in sweep.config(None).sources() if Path(each).is_absolute())
-    if gone := [each for each in sources if not split_selector(each)[0].exists()]:
-        names = ", ".join(dict.fromkeys(facts.from_root(it, sweep.store.root) for it in gone))
-        yield Doubt("carl.sweep.no_data", f"Not here: {names}.", "So drift was not checked.")
+    if gone := ", ".join(drift.missing(sweep, sweep.config(None))):
+        yield Doubt("carl.sweep.no_data", f"Not here: {gone}.", "So drift was not checked.")
         return False
     try:
         for each in [] if sweep.is_finished else drift.since_the_anchor(sweep):
@@ -112,11 +105,14 @@ def _of_row(evidence: Evidence, finding: Finding, *, has_data: bool) -> Iterator
     if error := finding.refusal:
         yield InputError(error.code, f"{who}: {error.message}", error.hint)
         return
-    if has_data and finding.status == "ready":
-        try:
+    try:
+        if has_data and finding.status == "ready":
             checking.check_data(sweep, row, finding.changes, who)
-        except InputError as error:
-            yield error
+        elif has_data and "keep" in (proposed, row.decision):
+            for each in drift.since_the_row(sweep, row):
+                yield Doubt(f"carl.sweep.{each.code}", f"{who}: {each.message}", drift.UNTESTED)
+    except InputError as error:
+        yield error
     if row.delta_ref not in (deltas := sweep.store.catalogue().deltas):
         close = nearest(row.delta_ref, deltas)
         hint = f"Did you mean {close}?" if close else "Add it to deltas.yaml."
