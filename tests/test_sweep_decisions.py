@@ -200,5 +200,5 @@ def test_promotion_says_if_the_rows_own_data_has_changed_since(judged, scratch):
     judged.add("clean", "data.train=clean.jsonl")
     data = judged.read("sweep.yaml")["anchor"]["data"]
     judged.pretend(1, 0.9, data=data | {"train": data["train"] | {"rows_hash": "b", "sha256": "b"}})
-    assert "clean.jsonl changed" in judged.ok("validate")["warnings"][-1]["message"]
+    assert "clean.jsonl changed" in judged.shown("validate")
     assert "clean.jsonl changed" in judged("promote").err
