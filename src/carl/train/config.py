@@ -11,6 +11,7 @@ import yaml
 
 from carl.data.sources import locate
 from carl.evals.user_scorer import split_reference
+from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.validation import Schema, invalid, where
 from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
 from carl.train.schema import Config, Controls
@@ -53,6 +54,14 @@ def parse_set(assignment: str) -> Override:
     # Only brackets and quotes are read as YAML, so that a sentence with a colon stays a sentence.
     structured = text in NULLS or text[0] + text[-1] in ("[]", "{}", '""', "''")
     return key.strip(), parse_yaml(text, flag).value if structured else text, flag
+
+
+def config_file(cwd: Path, given: str | None) -> Path | None:
+    """The one that --config names, or else the project's, if it has one."""
+    if given is not None:
+        return cwd / Path(given).expanduser()
+    project = find_project(cwd)
+    return project / CONFIG_NAME if project and (project / CONFIG_NAME).is_file() else None
 
 
 def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> Config:

@@ -9,11 +9,11 @@ from carl.data.shapes import parse_columns
 from carl.evals.gate import measured_coherence
 from carl.runtime import registry, uses
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
-from carl.runtime.project import CONFIG_NAME, find_project
+from carl.runtime.project import CONFIG_NAME
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.settings import setting
 from carl.train import launch, preview
-from carl.train.config import Override, load_config, parse_set
+from carl.train.config import Override, config_file, load_config, parse_set
 from carl.train.needs import plan_uses
 from carl.train.schema import Config
 from carl_core.errors import InputError
@@ -34,7 +34,7 @@ def _exit_code(result: dict[str, Any]) -> int:
 def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     if arguments["resume"] is not None:
         yield uses.of_run(context, arguments["resume"], trained=True)
-    elif file := _config_file(context, arguments["config"]):
+    elif file := config_file(context.cwd, arguments["config"]):
         yield Use("read", file)
     yield from plan_uses(_configure(context, arguments)[0], context.cwd)
     # A dry run saves nothing, but its estimate comes from real steps.
@@ -46,7 +46,7 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
 
 def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[Use], bool]) -> str:
     config, run = _configure(context, arguments)
-    source = run.path if run else _config_file(context, arguments["config"])
+    source = run.path if run else config_file(context.cwd, arguments["config"])
     hidden = source and not allowed(Use("read", source))
     return "" if hidden else preview.described(config, context, allowed)
 
@@ -134,7 +134,9 @@ def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, 
     """The config that the arguments ask for, and the run that they resume, if any."""
     overrides = _overrides(arguments)
     if arguments["resume"] is None:
-        return load_config(_config_file(context, arguments["config"]), overrides, context.cwd), None
+        return load_config(
+            config_file(context.cwd, arguments["config"]), overrides, context.cwd
+        ), None
     refused = [flag for key, _, flag in overrides if key not in SAFE_ON_RESUME]
     if refused := refused + ["--config"] * bool(arguments["config"]):
         raise InputError(
@@ -149,13 +151,6 @@ def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, 
         # Its config is from before this key, when the model's own template was always used.
         config.preprocessing.chat_template = "model"
     return config, run
-
-
-def _config_file(context: Context, given: str | None) -> Path | None:
-    if given is not None:
-        return context.cwd / Path(given).expanduser()
-    project = find_project(context.cwd)
-    return project / CONFIG_NAME if project and (project / CONFIG_NAME).is_file() else None
 
 
 def _overrides(arguments: Mapping[str, Any]) -> list[Override]:

@@ -1,7 +1,6 @@
 """`carl research tune`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Annotated, Any
 
 from carl.agent.chatting import budget
@@ -13,10 +12,9 @@ from carl.research.tuning.start import Start
 from carl.runtime.access.places import project_of
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Device, Use, operation
-from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.settings import setting
 from carl.train import preview
-from carl.train.config import Override, load_config, parse_set
+from carl.train.config import Override, config_file, load_config, parse_set
 from carl.train.needs import plan_uses
 from carl.train.operations import Settings
 from carl.train.schema import Config
@@ -31,7 +29,7 @@ def _effects(context: Context, given: Arguments) -> Iterator[Use]:
     if given["seeds"] < 2:
         message = "--seeds must be at least 2, since one seed can't show how much seeds vary."
         raise InputError("carl.usage.invalid", message, "Try --seeds 3.")
-    asked, file = asking.parse(given["search"]), _file(context, given)
+    asked, file = asking.parse(given["search"]), config_file(context.cwd, given["config"])
     if not file and not given["settings"]:
         raise InputError(
             "carl.config.invalid",
@@ -58,7 +56,7 @@ def _preview(context: Context, given: Arguments, allowed: Callable[[Use], bool])
         f"{given['trials']} trials, and {given['seeds']} seeds each of the start and the winner",
         f"# Searches {' '.join(searched.split())}",
     ]
-    if not (file := _file(context, given)) or allowed(Use("read", file)):
+    if not (file := config_file(context.cwd, given["config"])) or allowed(Use("read", file)):
         lines.append(preview.described(_config(context, given), context, allowed))
     return "\n".join(lines)
 
@@ -118,16 +116,9 @@ def tune(
     return tuner.outline() if dry_run else tuner.run(seeds, cap)
 
 
-def _file(context: Context, given: Arguments) -> Path | None:
-    if given["config"] is not None:
-        return context.cwd / Path(given["config"]).expanduser()
-    project = find_project(context.cwd)
-    return project / CONFIG_NAME if project and (project / CONFIG_NAME).is_file() else None
-
-
 def _config(context: Context, given: Arguments, *more: Override) -> Config:
     overrides = [*map(parse_set, given["settings"]), *more]
-    return load_config(_file(context, given), overrides, context.cwd)
+    return load_config(config_file(context.cwd, given["config"]), overrides, context.cwd)
 
 
 def _advisor(context: Context, given: Arguments) -> choosing.Choice | None:
