@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
 from decimal import ROUND_DOWN, Decimal
@@ -128,6 +129,25 @@ def test_the_search_scores_no_test_row_and_the_start_can_win(carl, task):
     assert sum(row["prompt"] in seen for row in lines("train.jsonl")) == 12
     assert not any(row["prompt"] in seen for row in lines("test.jsonl"))
     assert carl("run", "list", "--json").json == []
+    assert "carl.tune.all_tied" in [each["code"] for each in done["warnings"]]
+
+
+def test_no_verdict_rests_on_the_rows_that_a_scorer_happened_not_to_fail_on(carl, task):
+    """Training gains on some rows. On the others it would lose, but there the scorer raises."""
+    root = task(scorer="score.py:picky", steps=9)
+    (root / "score.py").write_text(
+        "def picky(prompt, completion, answer):\n"
+        "    gains = prompt.split()[2] in ('one', 'two', 'three', 'four')\n"
+        f"    return 1 / gains if completion in {[*tiny.KINDS]} else 1 - gains\n"
+    )
+    words = ("research", "tune", "--search", f"{RATE}=1e-4,2e-2", "--trials", 1, "--seeds", 2)
+    done = carl(*words, "--json").json
+    found = done["confirmation"]
+    assert (found["comparison"]["verdict"], found["unscored"] > 0) == ("better", True)
+    assert found["comparison"]["n"] + found["unscored"] == 30
+    shown = carl(*words).out
+    assert f"{found['unscored']} test rows are left out" in shown and "Before any" in shown
+    assert done["outcome"] == "unconfirmed" and "Train it" not in shown
 
 
 def test_a_test_row_that_was_a_dev_row_is_left_out_of_the_verdict(carl, task):
@@ -163,6 +183,9 @@ def test_it_prunes_and_resumes_as_if_it_had_never_stopped(task, tmp_path):
             tune(after(place), **given)
     resumed = tune(**given)
     assert course(resumed) == course(whole)
+    assert (
+        "Resuming after step 1." in file.with_name("trial-2").joinpath("events.jsonl").read_text()
+    )
     assert resumed["confirmation"]["comparison"] == whole["confirmation"]["comparison"]
     assert len([*(root / ".carl" / "runs").glob("*/run.json")]) == 4
 
@@ -229,6 +252,65 @@ def test_data_that_changes_midway_stops_the_search_and_fails_no_trial(task, rows
         tune(edit, trials=2)
     assert stopped.value.code == f"carl.data.{code}"
     assert lines(f"{stopped.value.context['tune_dir']}/trials.jsonl")[-1]["status"] == "running"
+
+
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [("m/chat_template.jinja", "model"), ("m/model.safetensors", "model"), ("mix.jsonl", "data")],
+)
+def test_a_change_to_the_model_or_to_a_choice_is_noticed(task, tiny_model, file, code):
+    shutil.copytree(tiny_model(), "m")
+    tiny.write_rows(Path("mix.jsonl"), tiny.sorting_rows(9, 1))
+    given = {"settings": ["model.base=./m"], "search": ["data.mix=null,mix.jsonl"]}
+
+    def edit(event):
+        if event.message.startswith("Trial 1/"):
+            was = Path(file).read_bytes()
+            Path(file).write_bytes(was[:-4] + bytes(4) if "safetensors" in file else was + b"\n")
+
+    with pytest.raises(CarlError) as stopped:
+        tune(edit, **given)
+    assert stopped.value.code == f"carl.{code}.changed"
+    assert tune(**given, dry_run=True)["tune_id"] != stopped.value.context["tune_id"]
+
+
+def test_a_record_is_read_as_an_editor_left_it_or_refused_by_line(carl, task):
+    task(steps=1, learning_rate=1e-3)
+    words = (*HARMLESS, "--trials", 1)
+    whole = carl(*words).json
+    file = Path(whole["tune_dir"], "trials.jsonl")
+    good, stored = file.read_text(), lines(file)
+
+    def edited(at, upto=None, **fields):
+        each = [line | fields if n == at else line for n, line in enumerate(stored[:upto], 1)]
+        return "".join(json.dumps(line) + "\n" for line in each)
+
+    for text in (good.replace("\n", "\r"), "\ufeff" + good.replace("\n", "\r\n\r\n"), good[:-1]):
+        file.write_text(text)
+        assert carl(*words).json["trials"] == whole["trials"]
+    for text, line in (
+        (json.dumps(stored), 1),
+        (edited(1, seed=7), 1),
+        (edited(4, values={RATE: 0.5}), 4),
+        (edited(4, number=2), 4),
+        (edited(5, score=None), 5),
+        (edited(5, score=float("nan")), 5),
+        (edited(5, status="failed"), 5),
+        (good + '{"kind": "call", "number": 0, "charge": {}}\n', 7),
+        (good + "[" * 100_000 + "\n", 7),
+    ):
+        file.write_text(text)
+        assert carl(*words).error["message"].endswith(f"is damaged at line {line}.")
+        assert file.read_text() == text
+
+    # The trial's folder holds a finished run of other values.
+    file.write_text(edited(4, upto=4, values={RATE: 1e-7}))
+    surface = file.with_name("trial-0") / "training_surface_record.json"
+    surface.write_text(surface.read_text().replace('"torch": "', '"torch": "0.'))
+    again = carl(*words)
+    assert lines(file.with_name("trial-1") / "train_history.jsonl")[0]["learning_rate"] == 1e-7
+    assert "carl.tune.drift" in again.warning_codes
+    assert "carl.tune.drift" not in [each["code"] for each in whole["warnings"]]
 
 
 def test_one_process_at_a_time_and_a_record_that_is_not_ours(carl, task):
@@ -326,6 +408,12 @@ def test_a_turn_that_goes_wrong_is_cma_s_and_one_that_was_paid_for_is_kept(task,
         (["--search", "training.schedule=cosine,wavy"], "'wavy'"),
         (["--search", "training.beta=0.1:0.5"], "train alike"),
         (["--search", "training.steps=1:9", "--search", "training.epochs=1:2"], "both set"),
+        (["--search", f"{RATE}=1e-4..1e-2"], "KEY=LOW:HIGH"),
+        (["--search", "training.eval_every=1,2"], "only with training.keep_best"),
+        (["--search", "training.stages.0.steps=1:3"], "not a cascade"),
+        (["--search", f"training.steps=1:{'9' * 400}"], "high end"),
+        (["--search", "data.mix=null,none.jsonl"], "--search data.mix=./none.jsonl"),
+        (["--search", "model.start_adapter=null,./none"], "--search model.start_adapter=./none"),
         ([*RATES, *RATES], "twice"),
         (["--trials", 0], "at least 1"),
         (["--seeds", 1], "at least 2"),

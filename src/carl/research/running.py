@@ -125,9 +125,10 @@ def _starting_point(plan: Plan, run: Run) -> str:
     model = config["model"] | {"lora": bool(config["model"]["lora"])}
     prompt = [config["preprocessing"][key] for key in ("system_prompt", "chat_template")]
     rows = [row.id for row in plan.exams["test"].rows] if "test" in plan.exams else None
-    return hash_value(
-        [model, prompt, config["eval"], rows, surface["code"], surface["model_files"]]
-    )
+    # The file too, since the user's scorer may read columns that a row's id leaves out.
+    file = surface["data"].get("test", {}).get("sha256")
+    hashes = [surface.get(part) for part in ("code", "model_files", "model_settings")]
+    return hash_value([model, prompt, config["eval"], rows, file, hashes])
 
 
 def raise_if_not_its_fault(failure: Mapping[str, Any]) -> None:

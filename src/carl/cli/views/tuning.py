@@ -43,6 +43,7 @@ def _tuned(result: dict[str, Any], arguments: Arguments) -> Parts:
         yield from _cautions(found)
     yield from warnings(result)
     useful = result["outcome"] in ("better", "inconclusive")
+    useful = useful and found["comparison"]["gain"] > 0 and not found["gate_failures"]
     yield (
         field("Train it", line(result["command"])) if useful else field("Config", result["config"])
     )
@@ -64,7 +65,7 @@ def _table(result: dict[str, Any]) -> Parts:
             [
                 each["number"],
                 _BY[each["source"]],
-                *map(_value, each["values"].values()),
+                *(_value(each["values"][key]) for key in result["space"]),
                 "" if each["score"] is None else f"{each['score']:.3f}",
                 _ending(each, result),
             ]
@@ -102,6 +103,9 @@ def _compared(found: dict[str, Any]) -> Parts:
         start, winner = (wording.score(compared, key) for key in ("baseline", "candidate"))
         over = f"{compared['n']} test rows and {len(found['seeds'])} fresh seeds"
         yield field("Test", f"start {start}, winner {winner}, over {over}")
+        if found["untrained"] is not None:
+            before = wording.score(compared | {"baseline": found["untrained"]}, "baseline")
+            yield field("", f"Before any training, the model scored {before}.")
         level = f"{compared['confidence'] * 100:.3g}%"
         yield field("Gain", wording.gain(compared).replace("95%", level))
 
@@ -111,6 +115,9 @@ def _cautions(found: dict[str, Any]) -> Parts:
     if compared and compared["verdict"] == "inconclusive" and compared["gain"] > 0:
         more = "--seeds" if compared["seed_error"] > compared["row_error"] else "test rows"
         yield field("", f"More {more} would do most to narrow the interval.")
+    if compared and found["unscored"]:
+        left = f"{found['unscored']} test rows are left out, for want of a score in every run."
+        yield field("Note", f"{left} They may be the hard ones; check the scorer.")
     if failed := found["gate_failures"]:
         share = f"{len(failed)} of the winner's {len(found['seeds'])} runs"
         yield field("Note", f"{share} failed their own gate. ", line(" ".join(failed[0])))

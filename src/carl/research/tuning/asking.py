@@ -18,7 +18,9 @@ from carl_core.errors import InputError
 FORMS = "Write KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=A,B,C."
 _RANGE = re.compile(r"([-+.\d][^:,]*):([^:,]*)(?::([^:,]*))?")
 _SEARCHABLE = re.compile(r"(model|preprocessing|training)\..+|data\.(train_fraction|mix(\..+)?)")
-_NAMING_FILES = {"base", "start_adapter", "mix", "data", "rewards"}
+_NAMING_FILES = {"base", "revision", "start_adapter", "mix", "data", "rewards"}
+_STEERED = ("keep_best", "early_stopping")
+_MOST_WHOLE = 2**53
 _RATE_IF_NONE = 1e-4
 
 
@@ -86,6 +88,10 @@ def space_of(asked: Sequence[Asked], anchor: Anchor, plan: Plan, cwd: Path) -> S
             if owners.setdefault(place, key) != key:
                 message = f"{owners[place]} and {key} both set {place}."
                 raise _invalid(message, "Search one of the two.")
+    steered = any(key.endswith(_STEERED) and value for key, value in (keys | sides).items())
+    if idle := [key for key in sides if key.endswith(".eval_every") and not steered]:
+        hint = "It matters only with training.keep_best or training.early_stopping."
+        raise _invalid(f"--search {idle[0]}: these values would all train alike.", hint)
     return Space(sides, {key: _start(key, keys, plan) for key in sides})
 
 
@@ -93,12 +99,18 @@ def _side(asked: Asked, anchor: Anchor, cwd: Path) -> Range | Choice:
     key, flag = asked.key, asked.flag
     if any(isinstance(each, dict) for each in asked.given):
         raise _invalid(f"{flag}: a choice can't be a set of keys.", "Search each key on its own.")
+    too_few = _invalid(
+        f"{flag} needs at least two different values.", f"{FORMS} To fix a value, use --set."
+    )
+    if len(asked.given) < 2:
+        raise too_few
+    if key.startswith("training.stages.") and not anchor.config().training.stages:
+        raise _invalid(f"{flag}: this config is not a cascade.", "Leave out stages.N.")
     held = [anchor.keys(anchor.config({key: it}, origin=flag, cwd=cwd)) for it in asked.given]
     typed = [anchor.spelt_out({key: each}, cwd).get(key) for each in asked.given]
     values: list[Any] = [*{spelt(each): each for each in typed}.values()]
     if len(values) < 2:
-        hint = f"{FORMS} To fix a value, use --set."
-        raise _invalid(f"{flag} needs at least two different values.", hint)
+        raise too_few
     if not any(changes(held[0], each) for each in held[1:]):
         hint = "Check that the config's method uses this key. `carl train --dry-run` shows it."
         raise _invalid(f"{flag}: these values would all train alike.", hint)
@@ -110,6 +122,8 @@ def _side(asked: Asked, anchor: Anchor, cwd: Path) -> Range | Choice:
     low, high = values
     if low > high:
         raise _invalid(f"{flag}: {spelt(low)} is above {spelt(high)}.", "Put the low end first.")
+    if type(high) is int and high > _MOST_WHOLE:
+        raise _invalid(f"{flag}: the high end is above {_MOST_WHOLE}.", "Lower it.")
     if asked.scale == "log" and low <= 0:
         hint = "Raise the low end, or leave out :log."
         raise _invalid(f"{flag}: a log scale can't start at {spelt(low)}.", hint)

@@ -14,6 +14,8 @@ from carl.runtime.runs import RECORD, Run
 from carl.train import launch
 from carl_core.seeded import compare_seeded
 
+_NOT_COMPARED: dict[str, Any] = {"comparison": None, "outcome": "unconfirmed", "unscored": 0}
+
 
 @dataclass
 class Confirmation:
@@ -45,7 +47,7 @@ class Confirmation:
             "looks": looks,
             "runs": {side: [run.id for run in own] for side, own in runs.items()},
             "failure": failure,
-            "comparison": None if failure else self._compare(runs, looks),
+            **(_NOT_COMPARED if failure else self._compare(runs, looks)),
             "untrained": next((gate["baseline"] for gate in gates["start"]), None),
             "gate_failures": [it["reasons"] for it in gates["winner"] if it["fails_run"]],
             "other_uses": max(0, uses - len(self.record.all(Confirming))),
@@ -71,26 +73,42 @@ class Confirmation:
 
         return runner.train(plan, began=note, tune={"id": self.start.id, "trial": trial.number})
 
-    def _compare(self, runs: dict[str, list[Run]], looks: int) -> dict[str, Any] | None:
-        plan = self.start.plan
-        scores = {side: [*map(scores_by_id, own)] for side, own in runs.items()}
-        each_run = [*scores["start"], *scores["winner"]]
+    def _compare(self, runs: dict[str, list[Run]], looks: int) -> dict[str, Any]:
+        plan, higher = self.start.plan, self.start.dev.higher_is_better
+        starts, winners = ([*map(scores_by_id, runs[side])] for side in ("start", "winner"))
         # A test file may repeat a prompt of the dev rows, which chose the winner.
         unseen = without_overlap(plan.sets["test"], plan.sets["dev"].rows, "the dev rows").rows
-        ids = [row.id for row in unseen if all(it.get(row.id) is not None for it in each_run)]
-        if not ids:
-            return None
-        arms = {
-            side: [[run[id] or 0.0 for id in ids] for run in own] for side, own in scores.items()
-        }
-        (found,) = compare_seeded(
-            arms["start"],
-            [arms["winner"]],
-            higher_is_better=self.start.dev.higher_is_better,
-            min_gain=plan.config.eval.min_gain,
-            tried=looks,
-        )
-        return asdict(found) | {"pass_fail": {it[id] for it in each_run for id in ids} <= {0, 1}}
+        scores = {row.id: [run.get(row.id) for run in starts + winners] for row in unseen}
+        whole = [id for id, each in scores.items() if None not in each]
+        if not whole:
+            return _NOT_COMPARED | {"unscored": len(scores)}
+        seen = {score for each in scores.values() for score in each if score is not None}
+
+        def compare(ids: list[str], for_start: float, for_winner: float) -> dict[str, Any]:
+            (found,) = compare_seeded(
+                _filled(starts, ids, for_start),
+                [_filled(winners, ids, for_winner)],
+                higher_is_better=higher,
+                min_gain=plan.config.eval.min_gain,
+                tried=looks,
+            )
+            return asdict(found) | {"pass_fail": seen <= {0, 1}}
+
+        found = compare(whole, 0, 0)
+        outcome = found["verdict"]
+        some = [id for id, each in scores.items() if set(each) != {None}]
+        if outcome != "inconclusive" and some != whole:
+            # Which rows a scorer fails on depends on the replies, so those left aren't a fair draw.
+            for_start, for_winner = sorted(
+                [min(seen), max(seen)], reverse=higher == (outcome == "better")
+            )
+            if compare(some, for_start, for_winner)["verdict"] != outcome:
+                outcome = "unconfirmed"
+        return {"comparison": found, "outcome": outcome, "unscored": len(scores) - len(whole)}
+
+
+def _filled(runs: list[dict[str, float | None]], ids: list[str], gap: float) -> list[list[float]]:
+    return [[gap if (score := run.get(id)) is None else score for id in ids] for run in runs]
 
 
 def _is_final(record: dict[str, Any]) -> bool:

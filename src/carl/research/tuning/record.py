@@ -1,13 +1,15 @@
 """trials.jsonl: all that a search has done, a line at a time. Resuming replays it."""
 
-import os
+import json
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, TypeAdapter
+from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, TypeAdapter
 
+from carl.llm.types import Charge
+from carl.research.tuning.space import Space
 from carl_core.errors import CarlError
-from carl_core.files import append_line, read_lines
+from carl_core.files import append_line, write_lines
 
 FORMAT = 1
 FILE = "trials.jsonl"
@@ -34,9 +36,9 @@ class Trial(BaseModel):
     fallback: str | None = None
     """Why the model's turn went to CMA-ES."""
     status: Literal["running", "completed", "pruned", "failed"] = "running"
-    curve: dict[int, float] = {}
+    curve: dict[NonNegativeInt, FiniteFloat] = {}
     """Dev scores, by how many thirds of a stage had been trained."""
-    score: float | None = None
+    score: FiniteFloat | None = None
     failure: dict[str, str] | None = None
     seconds: float = 0
 
@@ -53,7 +55,7 @@ class Confirming(BaseModel):
     kind: Literal["run"] = "run"
     trial: int
     seed: int
-    run_id: str
+    run_id: Annotated[str, Field(pattern=r"^[\w-]+$")]
 
 
 class Look(BaseModel):
@@ -71,17 +73,17 @@ class Written(BaseModel):
 
 Line = Heading | Trial | Call | Confirming | Look | Written
 Kind = TypeVar("Kind", bound=Line)
-_LINES: TypeAdapter[list[Line]] = TypeAdapter(list[Annotated[Line, Field(discriminator="kind")]])
+_LINE: TypeAdapter[Line] = TypeAdapter(Annotated[Line, Field(discriminator="kind")])
+_CHARGE = TypeAdapter(Charge)
 
 
 class Record:
     """Only the process that holds the folder's lock may open it."""
 
-    def __init__(self, folder: Path, heading: Heading) -> None:
+    def __init__(self, folder: Path, heading: Heading, space: Space) -> None:
         self.folder, self._file = folder, folder / FILE
-        self._lines = self._read()
-        if not self._lines:
-            self.add(heading)
+        self._lines: list[Line] = []
+        self._read(heading, space)
 
     def add(self, line: Line) -> None:
         append_line(self._file, line.model_dump(mode="json"))
@@ -98,23 +100,58 @@ class Record:
     def charges(self) -> list[dict[str, Any]]:
         return [*{each.number: each.charge for each in self.all(Call)}.values()]
 
-    def _read(self) -> list[Line]:
-        try:
-            stored, end = read_lines(self._file)
-            if stored and (version := stored[0]["format"]) > FORMAT:
-                message = f"{self._file} has format {version}, and this CARL knows up to {FORMAT}."
-                raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
-            lines = _LINES.validate_python(stored)
-            numbers = [*dict.fromkeys(each.number for each in lines if isinstance(each, Trial))]
-            if numbers != [*range(len(numbers))]:
-                raise ValueError("trials are missing")
-        except (ValueError, KeyError, TypeError) as error:
-            raise CarlError(
-                "carl.tune.unreadable",
-                f"{self._file} is damaged.",
-                "Restore it from a backup, or move its folder away to start the search again.",
-            ) from error
-        if self._file.exists():
-            # A kill may have left half a line.
-            os.truncate(self._file, end)
-        return lines
+    def _read(self, heading: Heading, space: Space) -> None:
+        written = self._file.read_bytes() if self._file.exists() else b""
+        texts = written.splitlines(keepends=True)
+        for number, text in enumerate(texts, 1):
+            try:
+                if text.strip():
+                    self._lines.append(self._checked(json.loads(text), heading, space))
+            except (ValueError, RecursionError) as error:
+                # A kill may have left half a line, but not of the first, which is written whole.
+                torn = isinstance(error, json.JSONDecodeError) and text == text.rstrip(b"\r\n")
+                if not (torn and self._lines):
+                    raise self._damaged(number) from error
+        if not (self._lines and written.endswith(b"\n")):
+            self._lines = self._lines or [heading]
+            write_lines(self._file, (each.model_dump(mode="json") for each in self._lines))
+
+    def _checked(self, stored: Any, heading: Heading, space: Space) -> Line:
+        version = stored.get("format") if isinstance(stored, dict) else None
+        if isinstance(version, int) and version > FORMAT:
+            message = f"{self._file} has format {version}, and this CARL knows up to {FORMAT}."
+            raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
+        line = _LINE.validate_python(stored)
+        if (isinstance(line, Heading) or not self._lines) and line != heading:
+            raise ValueError("it is not of this search")
+        if isinstance(line, Trial):
+            last = next((it for it in reversed(self._lines) if isinstance(it, Trial)), None)
+            if not (_follows(line, last) and _is_whole(line, space)):
+                raise ValueError("no search would have written this trial")
+        if isinstance(line, Call):
+            _CHARGE.validate_python(line.charge)
+        return line
+
+    def _damaged(self, number: int) -> CarlError:
+        return CarlError(
+            "carl.tune.unreadable",
+            f"{self._file} is damaged at line {number}.",
+            "Restore it from a backup, or move its folder away to start the search again.",
+        )
+
+
+def _follows(trial: Trial, last: Trial | None) -> bool:
+    if last and last.status == "running":
+        return (trial.number, trial.values) == (last.number, last.values)
+    return trial.number == (last.number + 1 if last else 0)
+
+
+def _is_whole(trial: Trial, space: Space) -> bool:
+    is_start = trial.source == "start"
+    return (
+        is_start == (trial.number == 0)
+        and (trial.values == space.start if is_start else space.holds(trial.values))
+        and (trial.score is not None) == (trial.status in ("completed", "pruned"))
+        and (sorted(trial.failure or ()) == ["code", "message"]) == (trial.status == "failed")
+        and (trial.status != "pruned" or bool(trial.curve))
+    )

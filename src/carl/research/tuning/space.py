@@ -101,6 +101,14 @@ class Space:
     def point_of(self, values: Mapping[str, Any]) -> list[float]:
         return [side.place_of(values[key]) for key, side in self.sides.items()]
 
+    def holds(self, values: Mapping[str, Any]) -> bool:
+        return values.keys() == self.sides.keys() and all(
+            values[key] in side.options
+            if isinstance(side, Choice)
+            else values[key] is not None and side.accepted(values[key]) == values[key]
+            for key, side in self.sides.items()
+        )
+
     def described(self) -> dict[str, str]:
         """As `--search` takes them."""
         return {key: str(side) for key, side in self.sides.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from carl.research.freezing import freeze
 from carl.research.running import Runner
 from carl.research.tuning.asking import Asked, space_of
 from carl.research.tuning.record import Heading, Trial
-from carl.research.tuning.space import Space
+from carl.research.tuning.space import Choice, Space, spelt
 from carl.runtime.access.places import project_of
 from carl.train import defaults, provenance
 from carl.train.plan import Plan
@@ -35,7 +36,10 @@ class Start:
     dev_fraction: float
     plan: Plan
     """Of trial 0."""
-    surface: dict[str, Any]
+    choices: list[Config]
+    """The start with each model, dataset or reward that the search may put in its place."""
+    inputs: dict[str, str]
+    """By path, the hash of all that any trial reads."""
 
     @classmethod
     def of(
@@ -49,19 +53,30 @@ class Start:
         is_set = "dev_fraction" in given.data.model_fields_set
         fraction = given.data.dev_fraction if is_set else DEV_FRACTION
         plan = _for_dev_rows(anchor.config(), fraction, runner)
-        surface = provenance.describe(plan, context.cwd)
-        return cls(runner, anchor, space, seed, fraction, plan, surface)
+        choices, inputs = [], _inputs(plan)
+        for each in asked:
+            side = space.sides[each.key]
+            for option in side.options if each.names_files and isinstance(side, Choice) else ():
+                choices.append(anchor.config({each.key: option}))
+                try:
+                    # Now, since a missing file would stop the search for good at that trial.
+                    inputs = _inputs(runner.plan(choices[-1])) | inputs
+                except InputError as error:
+                    error.message = f"{each.flag}={spelt(option)}: {error.message}"
+                    raise
+        return cls(runner, anchor, space, seed, fraction, plan, choices, inputs)
 
     @property
     def heading(self) -> Heading:
         return Heading(config=self.anchor.values, space=self.space.described(), seed=self.seed)
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Of all that decides a trial's score, wherever the project lies."""
-        surface = self.surface
-        data = {name: [it["sha256"], it["rows_hash"]] for name, it in surface["data"].items()}
-        files = [*surface["code"].values(), *surface["model_files"].values()]
+        sets = self.plan.sets
+        data = {name: [rows.sha256, rows_hash(rows)] for name, rows in sets.items()}
+        sources = {rows.source for rows in sets.values()}
+        files = sorted(digest for path, digest in self.inputs.items() if path not in sources)
         space = [*self.space.described().items()]
         return hash_value([self.anchor.values, space, self.seed, data, files])[:10]
 
@@ -83,16 +98,22 @@ class Start:
 
     def check_unchanged(self, plan: Plan) -> None:
         """A search takes hours, and scores from before an edit can't be ranked with later ones."""
-        then = {each["path"]: each["sha256"] for each in self.surface["data"].values()}
-        then |= self.surface["code"]
-        now = {rows.source: rows.sha256 for rows in plan.sets.values()}
-        now |= {file: hash_file(Path(file)) for file in self.surface["code"]}
-        if changed := [path for path, digest in now.items() if then.get(path, digest) != digest]:
+        then = self.inputs
+        if changed := [path for path, now in _inputs(plan).items() if then.get(path, now) != now]:
+            model = plan.config.model
+            folders = filter(None, (model.base, model.start_adapter))
+            is_model = any(map(Path(changed[0]).is_relative_to, folders))
             raise InputError(
-                "carl.data.changed",
+                "carl.model.changed" if is_model else "carl.data.changed",
                 f"{changed[0]} has changed since the search began.",
                 "Put it back to go on. As it is now, the same command starts a new search.",
             )
+
+    def check_all_unchanged(self) -> None:
+        """These could all be planned at first, so one that can't has had a file broken since."""
+        self.trial_plan(Trial(number=0, source="start", values={}))
+        for config in self.choices:
+            self.check_unchanged(self.runner.plan(config))
 
     def task(self) -> dict[str, Any]:
         """For the chat model: no rows, no prompt and no paths."""
@@ -117,6 +138,16 @@ class Start:
         message += "Name more in data.dev"
         message += "." if self.plan.config.data.dev else ", or raise data.dev_fraction."
         return [{"code": "carl.tune.few_dev_rows", "message": message}]
+
+
+def _inputs(plan: Plan) -> dict[str, str]:
+    """Whole files, so a column that only the user's scorer reads counts too."""
+    found = {rows.source: rows.sha256 for rows in plan.sets.values()}
+    if ids := plan.config.data.eval_ids:
+        found[ids] = hash_file(Path(ids))
+    for part in provenance.files(plan.config).values():
+        found |= part
+    return found
 
 
 def _for_dev_rows(config: Config, dev_fraction: float, runner: Runner) -> Plan:

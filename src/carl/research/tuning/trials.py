@@ -21,14 +21,17 @@ MOST_KILLS = 3
 Hopeless = Callable[[int, float], bool]
 
 
+def run_of(trial: Trial, folder: Path) -> Run:
+    return Run(folder / f"trial-{trial.number}")
+
+
 def carry_out(trial: Trial, start: Start, folder: Path, hopeless: Hopeless) -> Trial:
     """Raises only for what is no fault of the trial's, which then stays open."""
-    run = Run(folder / f"trial-{trial.number}")
+    run = run_of(trial, folder)
     try:
         plan = start.trial_plan(trial)
     except InputError as error:
-        # If the starting config fails too, a file was broken meanwhile.
-        start.trial_plan(Trial(number=0, source="start", values={}))
+        start.check_all_unchanged()
         return _failed(trial, error.to_dict(), start)
     curve = _Curve(run, plan, hopeless)
     failure = _train(run, plan, start, curve)
@@ -52,7 +55,8 @@ def carry_out(trial: Trial, start: Start, folder: Path, hopeless: Hopeless) -> T
 
 def _train(run: Run, plan: Plan, start: Start, curve: "_Curve") -> dict[str, Any] | None:
     """How it failed, if it did."""
-    begun = (run.path / RECORD).exists()
+    # The folder may be from before trials.jsonl was cut short, when this number had other values.
+    begun = (run.path / RECORD).exists() and run.config() == plan.config.model_dump(mode="json")
     if begun and run.read()["status"] == "completed":
         return None
     if begun and _keeps_being_killed(run):

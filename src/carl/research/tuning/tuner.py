@@ -9,7 +9,7 @@ from typing import Any
 from carl.agent import costs
 from carl.llm.choosing import Choice
 from carl.research.running import alone, resumed_by
-from carl.research.tuning import advisor, trials
+from carl.research.tuning import advisor, doubts, trials
 from carl.research.tuning.confirming import Confirmation
 from carl.research.tuning.record import Record, Trial
 from carl.research.tuning.search import Search
@@ -18,6 +18,7 @@ from carl.research.tuning.start import MARKS, Start
 from carl.research.tuning.writing import write_config
 from carl.runtime.operation import Event
 from carl.runtime.project import runs_folder
+from carl.runtime.runs import Run
 from carl_core.errors import CarlError
 from carl_core.files import write_text
 
@@ -59,7 +60,7 @@ class Tuner:
             write_text(ignore, "*\n")
         try:
             with alone(self._folder, f"search {self._start.id}"), resumed_by("the same command"):
-                record = Record(self._folder, self._start.heading)
+                record = Record(self._folder, self._start.heading, self._start.space)
                 self._introduce(record)
                 exhausted = not self._try_all(record, cap)
                 return self._conclude(record, seeds) | {"exhausted": exhausted}
@@ -118,12 +119,19 @@ class Tuner:
         done, best = self._search.trials, self._search.best
         if not best or all(each.failure for each in done[1:]):
             raise _failing("Every trial has failed", done[-1])
-        confirmation, outcome = None, "start_won"
+        start, confirmation, outcome, but = self._start, None, "start_won", ""
+        runs = [trials.run_of(each, self._folder) for each in done]
         if best.source != "start":
-            confirmation = Confirmation(self._start, record).of(best, seeds)
-            outcome = (confirmation["comparison"] or {}).get("verdict", "unconfirmed")
-        file = write_config(self._start, best, OUTCOMES[outcome], record)
-        return self.outline() | {
+            confirmation = Confirmation(start, record).of(best, seeds)
+            outcome = confirmation.pop("outcome")
+            if failed := len(confirmation["gate_failures"]):
+                but = f" {failed} of its runs failed their own gate."
+            folder = runs_folder(self._context.cwd)
+            runs += [Run(folder / id) for own in confirmation["runs"].values() for id in own]
+        file = write_config(start, best, OUTCOMES[outcome] + but, record)
+        result = self.outline()
+        result["warnings"] += [*doubts.of_ties(start, done), *doubts.of_drift(start, runs)]
+        return result | {
             "status": "completed",
             "tune_dir": str(self._folder),
             "trials": [each.model_dump(mode="json", exclude={"kind"}) for each in done],
