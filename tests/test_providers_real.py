@@ -111,9 +111,8 @@ def served(exported, monkeypatch, scratch):
                 gguf = next(exported(model).glob("*.gguf"))
                 own = (exported(model) / "Modelfile").read_text().partition("\n")[2]
                 own = f'TEMPLATE """{WITH_TOOLS}"""' if model == GRANITE else own
-                file.write_text(
-                    f"FROM {gguf}\n{own}\nPARAMETER temperature 0\nPARAMETER num_thread 1"
-                )
+                # Through its OpenAI route, a temperature in the Modelfile may be overridden.
+                file.write_text(f"FROM {gguf}\n{own}\nPARAMETER top_k 1\nPARAMETER num_thread 1")
                 create = [_installed("ollama", "ollama"), "create", "it", "-f", file]
                 subprocess.run(create, env=environment, check=True)
             monkeypatch.setenv("CARL_BASE_URL", url)

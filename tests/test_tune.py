@@ -135,12 +135,20 @@ def test_the_search_scores_no_test_row_and_the_start_can_win(carl, task):
 def test_no_verdict_rests_on_the_rows_that_a_scorer_happened_not_to_fail_on(carl, task):
     """Training gains on some rows. On the others it would lose, but there the scorer raises."""
     root = task(scorer="score.py:picky", steps=9)
-    (root / "score.py").write_text(
+    code = (
         "def picky(prompt, completion, answer):\n"
         "    gains = prompt.split()[2] in ('one', 'two', 'three', 'four')\n"
         f"    return 1 / gains if completion in {[*tiny.KINDS]} else 1 - gains\n"
     )
+    (root / "score.py").write_text(code)
     words = ("research", "tune", "--search", f"{RATE}=1e-4,2e-2", "--trials", 1, "--seeds", 2)
+    done = carl(*words, "--json").json
+    last = lines(f"{done['tune_dir']}/trial-1/validation_history.jsonl")[-1]
+    assert done["trials"][1]["score"] == last["strict_score"] < last["score"]
+    assert done["outcome"] == "start_won"
+
+    trained_on = [row["prompt"] for row in lines("train.jsonl")]
+    (root / "score.py").write_text(code.replace("gains = ", f"gains = prompt in {trained_on} or "))
     done = carl(*words, "--json").json
     found = done["confirmation"]
     assert (found["comparison"]["verdict"], found["unscored"] > 0) == ("better", True)

@@ -63,6 +63,13 @@ def mean_score(results: Sequence[Result]) -> float | None:
     return fmean(scores) if scores else None
 
 
+def strict_score(results: Sequence[Result], *, higher_is_better: bool) -> float:
+    """A row with no score counts as the worst, so that breaking the scorer gains nothing."""
+    scores = [result.score for result in results if result.score is not None]
+    worst = min([0, *scores]) if higher_is_better else max(scores)
+    return fmean(scores + [worst] * (len(results) - len(scores)))
+
+
 @dataclass(frozen=True)
 class Evaluator:
     policy: "Policy"

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
-from carl.evals.evaluate import mean_score
+from carl.evals.evaluate import mean_score, strict_score
 from carl.runtime.journal import Journal
 from carl.train import schedule
 from carl.train.methods import METHODS
@@ -198,6 +198,7 @@ class Trainer:
         if is_best and stage.keep_best:
             self._learner.snapshot(BEST)
         line = {"step": progress.step, "stage": stage.method, "score": score, "best": is_best}
+        line["strict_score"] = strict_score(results, higher_is_better=exam.higher_is_better)
         append_line(self._folder / VALIDATIONS, line)
         progress.validations += 1
         self._journal.say("info", f"Dev score after step {progress.step}: {score:.3f}", **line)

@@ -8,6 +8,7 @@ from rich.text import Text
 from carl.cli import wording
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings, word
 from carl.cli.views.sessions import dollars
+from carl_core.comparison import MIN_ROWS
 
 _BY = {"start": "start", "cma": "CMA-ES", "model": "model"}
 _OUTCOMES = {"start_won": "the start won"}
@@ -112,7 +113,11 @@ def _compared(found: dict[str, Any]) -> Parts:
 
 def _cautions(found: dict[str, Any]) -> Parts:
     compared = found["comparison"]
-    if compared and compared["verdict"] == "inconclusive" and compared["gain"] > 0:
+    if compared and compared["n"] < MIN_ROWS:
+        yield field(
+            "", f"With under {MIN_ROWS} test rows there is no verdict, whatever the interval."
+        )
+    elif compared and compared["verdict"] == "inconclusive" and compared["gain"] > 0:
         more = "--seeds" if compared["seed_error"] > compared["row_error"] else "test rows"
         yield field("", f"More {more} would do most to narrow the interval.")
     if compared and found["unscored"]:

@@ -45,7 +45,7 @@ def carry_out(trial: Trial, start: Start, folder: Path, hopeless: Hopeless) -> T
     else:
         # With keep_best, the weights that the run ends with may be earlier ones.
         kept = record["stages"][-1]["kept_step"]
-        scores = [line["score"] for line in curve.lines() if line["step"] == kept]
+        scores = [line["strict_score"] for line in curve.lines() if line["step"] == kept]
         trial.status, trial.score = "completed", scores[-1]
     (run.path / CHECKPOINT).unlink(missing_ok=True)
     for weights in filter(None, (record["adapter_dir"], record["model_dir"])):
@@ -119,4 +119,4 @@ class _Curve:
                 index, began = index + 1, line["step"]
             before, steps = line["step"], self._plan.steps(self._plan.stages[index])
             if thirds := MARKS * (line["step"] - began) // steps:
-                yield MARKS * index + thirds, line["score"]
+                yield MARKS * index + thirds, line["strict_score"]
