@@ -92,6 +92,8 @@ def _matrix(found: dict[str, Any], arguments: Arguments) -> Parts:
         for each in row["confounders"]:
             if each["blocking"]:
                 yield field(f"Row {row['order']}", line(f"Confounder: {each['message']}", "yellow"))
+    for each in found["followups"]:
+        yield field(f"Row {each['order']}", line(each["text"]))
     yield field("Matrix", found["matrix"])
 
 

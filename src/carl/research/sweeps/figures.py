@@ -95,6 +95,18 @@ def table(report: Report) -> list[list[str]]:
     ]
 
 
+def followups(report: Report, row: Report) -> list[str]:
+    """The steps of its adequacy plan that have a result."""
+    shown = Figures(report)
+    return [
+        f"With {each['step']}: {shown.score(each['score'])}, a gain of {shown.gain(found)}"
+        if (found := each["comparison"])
+        else f"With {each['step']}: {each['outcome']}"
+        for each in row["adequacy"]
+        if each["outcome"] not in ("pending", "done")
+    ]
+
+
 def caption(report: Report) -> str:
     figures, seeds, tried = Figures(report), len(report["seeds"]), report["tried"]
     unit = "in points" if report["pass_fail"] else f"in {figures.metric}"

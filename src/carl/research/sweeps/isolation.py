@@ -40,10 +40,12 @@ def by_family(found: Sequence[Change]) -> dict[str, list[str]]:
 def in_words(found: Sequence[Change]) -> list[str]:
     """Another method brings or drops dozens of keys, most of them at their defaults."""
     if any(each["key"].endswith(".method") for each in found):
+        only_drops = all(each["to"] is None for each in found)
+        main = ".method" if only_drops else _MAIN
         found = [
             each
             for each in found
-            if None not in (each["from"], each["to"]) or each["key"].endswith(_MAIN)
+            if None not in (each["from"], each["to"]) or each["key"].endswith(main)
         ]
     return [f"{it['key']}: {_brief(it, 'from')} -> {_brief(it, 'to')}" for it in found]
 

@@ -43,7 +43,7 @@ def rendered(report: Report) -> str:
         plain(figures.caption(report)),
         f"![Forest plot of the gains]({IMAGE})" if forest else "",
         fenced("\n".join(forest.text()), "text") if forest else "",
-        *(f"## {figures.label(row)}\n\n{bullets([*_row(row)])}" for row in report["rows"]),
+        *(f"## {figures.label(row)}\n\n{bullets([*_row(report, row)])}" for row in report["rows"]),
     )
 
 
@@ -62,11 +62,12 @@ def _held(report: Report) -> Iterator[str]:
     yield f"Primary metric: {plain(Figures(report).metric)}; {direction} is better"
 
 
-def _row(row: Report) -> Iterator[str]:
+def _row(report: Report, row: Report) -> Iterator[str]:
     if row["summary"]:
         yield f"Change ({row['family']}): {code(row['summary'])}"
     if row["hypothesis"]:
         yield f"Hypothesis: {plain(row['hypothesis'])}"
+    yield from map(plain, figures.followups(report, row))
     if row["failure"]:
         yield f"Failure: {plain(row['failure'])}"
     proposal = row["proposal"]

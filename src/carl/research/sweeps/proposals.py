@@ -96,9 +96,6 @@ def _of_worse(evidence: Evidence, finding: Finding) -> Proposal:
     def named(trials: list[Trial]) -> str:
         return "; ".join(step_in_words(each.step) for each in trials)
 
-    if finding.gained:
-        reason = f"It is worse, but {' and '.join(finding.gained)}."
-        return Proposal("defer", reason, "Say whether that is worth it, with `decide --decision`.")
     if saved := those("not worse"):
         reason = f"It is worse as it stands, but not clearly so with {named(saved)}."
         return Proposal("defer", reason, "Try it again in a sweep whose anchor has that setting.")
@@ -113,6 +110,9 @@ def _of_worse(evidence: Evidence, finding: Finding) -> Proposal:
         by_hand = all(isinstance(each.step, str) for each in due)
         action = "Do that, and start its line with [x]." if by_hand else f"`{follow_up}`."
         return Proposal("defer", f"{once}. Still to try: {named(due)}.", action)
+    if finding.gained:
+        reason = f"It is worse, but {' and '.join(finding.gained)}."
+        return Proposal("defer", reason, "Say whether that is worth it, with `decide --decision`.")
     reason = "It is isolated and clearly worse, gains nothing, and its adequacy plan is done."
     return Proposal("reject", reason, "Nothing more.")
 

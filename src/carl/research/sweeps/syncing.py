@@ -43,6 +43,11 @@ def with_display(found: Report) -> Report:
     return found | {
         "table": figures.table(found),
         "plot": forest.text() if forest else [],
+        "followups": [
+            {"order": row["order"], "text": each}
+            for row in found["rows"]
+            for each in figures.followups(found, row)
+        ],
         "caption": figures.caption(found),
         "matrix": f"{found['folder']}/{MATRIX}",
     }
