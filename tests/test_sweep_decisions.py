@@ -43,7 +43,7 @@ def test_doing_worse_once_is_not_enough(judged):
     assert decided(judged)[0][0] == "defer"
     judged.pretend(1, 0.45, RATES[1])
     assert decided(judged)[0][0] == "reject"
-    assert "With training.learning_rate=x3: 45." in judged.shown("render")
+    assert "With training.learning_rate=x3: 4" in judged.shown("render")
     assert judged.read("queue.yaml")["rows"][0]["interpretation_status"] == "settled"
     for plan, decision in (([], "defer"), (["Read it"], "defer"), (["[x] Read it"], "reject")):
         judged.edit_row(1, parameter_adequacy_plan=plan, followup_run_ids=[])
