@@ -146,10 +146,25 @@ def test_a_stream_that_is_full_or_closed(typed, code, faults):
 
 def test_ctrl_c_while_the_command_is_being_imported():
     code = """
-import os, sys
+import os, signal, sys
+# A suite that runs in the background has inherited an ignored Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.addaudithook(lambda event, of: of[:1] == ("carl.cli.router",) and os.kill(os.getpid(), 2))
 import carl.__main__
 """
     done = subprocess.run([sys.executable, "-c", code, "--json"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "")
     assert json.loads(done.stdout)["error"]["code"] == "carl.interrupted"
+
+
+def test_every_operation_loads_without_the_extras():
+    code = """
+import sys
+from carl.runtime import index
+from carl.runtime.extras import EXTRAS
+sys.modules.update({module: None for modules in EXTRAS.values() for module in modules})
+for name in index.OPERATIONS:
+    index.load(name).parameters
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")

@@ -3,18 +3,20 @@
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from decimal import Decimal
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from carl.agent.rules.consulting import consult, unusable
 from carl.llm import choosing
 from carl.llm.types import Charge, Model, Tool
 from carl.research.tuning.record import Call, Record, Trial
-from carl.research.tuning.search import Search
 from carl.research.tuning.space import Choice, Range, Space, spelt
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError, Interrupted
 from carl_core.files import to_json
 from carl_core.redaction import excerpt, mask
+
+if TYPE_CHECKING:
+    from carl.research.tuning.search import Search
 
 WARM_UP = 10
 TURNS = (1, 4, 7)
@@ -43,7 +45,7 @@ class Advisor:
     _model: Model | None = None
     _calls: int = 0
 
-    def reconsider(self, proposed: Trial, search: Search) -> Trial:
+    def reconsider(self, proposed: Trial, search: "Search") -> Trial:
         self.context.emit(Event("activity", "Asking the chat model"))
         try:
             model = self._model = self._model or self._connect()
@@ -86,7 +88,7 @@ def _form(space: Space) -> Tool:
     return Tool("propose", "Propose the next trial.", schema)
 
 
-def _question(task: dict[str, Any], search: Search, proposed: Trial, window: int) -> str:
+def _question(task: dict[str, Any], search: "Search", proposed: Trial, window: int) -> str:
     room = window // 2 // (TOKENS_A_KEY * (len(search.space.sides) + 2))
     shown = _telling(search, max(4, min(MOST_SHOWN, room)))
     told = {"number", "source", "values", "status", "score"}
@@ -107,7 +109,7 @@ def _question(task: dict[str, Any], search: Search, proposed: Trial, window: int
     )
 
 
-def _telling(search: Search, most: int) -> list[Trial]:
+def _telling(search: "Search", most: int) -> list[Trial]:
     """The best and the latest."""
     completed = [each for each in search.trials if each.status == "completed"]
     completed.sort(key=lambda each: each.score or 0, reverse=search.higher_is_better)
@@ -115,7 +117,7 @@ def _telling(search: Search, most: int) -> list[Trial]:
     return [search.trials[number] for number in sorted([*wanted][:most])]
 
 
-def _acceptor(search: Search, proposed: Trial) -> Callable[[dict[str, Any]], Trial]:
+def _acceptor(search: "Search", proposed: Trial) -> Callable[[dict[str, Any]], Trial]:
     space = search.space
 
     def accept(answer: dict[str, Any]) -> Trial:
