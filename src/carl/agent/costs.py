@@ -2,11 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from decimal import Decimal
 from typing import Any
 
-from carl.llm.types import Usage
+from carl.llm.types import Charge, Usage
+
+
+def stored(charge: Charge) -> dict[str, Any]:
+    return asdict(charge) | {"dollars": None if charge.dollars is None else f"{charge.dollars:f}"}
 
 
 def total(charges: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from typing import Any
 from carl.agent import costs
 from carl.llm.types import Charge, Message
 from carl.runtime.project import find_project, user_state
-from carl_core.errors import CarlError, InputError
+from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import read_lines, to_json, write_json
 from carl_core.redaction import mask_all
 from carl_core.steps import new_id
@@ -95,10 +95,10 @@ class Session:
 
     def reserve(self, charge: Charge) -> None:
         """What a call is to be charged, should this process die before it ends."""
-        self._append({"reserved": _stored(charge)})
+        self._append({"reserved": costs.stored(charge)})
 
     def charge(self, charge: Charge) -> None:
-        self._append({"charge": _stored(charge)})
+        self._append({"charge": costs.stored(charge)})
 
     def settle(self) -> None:
         if self.reserved:
@@ -131,10 +131,6 @@ class Session:
             self.transcript.append(message)
         if entry.get("tokens"):
             self.measured = (int(entry["tokens"]), len(self.messages))
-
-
-def _stored(charge: Charge) -> dict[str, Any]:
-    return asdict(charge) | {"dollars": None if charge.dollars is None else f"{charge.dollars:f}"}
 
 
 def _root() -> Path:
@@ -212,11 +208,7 @@ def record_of(id: str) -> Record:
     with _setting_aside(id, RECORD):
         stored = json.loads((folder_of(id) / RECORD).read_bytes())
         if (version := stored.pop("format")) > FORMAT:
-            raise CarlError(
-                "carl.format.too_new",
-                f"Session {id[:8]} has format {version}, and this CARL knows up to {FORMAT}.",
-                "Upgrade CARL.",
-            )
+            raise too_new(f"Session {id[:8]}", version, FORMAT)
         return Record(**stored | {"id": id})
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from carl.runtime.access.places import project_of
 from carl.runtime.database import transaction
 from carl.runtime.operation import About, Context, Event, operation
-from carl_core.errors import CarlError, InputError, Refused
+from carl_core.errors import InputError, Refused, too_new
 from carl_core.redaction import mask
 from carl_core.steps import new_id
 
@@ -92,9 +92,5 @@ def _project(context: Context) -> str:
 def _note(id: str, status: str, priority: int, record: str) -> Note:
     stored = json.loads(record)
     if (version := stored.pop("format")) > FORMAT:
-        raise CarlError(
-            "carl.format.too_new",
-            f"Note {id[:8]} has format {version}, and this CARL knows up to {FORMAT}.",
-            "Upgrade CARL.",
-        )
+        raise too_new(f"Note {id[:8]}", version, FORMAT)
     return {"id": id, "status": status, "priority": priority, **stored}

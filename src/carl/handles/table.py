@@ -7,7 +7,7 @@ from typing import Any
 
 from carl.runtime.database import transaction
 from carl.runtime.operation import Context
-from carl_core.errors import CarlError
+from carl_core.errors import too_new
 from carl_core.vault import Handle, Holder
 
 FORMAT = 1
@@ -81,9 +81,5 @@ def _written(handle: Handle[Record]) -> str:
 def _parsed(text: str) -> Handle[Record]:
     stored = json.loads(text)
     if (version := stored.pop("format")) > FORMAT:
-        raise CarlError(
-            "carl.format.too_new",
-            f"A handle has format {version}, and this CARL knows up to {FORMAT}.",
-            "Upgrade CARL.",
-        )
+        raise too_new("A handle", version, FORMAT)
     return Handle(**stored)

@@ -12,13 +12,12 @@ from carl.evals.user_scorer import split_reference
 from carl.research import instability
 from carl.research.anchor import effective_keys
 from carl.runtime.operation import Context, Use
-from carl.runtime.runs import CANDIDATE, CONFIG, Run
+from carl.runtime.runs import CANDIDATE, CONFIG, Run, unreadable
 from carl.train import provenance
 from carl.train.config import load_config, portable
 from carl.train.needs import data_uses
 from carl.train.plan import outline
 from carl.train.schema import Config
-from carl_core.errors import CarlError
 from carl_core.files import read_lines
 from carl_core.hashing import hash_value
 from carl_core.redaction import mask
@@ -128,7 +127,7 @@ def scores_by_id(run: Run, file: str = CANDIDATE) -> dict[str, float | None]:
         lines = sorted(read_lines(run.path / file)[0], key=lambda line: line["id"])
         return {line["id"]: line["score"] for line in lines}
     except (ValueError, KeyError, TypeError) as error:
-        raise _unreadable(run.path / file) from error
+        raise unreadable(run.path / file, error) from error
 
 
 def sources(described: dict[str, Any], root: Path) -> dict[str, Source]:
@@ -178,9 +177,4 @@ def _train_seconds(run: Run) -> float:
     try:
         return float(json.loads((run.path / "telemetry.json").read_bytes())["train_seconds"])
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise _unreadable(run.path / "telemetry.json") from error
-
-
-def _unreadable(file: Path) -> CarlError:
-    hint = "Restore the file from a backup, or move the run's folder away."
-    return CarlError("carl.run.unreadable", f"Can't read {file}.", hint)
+        raise unreadable(run.path / "telemetry.json", error) from error

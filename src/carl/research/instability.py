@@ -6,8 +6,7 @@ from itertools import groupby
 from statistics import fmean, median
 from typing import Any
 
-from carl.runtime.runs import Run
-from carl_core.errors import CarlError
+from carl.runtime.runs import Run, unreadable
 from carl_core.files import read_lines
 
 WINDOW = 5
@@ -69,8 +68,7 @@ def _lines(run: Run, name: str) -> list[Line]:
     try:
         return read_lines(run.path / name)[0]
     except ValueError as error:
-        hint = "Restore the file from a backup, or move the run's folder away."
-        raise CarlError("carl.run.unreadable", f"Can't read {run.path / name}.", hint) from error
+        raise unreadable(run.path / name, error) from error
 
 
 def _of_stage(lines: list[Line]) -> dict[str, Any]:

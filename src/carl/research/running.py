@@ -1,11 +1,9 @@
 """Many runs in a row, in one process."""
 
-import fcntl
 import gc
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -19,7 +17,7 @@ from carl.train.needs import plan_uses
 from carl.train.plan import Plan
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_carl_error
-from carl_core.files import atomic_path
+from carl_core.files import atomic_path, locked
 from carl_core.hashing import hash_value
 
 _WORTH_COLLECTING = 1_000_000
@@ -142,17 +140,13 @@ def raise_if_not_its_fault(failure: Mapping[str, Any]) -> None:
 
 @contextmanager
 def alone(folder: Path, what: str) -> Iterator[None]:
-    """The lock goes with the process, so a kill leaves nothing to clear."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as held:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            held.enter_context(locked(folder, wait=False))
         except BlockingIOError as error:
             message, hint = f"Another process is running {what}.", "Wait for it, or stop it."
             raise CarlError("carl.research.busy", message, hint) from error
         yield
-    finally:
-        os.close(descriptor)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from carl.runtime.operation import Event
 from carl.runtime.project import find_project
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, too_new
 from carl_core.files import append_line, read_lines, write_json
 
 FORMAT = 1
@@ -88,20 +88,16 @@ class Run:
         try:
             return parse((self.path / name).read_text(encoding="utf-8"))
         except (OSError, UnicodeError, fault) as error:
-            raise _unreadable(self.path / name, error) from error
+            raise unreadable(self.path / name, error) from error
 
     def _stored(self) -> dict[str, Any]:
         try:
             record: dict[str, Any] = json.loads((self.path / RECORD).read_text(encoding="utf-8"))
             version = int(record["format"])
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise _unreadable(self.path / RECORD, error) from error
+            raise unreadable(self.path / RECORD, error) from error
         if version > FORMAT:
-            raise CarlError(
-                "carl.format.too_new",
-                f"Run {self.id} has format {version}, and this CARL knows up to {FORMAT}.",
-                "Upgrade CARL.",
-            )
+            raise too_new(f"Run {self.id}", version, FORMAT)
         return record
 
     def begin(self, **fields: Any) -> None:
@@ -139,7 +135,7 @@ class Run:
         (self.path / STOP_REQUEST).unlink(missing_ok=True)
 
 
-def _unreadable(file: Path, error: Exception) -> CarlError:
+def unreadable(file: Path, error: Exception) -> CarlError:
     return CarlError(
         "carl.run.unreadable",
         f"Can't read {file}: {error!r}.",

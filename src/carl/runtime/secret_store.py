@@ -11,7 +11,7 @@ from typing import Any
 
 from carl.runtime.project import user_state
 from carl_core import redaction
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, too_new
 from carl_core.files import atomic_path
 
 FORMAT = 1
@@ -57,11 +57,7 @@ def read() -> Contents:
         return {"format": FORMAT, "key": None, "values": {}}
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged() from error
-    raise CarlError(
-        "carl.format.too_new",
-        f"{path} has format {version}, and this CARL knows up to {FORMAT}.",
-        "Upgrade CARL.",
-    )
+    raise too_new(path, version, FORMAT)
 
 
 def add(name: str, value: str, ttl: float | None) -> str:

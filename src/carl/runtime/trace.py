@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Mapping
 
 from carl.runtime.database import transaction
-from carl_core.errors import CarlError, InputError
+from carl_core.errors import InputError, too_new
 from carl_core.files import to_json
 from carl_core.steps import FORMAT, Step
 
@@ -103,9 +103,5 @@ def find_chain(reference: str) -> str:
 def parse(text: str) -> Step:
     stored = json.loads(text)
     if stored["format"] > FORMAT:
-        raise CarlError(
-            "carl.format.too_new",
-            f"A step has format {stored['format']}, and this CARL knows up to {FORMAT}.",
-            "Upgrade CARL.",
-        )
+        raise too_new("A step", stored["format"], FORMAT)
     return Step.from_dict(stored)

@@ -13,6 +13,8 @@ _ONLY_FOR = {
     "grpo": {"group_size", "max_new_tokens", "temperature", "rewards", "reward_weights", "kl"}
     | {"best_reward", "scale_rewards", "clip", "iterations", "coherence", "trap_patience"},
 }
+THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
+"""The keys outside `eval` that choose the test rows."""
 _NO_BEARING = {"save_every"}
 _FROM_THE_TOKENIZER = ("max_length", "max_new_tokens", "chat_template")
 LORA = {"rank", "alpha", "dropout"}

@@ -64,6 +64,11 @@ def as_carl_error(error: BaseException) -> CarlError:
     )
 
 
+def too_new(what: object, version: object, known: int) -> CarlError:
+    message = f"{what} has format {version}, and this CARL knows up to {known}."
+    return CarlError("carl.format.too_new", message, "Upgrade CARL.")
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` is most likely a slip for."""
     matches = get_close_matches(word, list(choices), n=1, cutoff=cutoff)

@@ -1,5 +1,6 @@
 """Writes that a kill or a full disk can't leave half done."""
 
+import fcntl
 import json
 import math
 import os
@@ -25,6 +26,17 @@ def atomic_path(path: Path) -> Iterator[Path]:
         scratch.replace(path)
     finally:
         _remove(scratch)
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """It goes with the process, so a kill leaves nothing to clear. May raise BlockingIOError."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def remove_partial_writes(folder: Path) -> None:

@@ -7,7 +7,7 @@ Holm's correction widens it again. docs/sweeps.md gives the method.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean, median, stdev, variance
+from statistics import fmean, median, variance
 
 from carl_core import student
 from carl_core.comparison import CONFIDENCE, MIN_ROWS, Comparison, Verdict, compare, rows_needed
@@ -99,11 +99,6 @@ def compare_seeded(
         found[at] = _judged(estimates[at], ALPHA / (family - rejected), corrected, min_gain)
         rejected += corrected < ALPHA
     return [found[at] for at in range(len(changes))]
-
-
-def seed_spread(arm: Arm) -> float | None:
-    """The standard deviation of its seeds' mean scores."""
-    return stdev(map(fmean, arm)) if len(arm) > 1 else None
 
 
 def _noise(arm: Arm, row_means: Sequence[float]) -> _Noise:

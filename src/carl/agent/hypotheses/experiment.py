@@ -13,13 +13,11 @@ from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, EVALUATION, Run
 from carl.train import defaults, sets
 from carl.train.config import Override, load_config, parse_set
-from carl.train.keys import Keys, changes, keys_of
+from carl.train.keys import THE_EXAM, Keys, changes, keys_of
 from carl.train.needs import data_uses
 from carl.train.plan import outline
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
-
-_THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
 
 
 @dataclass(frozen=True)
@@ -90,7 +88,7 @@ class Start:
             # The scorer was left to the data and the method, and must not follow the change.
             after = settle(self.load([*assignments, f"eval.scorer={before.scorer}"]), self.context)
         moved = [each["key"] for each in changes(before.keys, after.keys)]
-        if after.test_set != before.test_set or any(key.startswith(_THE_EXAM) for key in moved):
+        if after.test_set != before.test_set or any(key.startswith(THE_EXAM) for key in moved):
             raise _moves_the_goal("That would change the test rows.")
         if not moved:
             raise InputError(

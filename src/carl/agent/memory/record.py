@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.runtime.principal import person
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, too_new
 from carl_core.files import to_json
 from carl_core.hashing import hash_value
 from carl_core.memory import LAYERS, PERMANENT, Trace
@@ -105,11 +105,7 @@ def parse(stored: str | bytes, where: str) -> Memory:
     try:
         record = json.loads(stored)
         if record["format"] > FORMAT:
-            raise CarlError(
-                "carl.format.too_new",
-                f"{where} has format {record['format']}, and this CARL knows up to {FORMAT}.",
-                "Upgrade CARL.",
-            )
+            raise too_new(where, record["format"], FORMAT)
         trace = record["trace"]
         created, used, counted = map(float, (record["created"], trace["used"], trace["counted"]))
         if not (math.isfinite(created + used + counted) and trace["layer"] in range(len(LAYERS))):

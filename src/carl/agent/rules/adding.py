@@ -1,6 +1,5 @@
 """A lesson as one more bullet in a file of house rules. The file's other bytes stay."""
 
-import fcntl
 import os
 import re
 import unicodedata
@@ -16,6 +15,7 @@ from carl.agent.rules.marks import EVERY, Outline, outline, split_mark
 from carl.handles.data.safe_files import write_out
 from carl.runtime.access.places import Places, real
 from carl_core.errors import CarlError, InputError
+from carl_core.files import locked
 from carl_core.redaction import mask
 
 LONGEST = 1000
@@ -94,12 +94,8 @@ def _contents(project: Path | None) -> dict[Path, files.Content]:
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    with locked(folder):
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _check(file: Path, content: files.Content, lesson: Lesson) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from carl.research import commented
 from carl.research.sweeps import checking, isolation, locks
 from carl.research.sweeps.schema import NAME, Delta, Policy, Row, Step
-from carl.research.sweeps.store import QUEUE, SHIPPED
+from carl.research.sweeps.store import QUEUE
 from carl.research.sweeps.sweep import Sweep
 from carl.train.config import parse_set
 from carl_core.errors import CarlError, InputError, nearest
@@ -126,6 +126,5 @@ def _catalogue(sweep: Sweep, name: str, row: dict[str, Any]) -> None:
             catalogue["deltas"] = {}
         catalogue["deltas"][name] = delta
 
-    if not store.catalogue_file.exists():
-        store.write(store.catalogue_file, SHIPPED.read_bytes())
+    store.start_catalogue()
     store.rewrite(store.catalogue_file, enter)

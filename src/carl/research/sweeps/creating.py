@@ -11,7 +11,7 @@ from carl.research.facts import Facts, Source
 from carl.research.running import Runner
 from carl.research.sweeps import drift, locks
 from carl.research.sweeps.schema import Definition
-from carl.research.sweeps.store import DEFINITION, QUEUE, SHIPPED, TEST_ROWS, Store
+from carl.research.sweeps.store import DEFINITION, QUEUE, TEST_ROWS, Store
 from carl.research.sweeps.sweep import Sweep
 from carl.runtime.operation import Event
 from carl.runtime.runs import Run, now
@@ -100,8 +100,7 @@ def create(
         (folder / TEST_ROWS).unlink()
         folder.rmdir()
         raise
-    if not store.catalogue_file.exists():
-        store.write(store.catalogue_file, SHIPPED.read_bytes())
+    store.start_catalogue()
     store.write(folder / QUEUE, QUEUE_HEAD)
     store.write(folder / DEFINITION, DEFINITION_HEAD + text)
     sweep = Sweep(store, folder)

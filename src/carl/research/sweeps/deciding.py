@@ -49,7 +49,6 @@ def overrule(sweep: Sweep, row: Row, decision: Decision, reason: str | None) -> 
         message = f"Row {row.label} has no result to keep. {proposal.reason}"
         raise InputError("carl.sweep.not_kept", message, proposal.next_action)
     values: dict[str, Any] = {"decision": decision, "proposed": proposal.decision, "overrule": None}
-    notes = [*filter(None, [row.notes] if isinstance(row.notes, str) else row.notes)]
     earlier = (
         [f"Earlier overruled to {row.decision}: {row.overrule.reason}"] if row.overrule else []
     )
@@ -61,7 +60,7 @@ def overrule(sweep: Sweep, row: Row, decision: Decision, reason: str | None) -> 
     else:
         by, at = sweep.store.context.principal.name, now()
         values["overrule"] = {"proposed": proposal.decision, "reason": reason, "by": by, "at": at}
-    sweep.update_rows([(row, values | ({"notes": notes + earlier} if earlier else {}))])
+    sweep.update_rows([(row, values | ({"notes": row.note_lines + earlier} if earlier else {}))])
 
 
 def promotable(sweep: Sweep, reference: str | None) -> Row:

@@ -126,8 +126,10 @@ class Evidence:
             own = confounders.of_runs(self.anchor, each.runs, each.changes, str(each.family))
             each.confounders = _distinct([*each.confounders, *shared, *own])
         # One row's failing scorer mustn't take most of the test rows from all the others.
-        usable = [each for each in ran if 2 * len(_scored_by([each.runs])) > self._anchor_rows()]
-        arms = _arms([self.anchor, *(each.runs for each in usable)])
+        anchor_rows = len(_scored_by([self.anchor]))
+        usable = [each for each in ran if 2 * len(_scored_by([each.runs])) > anchor_rows]
+        others = [each.runs for each in usable]
+        arms = _arms([self.anchor, *others])
         if not (usable and arms):
             return
         found = compare_seeded(
@@ -140,7 +142,6 @@ class Evidence:
         for each, comparison in zip(usable, found, strict=True):
             each.comparison = self._possible(comparison)
             each.no_worse = comparison.no_worse(self.margin or 0)
-            others = [other.runs for other in usable]
             # A step that spoke for the row still does once it is deleted.
             steps = [*each.row.parameter_adequacy_plan, *self.sweep.dropped_variants(each.row)]
             each.trials = [self._trial(each, step, others) for step in steps]
@@ -151,9 +152,6 @@ class Evidence:
         if self.sweep.definition.primary_metric != "accuracy":
             return found
         return replace(found, low=max(found.low, -1), high=min(found.high, 1))
-
-    def _anchor_rows(self) -> int:
-        return len(_scored_by([self.anchor]))
 
     def _trial(self, finding: Finding, step: Step, others: list[list[Facts]]) -> Trial:
         if isinstance(step, str):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -29,6 +30,10 @@ class Executor:
         self._sweep, self._runner, self._context = sweep, runner, runner.context
         self._anchor_screen: screening.Screen | None = None
         self.done: list[dict[str, Any]] = []
+
+    @cached_property
+    def _as_asked(self) -> Evidence:
+        return Evidence(self._sweep)
 
     def carry_out(self, tasks: list[Task]) -> None:
         sweep = self._sweep
@@ -93,7 +98,7 @@ class Executor:
         if row.folder and row.run_ids and not (task.anew or row.is_screen):
             self._change(task, lambda row: {"status": "ready", "failure": None})
             return
-        sweep, finding = self._sweep, Evidence(self._sweep).of(row)
+        sweep, finding = self._sweep, self._as_asked.of(row)
         # The anchor may have run since.
         evidence = Evidence(sweep.again())
         names = (f"rows/{row.order:02}-{row.delta_ref}" + f".{at}" * (at > 1) for at in count(1))
@@ -203,7 +208,6 @@ def _same(now: Sweep, task: Task) -> Row | None:
 def _reopened(row: Row) -> dict[str, Any]:
     values: dict[str, Any] = run_fields([]) | _UNDECIDED
     if row.overrule:
-        notes = [row.notes] if isinstance(row.notes, str) else row.notes
         earlier = f"Before its rerun, it was overruled to {row.decision}: {row.overrule.reason}"
-        values["notes"] = [*filter(None, notes), earlier]
+        values["notes"] = [*row.note_lines, earlier]
     return values

@@ -7,7 +7,7 @@ from typing import Any
 
 from carl.research.anchor import Anchor, Overrides
 from carl.research.facts import Facts
-from carl.train.keys import Keys, changes, written
+from carl.train.keys import THE_EXAM, Keys, changes, written
 from carl.train.schema import Config
 from carl_core.errors import InputError
 from carl_core.redaction import excerpt
@@ -16,13 +16,12 @@ Change = dict[str, Any]
 """`key`, `from` and `to`."""
 
 LONGEST_VALUE = 60
-_THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
 _MAIN = (".method", ".steps", ".epochs", ".learning_rate", ".batch_size", ".data")
 _FITTED = ("preprocessing.max_length", "preprocessing.chat_template")
 
 
 def is_of_the_exam(key: str) -> bool:
-    return any(key == each or key.startswith(f"{each}.") for each in ("eval", *_THE_EXAM))
+    return any(key == each or key.startswith(f"{each}.") for each in ("eval", *THE_EXAM))
 
 
 def by_family(found: Sequence[Change]) -> dict[str, list[str]]:

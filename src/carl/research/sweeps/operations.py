@@ -1,6 +1,7 @@
 """`carl research sweep`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -48,6 +49,15 @@ Settings = Annotated[
 def _open(context: Context, reference: str) -> Sweep:
     store = Store.of(context)
     return Sweep(store, store.find(reference))
+
+
+@contextmanager
+def _changing(context: Context, reference: str) -> Iterator[Sweep]:
+    """It is read once the lock is held."""
+    store = Store.of(context)
+    folder = store.find(reference)
+    with store.changing():
+        yield Sweep(store, folder)
 
 
 def _one_of(kind: Any, given: str, flag: str) -> Any:
@@ -160,8 +170,7 @@ def add(
 ) -> dict[str, Any]:
     texts = {"hypothesis": hypothesis, "description": description, "rationale": rationale}
     policy = _one_of(Policy, execution_policy, "--execution-policy")
-    with Store.of(context).changing():
-        sweep = _open(context, sweep_id)
+    with _changing(context, sweep_id) as sweep:
         order = adding.add(sweep, delta, settings, policy, adequacy, texts)
         rows = syncing.sync(sweep)["rows"]
     return {"sweep_id": sweep.id, **next(row for row in rows if row["order"] == order)}
@@ -263,8 +272,7 @@ def decide(
         hint = "To overrule a row, pass --row, --decision and --reason."
         missing = "--decision needs --row." if decision else "--reason needs --decision."
         raise InputError("carl.usage.invalid", missing, hint)
-    with _open(context, sweep_id).store.changing():
-        sweep = _open(context, sweep_id)
+    with _changing(context, sweep_id) as sweep:
         only = None if row is None else sweep.row(row)
         if only and decision:
             deciding.overrule(sweep, only, _one_of(Decision, decision, "--decision"), reason)
@@ -309,17 +317,16 @@ def promote(
         str | None, About("Also start this new sweep, with the row as its anchor.", metavar="ID")
     ] = None,
 ) -> dict[str, Any]:
-    with (store := _open(context, sweep_id).store).changing():
-        sweep = _open(context, sweep_id)
+    with _changing(context, sweep_id) as sweep:
         promoted = deciding.promotable(sweep, row)
         if into is not None:
-            creating.require_free(store, into)
+            creating.require_free(sweep.store, into)
         drift.warn(sweep, drift.since_the_row(sweep, promoted), drift.UNTESTED)
         deciding.finish(sweep, promoted)
         found = syncing.sync(sweep)
         if into is not None:
             origin, seeds = creating.from_parent(sweep.again()), len(sweep.definition.seeds)
-            syncing.sync(creating.create(store, into, origin, seeds, None, ""))
+            syncing.sync(creating.create(sweep.store, into, origin, seeds, None, ""))
     return found | {"config": str(sweep.folder / PROMOTED), "child": into}
 
 

@@ -83,6 +83,10 @@ class Row(Block):
         return [*filter(None, [self.run_id]), *self.other_seed_run_ids]
 
     @property
+    def note_lines(self) -> list[str]:
+        return [*filter(None, [self.notes] if isinstance(self.notes, str) else self.notes)]
+
+    @property
     def is_screen(self) -> bool:
         return self.execution_policy == "screen_only"
 

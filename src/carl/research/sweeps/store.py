@@ -1,7 +1,5 @@
 """A project's research/ folder: finding, reading and rewriting its files."""
 
-import fcntl
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,8 +15,8 @@ from carl.runtime.access.places import project_of, real
 from carl.runtime.operation import Context, Use
 from carl.runtime.validation import Schema
 from carl.runtime.yaml_file import Document, read_yaml
-from carl_core.errors import CarlError, InputError
-from carl_core.files import atomic_path
+from carl_core.errors import InputError, too_new
+from carl_core.files import atomic_path, locked
 
 FOLDER = "research"
 DEFINITION, QUEUE, MATRIX, IMAGE = "sweep.yaml", "queue.yaml", "matrix.md", "forest.png"
@@ -31,8 +29,7 @@ Stored = TypeVar("Stored", bound=BaseModel)
 def checked(kind: type[Stored], document: Document) -> Stored:
     version = document.value.get("format") if isinstance(document.value, dict) else None
     if str(version).isdecimal() and int(str(version)) > FORMAT:
-        message = f"{document.origin(())} has format {version}, and this CARL knows {FORMAT}."
-        raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
+        raise too_new(document.origin(()), version, FORMAT)
     return Schema(kind, "docs/sweeps.md describes every key.").validate(document)
 
 
@@ -104,6 +101,10 @@ class Store:
             return self.read(Catalogue, self.catalogue_file)
         return checked(Catalogue, read_yaml(SHIPPED))
 
+    def start_catalogue(self) -> None:
+        if not self.catalogue_file.exists():
+            self.write(self.catalogue_file, SHIPPED.read_bytes())
+
     def index(self) -> Index:
         return self.read(Index, self.index_file) if self.index_file.exists() else Index()
 
@@ -143,9 +144,5 @@ class Store:
     def changing(self) -> Iterator[None]:
         """Held from reading a file to rewriting it, and never while training."""
         self.folder.mkdir(exist_ok=True)
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with locked(self.folder):
             yield
-        finally:
-            os.close(descriptor)

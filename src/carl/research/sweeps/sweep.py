@@ -17,7 +17,7 @@ from carl.runtime import registry
 from carl.runtime.operation import Use
 from carl.runtime.runs import Run
 from carl.train.schema import Config
-from carl_core.errors import CarlError, InputError
+from carl_core.errors import InputError, too_new
 from carl_core.files import to_json
 from carl_core.hashing import hash_value
 
@@ -229,8 +229,7 @@ def run_fields(ids: list[str]) -> dict[str, Any]:
 def _exported(line: bytes, file: Path, number: int) -> Facts:
     try:
         if (values := json.loads(line))["format"] > facts.FORMAT:
-            message = f"{file} has format {values['format']}, and this CARL knows {facts.FORMAT}."
-            raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
+            raise too_new(file, values["format"], facts.FORMAT)
         return Facts.model_validate(values)
     except (ValueError, ValidationError, KeyError, TypeError, RecursionError) as error:
         raise InputError(

@@ -1,10 +1,11 @@
 """The chat model's turns. Whatever goes wrong in one, CMA-ES's proposal runs."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
+from carl.agent import costs
 from carl.agent.rules.consulting import consult, unusable
 from carl.llm import choosing
 from carl.llm.types import Charge, Model, Tool
@@ -70,8 +71,7 @@ class Advisor:
         )
 
     def _book(self, charge: Charge) -> None:
-        dollars = None if charge.dollars is None else f"{charge.dollars:f}"
-        self.record.add(Call(number=self._calls, charge=asdict(charge) | {"dollars": dollars}))
+        self.record.add(Call(number=self._calls, charge=costs.stored(charge)))
 
     def _pay(self, charge: Charge) -> None:
         self._book(charge)

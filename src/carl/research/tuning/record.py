@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, TypeAdapter
 
 from carl.llm.types import Charge
 from carl.research.tuning.space import Space
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, too_new
 from carl_core.files import append_line, write_lines
 
 FORMAT = 1
@@ -119,8 +119,7 @@ class Record:
     def _checked(self, stored: Any, heading: Heading, space: Space) -> Line:
         version = stored.get("format") if isinstance(stored, dict) else None
         if isinstance(version, int) and version > FORMAT:
-            message = f"{self._file} has format {version}, and this CARL knows up to {FORMAT}."
-            raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
+            raise too_new(self._file, version, FORMAT)
         line = _LINE.validate_python(stored)
         if (isinstance(line, Heading) or not self._lines) and line != heading:
             raise ValueError("it is not of this search")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from carl_core.errors import CarlError
+from carl_core.errors import too_new
 from carl_core.files import to_json
 from carl_core.steps import Step
 
@@ -136,8 +136,4 @@ def signer_of(line: bytes) -> str | None:
 
 def refuse_newer(signed: bytes) -> None:
     if (found := _FORMAT.match(signed)) and int(found[1]) > FORMAT:
-        raise CarlError(
-            "carl.format.too_new",
-            f"The ledger has format {int(found[1])}, and this CARL knows up to {FORMAT}.",
-            "Upgrade CARL.",
-        )
+        raise too_new("The ledger", int(found[1]), FORMAT)

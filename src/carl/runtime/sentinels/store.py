@@ -7,7 +7,7 @@ from typing import Any
 
 from carl.runtime.database import transaction
 from carl.runtime.sentinels.baseline import Baseline
-from carl_core.errors import CarlError
+from carl_core.errors import too_new
 
 FORMAT = 1
 
@@ -72,6 +72,5 @@ def _dumped(fields: dict[str, Any]) -> str:
 def _loaded(text: str | bytes) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(text)
     if (version := fields.pop("format")) > FORMAT:
-        message = f"A session's record has format {version}, and this CARL knows up to {FORMAT}."
-        raise CarlError("carl.format.too_new", message, "Upgrade CARL.")
+        raise too_new("A session's record", version, FORMAT)
     return fields
