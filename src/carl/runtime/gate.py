@@ -62,7 +62,7 @@ def call(name: str, /, *, on_event: Callable[[Event], None] | None = None, **arg
 class _Passage:
     def __init__(self, name: str, context: Context, checks: Sequence[Check]) -> None:
         self._name, self._context, self._checks = name, context, checks
-        self._draft = Draft(name)
+        self._draft = Draft(name, details={"call_id": context.call_id} if context.call_id else {})
         self._chain = context.chain
         self._admission: Admission | None = None
         self._unrecorded = False

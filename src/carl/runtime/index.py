@@ -34,6 +34,14 @@ def _sweep(attribute: str, summary: str) -> Entry:
     return Entry("research.sweeps", attribute, summary)
 
 
+def _code(attribute: str, summary: str) -> Entry:
+    return Entry("agent.code", attribute, summary)
+
+
+def _proposal(attribute: str, summary: str) -> Entry:
+    return Entry("train.proposals", attribute, summary)
+
+
 OPERATIONS = {
     "ask": _personal("agent", "ask", "Give the chat agent one turn, and print its answer."),
     "init": _personal("workspace", "init", "Set up a provider, extras, consent and a sample."),
@@ -43,9 +51,12 @@ OPERATIONS = {
     "data.check": Entry("data", "check", "Show what CARL makes of a dataset, and what it drops."),
     "data.convert": Entry("data", "convert", "Write a dataset's rows in the canonical shape."),
     "data.curate": Entry("data.curation", "curate", "Filter, de-duplicate and redact a dataset."),
+    "data.augment": Entry("research.failures", "augment", "Keep new rows aimed at dev failures."),
     "eval.run": Entry("evals", "run_eval", "Score a run, an adapter or any model on a dataset."),
     "eval.score": Entry("evals", "score", "Score a file of completions against their answers."),
     "eval.compare": Entry("evals", "compare", "Say whether one set of scores beats another."),
+    "eval.failures": Entry("research.failures", "failures", "Cluster a run's dev-set failures."),
+    "optimize": Entry("research.optimizing", "optimize", "Make a config faster, and no worse."),
     "infer": Entry("ship", "infer", "Ask a run's model something, and watch it answer."),
     "export": Entry("ship", "export", "Write a run as an adapter, a merged model or GGUF."),
     "push": Entry("ship", "push", "Upload a run to the Hugging Face Hub, with a model card."),
@@ -101,10 +112,26 @@ OPERATIONS = {
     "commit": Entry("agent.rules", "commit", "Add a lesson to the house rules."),
     "rules": Entry("agent.rules", "show", "Show the house rules that apply here."),
     "hypothesize": Entry("agent.hypotheses", "hypothesize", "Write a config that tests an idea."),
+    "skill.list": Entry("agent.skills", "list_skills", "List the skills that an agent can load."),
+    "skill.load": Entry("agent.skills", "load", "Read a skill's instructions, or one of its files."),
+    "code.start": _code("start", "Copy the project, to change its code there."),
+    "code.read": _code("read", "Read lines of a file in the copy."),
+    "code.search": _code("search", "Find lines in the copy's files."),
+    "code.edit": _code("edit", "Replace a piece of text in a file of the copy."),
+    "code.write": _code("write", "Write a whole text file in the copy."),
+    "code.test": _code("run_tests", "Run the tests in the copy."),
+    "code.diff": _code("diff", "Show what the copy changes, and how its tests stand."),
+    "code.apply": _code("apply", "Bring the copy's changes into the project."),
+    "code.list": _code("list_copies", "List the project's copies."),
+    "code.discard": _code("discard", "Delete a copy."),
+    # Work that goes on unattended.
     "queue.add": Entry("autonomy", "add", "Leave a sticky note."),
     "queue.list": Entry("autonomy", "list_notes", "List sticky notes, the next one first."),
     "queue.status": Entry("autonomy", "status", "Count the sticky notes in each state."),
     "queue.cancel": Entry("autonomy", "cancel", "Take a sticky note off the queue."),
+    "queue.proposals": _proposal("list_proposals", "List what evaluations suggest training next."),
+    "queue.propose": _proposal("propose", "Propose a change to a run's config, with the reason."),
+    "queue.dismiss": _proposal("dismiss", "Drop a training proposal."),
     # Who may do what.
     "identity.show": _access("show_identity", "Say who you are, and what you may call."),
     "identity.list": _access("list_identities", "List the agents' identities."),
@@ -183,7 +210,9 @@ GROUPS = {
     "file": "Read, search and edit the project's files, as the agent does.",
     "context": "Give the agent documents to search.",
     "memory": "See and change what the agent remembers.",
-    "queue": "Keep sticky notes of work to do.",
+    "skill": "See the instructions that an agent loads on demand.",
+    "code": "Change code in a copy of the project, test it, and see the diff.",
+    "queue": "Leave sticky notes, and read what came of them.",
     "claim": "Check what an agent says it did.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "process": "Run a program with a time limit, in a sandbox if need be.",

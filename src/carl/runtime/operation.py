@@ -71,6 +71,8 @@ class Context:
     """Who is asking. With none, it is the person."""
     ask: Callable[[dict[str, Any]], Answer | None] | None = None
     """Puts a request for approval to someone. None, from it or for it, leaves the request open."""
+    call_id: str | None = None
+    """Stays the same when a call is made again after a crash. Its step and its runs carry it."""
 
     # The gate sets these while an operation runs.
     principal: Principal = field(default_factory=person)

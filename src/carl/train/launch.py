@@ -100,6 +100,7 @@ def create(plan: Plan, context: Context, apart: Path | None = None, **fields: An
         "method": config.training.method,
         "total_steps": plan.total_steps,
         "session": context.principal.session,
+        "call_id": context.call_id,
     }
     if apart:
         apart.mkdir(parents=True, exist_ok=True)
