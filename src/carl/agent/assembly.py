@@ -10,6 +10,7 @@ from carl.agent.hooks import Hooks
 from carl.agent.loop import Agent
 from carl.agent.rules.reading import rules_text
 from carl.agent.sessions import Session
+from carl.agent.skills import library
 from carl.agent.toolbox import Toolbox, read_only
 from carl.llm.choosing import Choice, connect
 from carl.runtime import trace, trust
@@ -57,7 +58,10 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
         [] if trusted else [read_only],
     )
     rules = rules_text(folder if trusted else None, intent, context.warn_of)
-    system = prompt.system_text(has_tools, catalogue.more, rules, trusted)
+    skills = ""
+    if "skill.load" in offered:
+        skills = library.listing(library.available(folder if trusted else None, context.warn_of))
+    system = prompt.system_text(has_tools, catalogue.more, rules, trusted, skills)
     return Agent(model, system, toolbox, session, context)
 
 

@@ -14,7 +14,7 @@ from carl_core.steps import SchemaError
 
 CORE = (
     *("data.check", "train", "run.list", "run.show"),
-    *("file.list", "file.read", "file.search", "memory.recall"),
+    *("file.list", "file.read", "file.search", "memory.recall", "skill.load"),
 )
 FIRST = {
     "explore": ("file.read", "file.list", "data.check", "run.list", "run.logs", "context.ingest"),
@@ -26,7 +26,7 @@ FIRST = {
 READ_ONLY = (
     *("data.check", "eval.compare", "eval.score", "run.list", "run.show", "run.logs", "run.wait"),
     *("file.list", "file.read", "file.search", "context.list", "context.search", "memory.recall"),
-    *("handle.open", "handle.read", "handle.head", "handle.tail"),
+    *("handle.open", "handle.read", "handle.head", "handle.tail", "skill.list", "skill.load"),
 )
 _RENAMED = {"memory.recall": "recall_relevant"}
 # Help is written for a person at a shell. A small model copies its examples, and fills every blank.

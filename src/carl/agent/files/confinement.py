@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
@@ -36,6 +37,11 @@ def inside(context: Context, given: str | Path) -> Path:
     if not at.is_relative_to(project):
         raise outside(context, str(given))
     return at
+
+
+def rooted(context: Context, folder: Path) -> Context:
+    """For the file tools to take another folder for the project. The caller asks the policy."""
+    return replace(context, cwd=folder, principal=replace(context.principal, project=folder))
 
 
 def outside(context: Context, given: str) -> Refused:

@@ -1,0 +1,1 @@
+"""Instructions that an agent loads on demand, in the Agent Skills format."""
