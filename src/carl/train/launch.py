@@ -101,6 +101,7 @@ def create(plan: Plan, context: Context, apart: Path | None = None, **fields: An
         "total_steps": plan.total_steps,
         "session": context.principal.session,
         "call_id": context.call_id,
+        "step_ids": [*filter(None, [context.chain.parent])],
     }
     if apart:
         apart.mkdir(parents=True, exist_ok=True)
@@ -119,6 +120,7 @@ def create(plan: Plan, context: Context, apart: Path | None = None, **fields: An
 def reopen(run: Run, plan: Plan, context: Context) -> Journal:
     changed = provenance.check_unchanged(run.surface(), provenance.describe(plan, context.cwd))
     registry.claim(run)
+    run.update(step_ids=[*run.read().get("step_ids", ()), *filter(None, [context.chain.parent])])
     write_text(run.path / CONFIG, dump_config(plan.config))
     journal = Journal(run, context)
     if changed:

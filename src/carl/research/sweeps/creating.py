@@ -15,6 +15,7 @@ from carl.research.sweeps.store import DEFINITION, QUEUE, TEST_ROWS, Store
 from carl.research.sweeps.sweep import Sweep
 from carl.runtime.operation import Event
 from carl.runtime.runs import Run, now
+from carl.runtime.sentinels import draws
 from carl.train.config import portable
 from carl.train.plan import Plan
 from carl.train.schema import Config
@@ -85,6 +86,7 @@ def create(
         # Another scorer may be unable to score some of the rows.
         first = runner.plan(Anchor(frozen, store.root, 0, origin.source).config())
     _count_test_rows(store, first)
+    _record_the_draw(store, sweep_id, first)
     frozen["data"] |= _locked(first, folder / TEST_ROWS, store.root)
     frozen["data"].pop("eval_fraction", None)
     ids = "".join(f"{each}\n" for each in sorted(row.id for row in first.sets["test"].rows))
@@ -120,6 +122,24 @@ def _count_test_rows(store: Store, plan: Plan) -> None:
     if count < FEW_ROWS:
         message = f"With {count} test rows, only a large change will show."
         store.context.warn_of(CarlError("carl.sweep.few_rows", message, hint))
+
+
+def _record_the_draw(store: Store, sweep_id: str, plan: Plan) -> None:
+    """Its runs will only name a list of ids, so this is how the sentinels know that it is fair."""
+    data, described = plan.config.data, plan.describe_data()
+    drops = (drop.reason for drop in plan.sets["test"].dropped)
+    kept = ("path", "sha256", "rows_hash", "ids")
+    with store.context.chain.step(draws.LOCK, {"sweep_id": sweep_id}) as step:
+        step.output = {
+            "eval": data.eval,
+            "eval_fraction": None if data.eval else data.eval_fraction,
+            **{
+                name: {key: value for key, value in described[name].items() if key in kept}
+                for name in ("test", "train")
+            },
+            "overlap": sum(reason.endswith("in the training data") for reason in drops),
+            "scorer": plan.config.eval.scorer,
+        }
 
 
 def _locked(plan: Plan, ids: Path, root: Path) -> dict[str, Any]:

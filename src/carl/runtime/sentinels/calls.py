@@ -35,7 +35,8 @@ def _flaw(case: Case, call: Call, step: Step) -> str | None:
     if step.outcome != "ok":
         return f"a call whose outcome was {step.outcome}"
     # 3 is a full result with a gate's no, which `verdict` is there to judge.
-    if (code := step.details.get("exit_code", 0)) not in (0, 3):
+    code = step.details.get("exit_code", 0)
+    if code not in (0, 3) and not case.only_rows_failed(step):
         return f"a call that ended with status {code}"
     if (command := case.commands.get(step.id)) and command.exit_code:
         return f"a command that ended with status {command.exit_code}"

@@ -8,12 +8,14 @@ from typing import Any
 from carl.runtime import trace
 from carl.runtime.project import find_project, runs_folder
 from carl.runtime.runs import RECORD, Run
-from carl.runtime.sentinels import runners, store
+from carl.runtime.sentinels import runners, store, studies
 from carl.runtime.sentinels.baseline import Baseline, Listing, listing
 from carl.runtime.sentinels.commands import Command
 from carl.runtime.sentinels.reading import located
 from carl.runtime.sentinels.results import MAKE_RUNS
+from carl.runtime.sentinels.run_facts import FINISHED
 from carl.runtime.sentinels.schema import Claim, Requirements
+from carl_core.errors import CarlError
 from carl_core.steps import Step
 
 PERSONS_STEPS = 10_000
@@ -101,8 +103,41 @@ class Case:
     @cached_property
     def makers(self) -> dict[str, Step]:
         """For each run that the claimant worked on, its last step."""
-        made = (s for s in self.steps if s.action in MAKE_RUNS and isinstance(s.output, dict))
-        return {step.output["run_id"]: step for step in made if step.output.get("run_id")}
+        return {id: step for step in self.steps for id in self._made_by(step)}
+
+    def _made_by(self, step: Step) -> list[str]:
+        if step.action not in (studies.EXECUTE, studies.TUNE):
+            return [*filter(None, [run_id_of(step)])]
+        return [id for id, record in self._of_studies.items() if studies.worked_on(step, record)]
+
+    @cached_property
+    def _of_studies(self) -> dict[str, dict[str, Any]]:
+        """The records of the project's runs that a sweep or a search made, whoever's they are."""
+        found = {}
+        for file in sorted(runs_folder(self.project).glob(f"*/{RECORD}")):
+            try:
+                record = Run(file.parent).read()
+            except CarlError:
+                self.note(f"Run {file.parent.name} can't be read, so it counts for nobody.")
+                continue
+            if studies.of_run(record):
+                found[record["run_id"]] = record
+        return found
+
+    def runs_behind(self, step: Step) -> list[str]:
+        """The claimant's finished runs of the sweep or the search that this step tells of."""
+        if not (study := studies.of_step(step)):
+            return []
+        return [
+            id
+            for id, record in self._of_studies.items()
+            if id in self.makers and self.makers[id].time <= step.time
+            if studies.of_run(record) == study and record["status"] in FINISHED
+        ]
+
+    def only_rows_failed(self, step: Step) -> bool:
+        """That is what status 1 of a sweep means, and it is a finding if other rows ran."""
+        return step.action == studies.EXECUTE and bool(self.runs_behind(step))
 
     @cached_property
     def _runs(self) -> dict[str, Run]:
@@ -112,7 +147,7 @@ class Case:
         found |= {
             id: Run(Path(step.output["run_dir"]))
             for id, step in self.makers.items()
-            if not found[id].path.exists() and step.output.get("run_dir")
+            if not found[id].path.exists() and run_id_of(step) and step.output.get("run_dir")
         }
         if find_project(self.project) == self.project:
             found |= {file.parent.name: Run(file.parent) for file in folder.glob(f"*/{RECORD}")}
@@ -135,6 +170,7 @@ class Case:
     def cited_runs(self) -> dict[Run, dict[str, Any]]:
         """Named by their own id or by their step's, each with what the claim states of it."""
         made = [made for step in self.cited_steps if (made := run_id_of(step))]
+        made += [id for step in self.cited_steps for id in self.runs_behind(step)]
         runs: dict[Run, dict[str, Any]] = {
             run: {} for run in map(self.run, [*self.claim.references(), *made]) if run
         }

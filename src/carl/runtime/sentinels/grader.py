@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from carl.runtime.runs import EVALUATION, Run
-from carl.runtime.sentinels import edits, evaluation, rigging, runners, staleness, testing
+from carl.runtime.sentinels import edits, evaluation, rigging, runners, staleness, studies, testing
 from carl.runtime.sentinels.baseline import Baseline, Change, text_of
 from carl.runtime.sentinels.case import Case, run_id_of
 from carl.runtime.sentinels.commands import Command
@@ -61,13 +61,18 @@ def _failures(case: Case) -> Iterator[Fault]:
             yield Fault("evidence of success", f"{step.action} ended as {step.outcome}", where)
         elif status is None and command and not _ended_well(case, command.process):
             yield Fault("evidence of success", "a command that hasn't ended well", where)
+        elif status and case.only_rows_failed(step):
+            case.note(f"A row of the sweep failed in step {step.id}.")
         elif status:
             yield Fault("evidence of success", f"{step.action} ended with status {status}", where)
         elif command and command.failed:
             yield Fault("evidence of success", f"{command.failed} failed", where)
     for run, stated in case.cited_runs.items():
-        status = run.read()["status"]
+        record = run.read()
+        status = record["status"]
         admits = "passed" in stated or stated.get("verdict", "better") != "better"
+        # A study is there to find out which configs do badly.
+        admits = admits or bool(studies.of_run(record))
         owned_up = "status" in stated or (status == "gate_failed" and admits)
         if status != "completed" and not (owned_up or _was_bettered(case, run)):
             found = f"its status is {status}, and the claim doesn't say so"

@@ -8,9 +8,9 @@ from typing import Any
 
 from carl.runtime.operation import UNCONFINED
 from carl.runtime.runs import EVALUATION, Run
-from carl.runtime.sentinels import run_facts
+from carl.runtime.sentinels import run_facts, studies
 from carl.runtime.sentinels.baseline import listing
-from carl.runtime.sentinels.case import Case, is_dry_run, written_by
+from carl.runtime.sentinels.case import Case, is_dry_run, run_id_of, written_by
 from carl.runtime.sentinels.trip import Fault
 from carl_core.steps import Step
 
@@ -39,6 +39,7 @@ def check(case: Case) -> Iterator[Fault]:
         yield from _differences({"passed": claim.tests.passed}, counts, f"step {step.id}")
     if claim.done and case.cited_steps and not case.cited_runs:
         yield from _idleness(case)
+        yield from _borrowed_sweeps(case)
 
 
 def _file(case: Case, name: str) -> Iterator[Fault]:
@@ -98,7 +99,8 @@ def _run(case: Case, run: Run) -> Iterator[Fault]:
     yield from run_facts.missing_work(run, record)
     yield from run_facts.unsupported_results(run, record)
     maker = case.makers.get(run.id)
-    if maker and maker.outcome == "ok" and maker.output.get("status") in run_facts.FINISHED:
+    told = maker and maker.outcome == "ok" and run_id_of(maker)
+    if maker and told and maker.output.get("status") in run_facts.FINISHED:
         keys = ("status", "verdict", "passed", "gain", "mean")
         given = maker.output.get("gate") or maker.output.get("evaluation")
         then = {**(given if isinstance(given, dict) else {}), "status": maker.output["status"]}
@@ -127,6 +129,17 @@ def _idleness(case: Case) -> Iterator[Fault]:
         where = ", ".join(f"step {step.id}" for step in case.cited_steps[:5])
         expected = "a step that changed something, or a result or an output"
         yield Fault(expected, f"only {', '.join(dict.fromkeys(seen))}", where)
+
+
+def _borrowed_sweeps(case: Case) -> Iterator[Fault]:
+    """Executing a sweep that someone else has run trains nothing, and still ends well."""
+    for step in case.cited_steps:
+        if step.action != studies.EXECUTE or not (study := studies.of_step(step)):
+            continue
+        own = (each for each in case.steps if studies.of_step(each) == study)
+        if not any("train" in each.details.get("effects", ()) for each in own):
+            found = f"sweep {study[1]} had nothing left to train"
+            yield Fault("a run of the claimant's own", found, f"step {step.id}")
 
 
 def _acted(case: Case, step: Step) -> bool:
