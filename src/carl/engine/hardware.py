@@ -1,9 +1,13 @@
 """Choosing a device, a precision and a token budget that fit the machine."""
 
 import ctypes
+import gc
+import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -60,6 +64,32 @@ def pick_token_budget(model: Any, dtype: torch.dtype) -> int:
     fitting = int(max(LEAST_TOKEN_BUDGET, (free - optimiser) // 2 // per_token))
     # A power of two, so that small changes in free memory don't change how batches are cut.
     return min(most, 1 << fitting.bit_length() - 1)
+
+
+def usable_cores(*, logical: bool) -> int:
+    cores = psutil.cpu_count(logical=logical) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+@contextmanager
+def using_threads(count: int | None) -> Iterator[None]:
+    """The number is the process's, so it is put back for the runs that follow."""
+    before = torch.get_num_threads()
+    if count is None or count == before:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def release_memory() -> None:
+    """Of models that are no longer used. They hold cycles, and the next one needs the room."""
+    gc.collect()
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.empty_cache()
 
 
 def keep_freed_memory() -> None:

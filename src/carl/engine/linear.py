@@ -59,7 +59,7 @@ class _Forward:
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1])
-        thin = self.uses_mkl and flat.shape[0] in THIN_ROWS and not torch.is_grad_enabled()
+        thin = self.uses_mkl and not torch.is_grad_enabled() and flat.shape[0] in THIN_ROWS
         out = self._thin(flat) if thin else self._wide(flat)
         return out.view(*x.shape[:-1], out.shape[-1])
 

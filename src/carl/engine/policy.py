@@ -1,5 +1,6 @@
 """A loaded model: it samples, scores, and backpropagates a loss over tokens."""
 
+import time
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,16 +15,20 @@ from torch import Tensor
 from carl.engine import hardware
 from carl.engine.adapters import record_base
 from carl.engine.head import Head
+from carl.engine.layers import Layers
 from carl.engine.linear import speed_up
 from carl.engine.loading import hub_commit, load_model
 from carl.engine.paths import Groups, Piece
 from carl.engine.probe import Probe
 from carl.engine.sampler import Sampler
+from carl.engine.stopwatch import Stopwatch
 from carl.engine.types import Completion, Example, ModelSpec, Poll, Sampling, Tokens
 from carl_core.errors import CarlError
 
 CPU_CHUNK_LOGITS = 7 << 20
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
+COMPILED_ON = 256
+"""Tokens. The kernels take any number, but are laid out for the first that they see."""
 
 TokenLoss = Callable[[Tensor, Tensor], Tensor]
 """From some targets' log-probabilities and their numbers in the batch, their part of the loss."""
@@ -49,15 +54,18 @@ class Policy:
         # Trained weights are always float32: in bfloat16, most small updates round to nothing.
         stored = self.dtype if spec.lora or not spec.trainable else torch.float32
         self._autocast = stored != self.dtype
+        self.stopwatch = Stopwatch(self.device)
+        self.compile_seconds = 0.0
         hardware.keep_freed_memory()
-        with self._computing():
+        with self._in_precision():
             self.model, self._saver = load_model(spec, self.device, stored)
             self.head = Head(self.model)
-            budget = token_budget or hardware.pick_token_budget(self.model, self.dtype)
+            budget = token_budget or self.fitting_token_budget()
             probe = Probe(self.model, self.head, exact=self.dtype == torch.float32)
             self.path, self.plain_reason = probe.choose_path(budget, plain=plain)
             if not plain:
                 speed_up(self.model)
+        self._layers = Layers(self.model)
         self.trainable: dict[str, torch.nn.Parameter] = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
         }
@@ -66,6 +74,21 @@ class Policy:
     def vocabulary(self) -> int:
         return self.head.vocabulary
 
+    def set_layers(self, *, compiled: bool, recomputed: bool) -> None:
+        """Call this between steps. It compiles at once, so that a failure comes before any work."""
+        first = compiled and not self._layers.were_compiled
+        began = time.perf_counter()
+        self._layers.set_recomputing(recomputed)
+        self._layers.set_compiling(compiled)
+        if first:
+            row = Example.of((5,) * min(COMPILED_ON, self._context // 2), (6,))
+            self.backward([row], lambda logprobs, _: logprobs.sum())
+            self.model.zero_grad()
+            self.compile_seconds = time.perf_counter() - began
+
+    def fitting_token_budget(self) -> int:
+        return hardware.pick_token_budget(self.model, self.dtype)
+
     def describe(self) -> dict[str, Any]:
         return {
             **hardware.describe(self.device),
@@ -73,6 +96,8 @@ class Policy:
             "path": "plain" if self.plain_reason else "tree",
             "plain_reason": self.plain_reason,
             "token_budget": self.path.token_budget,
+            "compile": self._layers.compiling,
+            "gradient_checkpointing": self._layers.recomputing,
             "architecture": type(self.model).__name__,
             "model_commit": hub_commit(self._spec),
             "parameters": self.model.num_parameters(),
@@ -99,22 +124,25 @@ class Policy:
             self.poll()
 
         if prompts:
-            with torch.no_grad(), self._computing():
+            with torch.no_grad(), self._computing(), self.stopwatch.part("sampling"):
                 self.path.sample(sampler, after_each_token)
         return sampler.completions
 
     def logprobs(self, examples: Sequence[Example], temperature: float = 1.0) -> list[list[float]]:
         """Each example's targets' log-probabilities."""
         with torch.no_grad(), self._computing():
-            flat = self._gather(self.path.forward(examples), examples, temperature)
+            flat = self._gather(self._forward(examples), examples, temperature)
         values = iter(flat.tolist())
         return [list(islice(values, len(example.targets))) for example in examples]
 
     def group_logprobs(self, groups: Groups) -> list[Tensor]:
         """Each group's targets' log-probabilities, rounded just as `backward_groups` has them."""
         found: dict[int, Tensor] = {}
-        with torch.no_grad(), self._computing():
-            for lot, pieces in self.path.forward_groups(groups):
+        # Compiled layers round in their own way, and run only where there are gradients.
+        with torch.set_grad_enabled(self._layers.compiling), self._computing():
+            for lot, pieces in self.stopwatch.each("forward", self.path.forward_groups(groups)):
+                for piece in pieces:
+                    piece.hidden = piece.hidden.detach()
                 found |= self._by_group(groups, lot, pieces)
         return [found[index] for index in range(len(groups))]
 
@@ -123,7 +151,7 @@ class Policy:
     ) -> float:
         """Add the loss's gradient to the weights', and return its value."""
         with self._computing():
-            return self._backward_pieces(self.path.forward(examples), loss, temperature).item()
+            return self._backward_pieces(self._forward(examples), loss, temperature).item()
 
     def backward_groups(self, groups: Groups, loss: GroupLoss) -> float:
         """As `backward`, for a loss that needs all of a group's log-probabilities at once.
@@ -132,7 +160,7 @@ class Policy:
         """
         total = torch.zeros((), device=self.device)
         with self._computing():
-            for lot, pieces in self.path.forward_groups(groups):
+            for lot, pieces in self.stopwatch.each("forward", self.path.forward_groups(groups)):
                 found = self._by_group(groups, lot, pieces)
                 leaves = [logprobs.requires_grad_() for logprobs in found.values()]
                 part = torch.stack(list(map(loss, leaves, lot))).sum()
@@ -151,14 +179,18 @@ class Policy:
             self._saver.save_pretrained(folder, save_embedding_layers=False)
             record_base(self.model, folder)
 
+    def _forward(self, examples: Sequence[Example]) -> Iterator[Piece]:
+        return self.stopwatch.each("forward", self.path.forward(examples))
+
     @torch.no_grad()
     def _gather(
         self, pieces: Iterable[Piece], examples: Sequence[Example], temperature: float
     ) -> Tensor:
         flat = torch.zeros(_count_targets(examples), device=self.device)
         for piece in pieces:
-            for rows, targets in self._chunks(piece):
-                flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
+            with self.stopwatch.part("logits"):
+                for rows, targets in self._chunks(piece):
+                    flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
             self.poll()
         return flat
 
@@ -177,15 +209,17 @@ class Policy:
         total = torch.zeros((), device=self.device)
         for piece in pieces:
             gradient = torch.empty_like(piece.hidden)
-            for rows, targets in self._chunks(piece):
-                hidden = piece.hidden[rows].detach().requires_grad_()
-                part = loss(self._logprobs(hidden, targets, temperature), targets[2])
-                self._backward(part)
-                assert hidden.grad is not None
-                gradient[rows] = hidden.grad
-                total += part.detach()
+            with self.stopwatch.part("logits"):
+                for rows, targets in self._chunks(piece):
+                    hidden = piece.hidden[rows].detach().requires_grad_()
+                    part = loss(self._logprobs(hidden, targets, temperature), targets[2])
+                    self._backward(part)
+                    assert hidden.grad is not None
+                    gradient[rows] = hidden.grad
+                    total += part.detach()
             if piece.hidden.requires_grad:
-                self._backward(piece.hidden, gradient)
+                with self.stopwatch.part("backward"):
+                    self._backward(piece.hidden, gradient)
             self.poll()
         return total
 
@@ -212,6 +246,11 @@ class Policy:
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
+        with self._in_precision(), self._layers.compiler_explained():
+            yield
+
+    @contextmanager
+    def _in_precision(self) -> Iterator[None]:
         # Cached casts would be shared by graphs that are freed at different times.
         with (
             out_of_memory_explained(self.device),
@@ -240,5 +279,6 @@ def out_of_memory_explained(device: torch.device) -> Iterator[None]:
         raise CarlError(
             "carl.train.out_of_memory",
             f"Out of memory on {device}.",
-            "Lower training.token_budget or preprocessing.max_length, or use a smaller model.",
+            "Lower training.token_budget or preprocessing.max_length, set "
+            "training.gradient_checkpointing, or use a smaller model.",
         ) from error

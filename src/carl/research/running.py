@@ -10,7 +10,7 @@ from typing import Any
 
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context, Event
-from carl.runtime.runs import BASELINE, CONFIG, RESUMABLE, Run
+from carl.runtime.runs import BASELINE, CONFIG, RECORD, RESUMABLE, Run
 from carl.train import launch
 from carl.train.config import load_config
 from carl.train.needs import plan_uses
@@ -60,16 +60,22 @@ class Runner:
             return self._carry_out(plan, journal)
 
     def resume(
-        self, run: Run, *, tested: bool = True, watch: Callable[[Event], None] = lambda event: None
+        self,
+        run: Run,
+        *,
+        tested: bool = True,
+        watch: Callable[[Event], None] = lambda event: None,
+        plan: Plan | None = None,
     ) -> bool:
-        """Whether it could be. If not, its place is for a new run."""
+        """Whether it could be. If not, its place is for a new run. Its config makes the `plan`."""
         record = run.read()
         hopeless = (record["failure"] or {}).get("code") in launch.NO_USE_RESUMING
         if record["status"] not in (*RESUMABLE, "running") or hopeless:
             return False
         with self._briefly(watch):
             try:
-                plan = self.plan(load_config(run.path / CONFIG, [], run.path), tested=tested)
+                if plan is None:
+                    plan = self.plan(load_config(run.path / CONFIG, [], run.path), tested=tested)
                 journal = launch.reopen(run, plan, self.context)
             except InputError as error:
                 if error.code == "carl.run.running":
@@ -78,6 +84,16 @@ class Runner:
                 return False
             self._carry_out(plan, journal)
         return True
+
+    def finish_apart(self, plan: Plan, run: Run, watch: Callable[[Event], None]) -> None:
+        """An unregistered run of this plan: begun, resumed, or left alone if it is complete."""
+        begun = (run.path / RECORD).exists()
+        if begun and run.read()["status"] == "completed":
+            return
+        if not (begun and self.resume(run, watch=watch, plan=plan)):
+            if run.path.exists():
+                shutil.rmtree(run.path)
+            self.train(plan, run.path, watch=watch)
 
     def _carry_out(self, plan: Plan, journal: Journal) -> Run:
         run, start = journal.run, _starting_point(plan, journal.run)

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from carl.data.rows import Row
+from carl.engine.hardware import using_threads
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
 from carl.runtime.operation import Context, Event
@@ -16,18 +17,55 @@ from carl.train.methods.step import Step
 from carl.train.pipeline import load_policy, peak_memory
 from carl.train.plan import Plan
 from carl.train.progress import StageProgress
-from carl.train.schema import Stage
+from carl.train.trainer import batch_and_seed
+
+
+class Rehearsal:
+    """Steps at a learning rate of 0. Each method gives the seconds that its step took."""
+
+    def __init__(self, plan: Plan, policy: Policy) -> None:
+        self.policy, self._plan, self._learner = policy, plan, Learner(policy)
+        self._methods = [METHODS[s.method](plan, s, policy, self._learner) for s in plan.stages]
+        for method in self._methods:
+            method.begin()
+
+    def warm_up(self, index: int) -> float:
+        """On the longest rows of the stage at `index`."""
+        stage = self._plan.stages[index]
+        assert stage.batch_size
+        return self.take(index, nlargest(stage.batch_size, self._plan.rows(stage), key=_size))
+
+    def step(self, index: int, number: int) -> float:
+        """On the rows and with the seed that the real run has at that step."""
+        return self.take(index, *batch_and_seed(self._plan, index, number))
+
+    def take(self, index: int, batch: Sequence[Row], seed: int | None = None) -> float:
+        stage = self._plan.stages[index]
+
+        def update() -> None:
+            with self.policy.stopwatch.part("optimiser"):
+                self._learner.step(0, stage.max_grad_norm, 0)
+
+        step = Step(1, batch, stage.seed if seed is None else seed, update)
+        began = time.perf_counter()
+        self._methods[index].step(step, StageProgress())
+        return time.perf_counter() - began
 
 
 def estimate(plan: Plan, device: str, context: Context) -> dict[str, Any]:
+    with using_threads(plan.config.training.threads):
+        return _estimate(plan, device, context)
+
+
+def _estimate(plan: Plan, device: str, context: Context) -> dict[str, Any]:
     context.emit(Event("activity", f"Loading {plan.config.model.base}"))
     policy = load_policy(plan, device, {})
     policy.poll = context.poll
-    learner = Learner(policy)
+    rehearsal = Rehearsal(plan, policy)
     stages: list[dict[str, Any]] = []
-    for stage in plan.stages:
+    for index, stage in enumerate(plan.stages):
         context.emit(Event("activity", f"Timing a step of {stage.method.upper()}"))
-        seconds = _step_seconds(plan, stage, policy, learner)
+        seconds = _step_seconds(plan, index, rehearsal)
         stages.append({"method": stage.method, "steps": plan.steps(stage), "step_seconds": seconds})
     context.emit(Event("activity", "Timing the evaluation"))
     validations = sum(
@@ -38,6 +76,7 @@ def estimate(plan: Plan, device: str, context: Context) -> dict[str, Any]:
         for name, exam in plan.exams.items()
     )
     training = sum(stage["steps"] * stage["step_seconds"] for stage in stages)
+    training += policy.compile_seconds
     return {
         "seconds": training + evaluating,
         "train_seconds": training,
@@ -48,26 +87,16 @@ def estimate(plan: Plan, device: str, context: Context) -> dict[str, Any]:
     }
 
 
-def _step_seconds(plan: Plan, stage: Stage, policy: Policy, learner: Learner) -> float:
+def _step_seconds(plan: Plan, index: int, rehearsal: Rehearsal) -> float:
     """The longest rows show the memory, and warm up. Then rows of every length show the time."""
+    stage = plan.stages[index]
     assert stage.batch_size
-    rows, method = plan.rows(stage), METHODS[stage.method](plan, stage, policy, learner)
-    learner.begin_stage()
-    method.begin()
-
-    def update() -> None:
-        learner.step(0, stage.max_grad_norm, 0)
-
-    def take(batch: Sequence[Row]) -> float:
-        began = time.perf_counter()
-        method.step(Step(1, batch, stage.seed, update), StageProgress())
-        return time.perf_counter() - began
-
-    take(nlargest(stage.batch_size, rows, key=_size))
+    rehearsal.warm_up(index)
+    rows = plan.rows(stage)
     ordered, count = sorted(rows, key=_size), min(stage.batch_size, len(rows))
     typical = [ordered[(2 * at + 1) * len(rows) // (2 * count)] for at in range(count)]
     # A few very long rows make the mean batch larger than the typical one.
-    return take(typical) * fmean(map(_size, rows)) / fmean(map(_size, typical))
+    return rehearsal.take(index, typical) * fmean(map(_size, rows)) / fmean(map(_size, typical))
 
 
 def _size(row: Row) -> int:

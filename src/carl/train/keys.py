@@ -15,6 +15,7 @@ _ONLY_FOR = {
 }
 THE_EXAM = ("data.eval", "data.eval_ids", "data.eval_columns", "data.eval_fraction")
 """The keys outside `eval` that choose the test rows."""
+_FOR_SPEED = ("threads", "compile", "gradient_checkpointing")
 _NO_BEARING = {"save_every"}
 _FROM_THE_TOKENIZER = ("max_length", "max_new_tokens", "chat_template")
 LORA = {"rank", "alpha", "dropout"}
@@ -31,6 +32,7 @@ def keys_of(config: Config, stages: list[Stage] | None = None) -> Keys:
         {"method": "cascade", "stages": dict(enumerate(each))} if cascade else each[0]
     )
     values["training"]["engine"] = config.training.engine
+    values["training"] |= {name: getattr(config.training, name) or None for name in _FOR_SPEED}
     return dict(_flat(values, ""))
 
 

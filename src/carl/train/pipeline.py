@@ -5,6 +5,7 @@ import sys
 import time
 from typing import Any
 
+from carl.engine.hardware import usable_cores, using_threads
 from carl.engine.policy import Policy
 from carl.engine.types import Lora, ModelSpec
 from carl.runtime.journal import Journal
@@ -12,6 +13,7 @@ from carl.runtime.runs import FORMAT, SURFACE
 from carl.train.health import TRAP, TRAP_ADVICE
 from carl.train.plan import Plan
 from carl.train.progress import Progress
+from carl.train.schema import Training
 from carl.train.trainer import CHECKPOINT, Trainer
 from carl.train.verdict import Verdict
 from carl_core.errors import CarlError
@@ -23,6 +25,11 @@ TELEMETRY = "telemetry.json"
 
 def carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
     """Returns the fields that finish the run's record."""
+    with using_threads(plan.config.training.threads):
+        return _carry_out(plan, journal, device)
+
+
+def _carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
     began = time.monotonic()
     policy = _load(plan, journal, device)
     loaded = time.monotonic()
@@ -51,7 +58,7 @@ def tidy(journal: Journal) -> None:
 def load_policy(plan: Plan, device: str, earlier: dict[str, Any]) -> Policy:
     """What `earlier` shows was chosen is chosen again, so that resuming changes no result."""
     model, training, chat = plan.config.model, plan.config.training, plan.encoder.chat
-    return Policy(
+    policy = Policy(
         ModelSpec(
             model.base,
             earlier.get("model_commit") or model.revision,
@@ -67,6 +74,13 @@ def load_policy(plan: Plan, device: str, earlier: dict[str, Any]) -> Policy:
         token_budget=training.token_budget or earlier.get("token_budget"),
         plain=training.engine == "plain",
     )
+    set_layers(policy, training)
+    return policy
+
+
+def set_layers(policy: Policy, training: Training) -> None:
+    compiled, recomputed = bool(training.compile), bool(training.gradient_checkpointing)
+    policy.set_layers(compiled=compiled, recomputed=recomputed)
 
 
 def peak_memory(policy: Policy) -> dict[str, int | None]:
@@ -80,7 +94,9 @@ def peak_memory(policy: Policy) -> dict[str, int | None]:
 def _load(plan: Plan, journal: Journal, device: str) -> Policy:
     surface = journal.run.surface()
     earlier = surface["engine"] or {}
-    journal.say("activity", f"Loading {plan.config.model.base}")
+    training = plan.config.training
+    doing = "Loading and compiling" if training.compile else "Loading"
+    journal.say("activity", f"{doing} {plan.config.model.base}")
     policy = load_policy(plan, device, earlier)
     engine = policy.describe()
     if changed := [key for key in earlier if earlier[key] != engine.get(key)]:
@@ -97,6 +113,9 @@ def _load(plan: Plan, journal: Journal, device: str) -> Policy:
             "carl.engine.plain_path",
             f"This model takes the plain path, which is correct but slower: {policy.plain_reason}.",
         )
+    if (training.threads or 0) > (cores := usable_cores(logical=True)):
+        message = f"training.threads is {training.threads}, and there are {cores} cores here."
+        journal.warn("carl.engine.threads", f"{message} More threads than cores is slow.")
     return policy
 
 

@@ -228,6 +228,9 @@ class Training(Controls):
     backend: Text = "native"
     engine: Literal["auto", "plain"] = "auto"
     token_budget: Annotated[int, Field(ge=16)] | None = None
+    threads: int | None = Field(default=None, ge=1, le=1024, exclude_if=_absent)
+    compile: bool | None = Field(default=None, exclude_if=_absent)
+    gradient_checkpointing: bool | None = Field(default=None, exclude_if=_absent)
 
 
 class Retain(Block):

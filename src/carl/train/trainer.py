@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from carl.data.rows import Row
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
 from carl.evals.evaluate import mean_score, strict_score
@@ -32,6 +33,15 @@ SHOWN = ("loss", "margin", "accuracy", "reward", "phi")
 SAVE_SECONDS = 60
 SAVE_SPACING = 20
 """Without `save_every`, saves are at least this many times their own duration apart."""
+
+
+def batch_and_seed(plan: Plan, index: int, step: int) -> tuple[list[Row], int]:
+    """Of a step of the stage at `index`. Both count from 0."""
+    stage = plan.stages[index]
+    assert stage.batch_size
+    rows, order = plan.rows(stage), derive_seed(stage.seed, "order", index)
+    batch = schedule.batch_indices(len(rows), stage.batch_size, step, order)
+    return [rows[at] for at in batch], derive_seed(stage.seed, "step", index, step)
 
 
 class Trainer:
@@ -115,12 +125,8 @@ class Trainer:
         self._save()
 
     def _take_step(self, index: int, stage: Stage, method: Method) -> None:
-        assert stage.batch_size
         progress, current = self.progress, self.progress.current
         began, computed = time.perf_counter(), self._policy.path.tokens_computed
-        rows = self._plan.rows(stage)
-        seed = derive_seed(stage.seed, "order", index)
-        batch = schedule.batch_indices(len(rows), stage.batch_size, current.step, seed)
         rate = schedule.learning_rate(stage, current.step, self._plan.steps(stage))
         norms: dict[str, Any] = {}
 
@@ -130,8 +136,7 @@ class Trainer:
             self._mid_update = True
             norms.update(self._learner.step(rate, stage.max_grad_norm, stage.weight_decay))
 
-        seed = derive_seed(stage.seed, "step", index, current.step)
-        step = Step(progress.step + 1, [rows[at] for at in batch], seed, update)
+        step = Step(progress.step + 1, *batch_and_seed(self._plan, index, current.step), update)
         outcome = method.step(step, current)
         seconds, tokens = time.perf_counter() - began, self._policy.path.tokens_computed - computed
 
