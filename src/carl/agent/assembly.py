@@ -60,7 +60,8 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
     rules = rules_text(folder if trusted else None, intent, context.warn_of)
     skills = ""
     if "skill.load" in offered:
-        skills = library.listing(library.available(folder if trusted else None, context.warn_of))
+        found = library.available(folder if trusted else None, context.warn_of)
+        skills = library.listing(found, offered)
     system = prompt.system_text(has_tools, catalogue.more, rules, trusted, skills)
     return Agent(model, system, toolbox, session, context)
 

@@ -28,6 +28,8 @@ READ_ONLY = (
     *("file.list", "file.read", "file.search", "context.list", "context.search", "memory.recall"),
     *("handle.open", "handle.read", "handle.head", "handle.tail", "skill.list", "skill.load"),
 )
+SKILL_TOOLS = {"code": tuple(name for name in index.OPERATIONS if name.startswith("code."))}
+"""A model hears of these only by loading their skill, which says how they are to be used."""
 _RENAMED = {"memory.recall": "recall_relevant"}
 # Help is written for a person at a shell. A small model copies its examples, and fills every blank.
 _ONLY_IF_ASKED = "Leave out, unless an error asks for it. Then as PART=COLUMN,..."
@@ -74,15 +76,17 @@ class Catalogue:
         self.operations = list(operations)
         first = dict.fromkeys([*FIRST.get(intent, ()), *CORE])
         shown = [name for name in first if name in operations]
-        self.more = [tool_name(name) for name in operations if name not in shown]
-        self.tools = [*map(as_tool, shown), *([FIND, CALL] if self.more else [])]
+        self._open = [it for it in operations if not any(it in of for of in SKILL_TOOLS.values())]
+        self.more = [tool_name(name) for name in self._open if name not in shown]
+        has_more = len(shown) < len(self.operations)
+        self.tools = [*map(as_tool, shown), *([FIND, CALL] if has_more else [])]
 
     def operation_named(self, tool: str) -> str:
         """One that exists but isn't offered is left for the gate to refuse, and to record."""
         known = {tool_name(name): name for name in index.OPERATIONS}
         if self.operations and (tool in known or tool in index.OPERATIONS):
             return known.get(tool, tool)
-        close = nearest(tool, map(tool_name, self.operations))
+        close = nearest(tool, map(tool_name, self._open))
         raise SchemaError(
             "carl.tool.unknown",
             f"There is no tool '{tool}'.",
@@ -99,7 +103,7 @@ class Catalogue:
             return 3 * len(stems & named) + len(stems & told)
 
         exact = [name for name in self.operations if tool_name(name) in words]
-        ranked = sorted(filter(fit, self.operations), key=fit, reverse=True)
+        ranked = sorted(filter(fit, self._open), key=fit, reverse=True)
         if len(exact) == len(words):
             ranked = []
         found = [*dict.fromkeys([*exact, *ranked])][: max(MOST_FOUND, len(exact))]

@@ -19,7 +19,7 @@ from carl_core.errors import CarlError, Interrupted, Refused, as_carl_error
 from carl_core.redaction import mask, mask_all
 from carl_core.steps import Outcome, SchemaError, outcome_of
 
-KEEP_THEIR_OWN_TIME = ("run.wait", "run.stop", "process.run", "process.wait", "demo")
+KEEP_THEIR_OWN_TIME = ("run.wait", "run.stop", "process.run", "process.wait", "code.test", "demo")
 LONGEST_KEPT = 16 << 20
 
 

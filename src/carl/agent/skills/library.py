@@ -1,9 +1,10 @@
 """The skills that there are: CARL's own, the user's and the project's."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
+from carl.agent.catalogue import SKILL_TOOLS
 from carl.agent.skills import document
 from carl.agent.skills.document import Skill as Skill
 from carl.agent.skills.document import Warn
@@ -35,8 +36,14 @@ def available(project: Path | None, warn: Warn) -> dict[str, Skill]:
     return dict(sorted(found.items()))
 
 
-def listing(skills: Mapping[str, Skill]) -> str:
-    """For a system text: the same bytes for the same skills, and nothing of their bodies."""
+def listing(skills: Mapping[str, Skill], offered: Collection[str] | None = None) -> str:
+    """For a system text: the same bytes for the same skills, and nothing of their bodies.
+
+    Given the agent's operations, it leaves out a skill whose tools the agent lacks.
+    """
+    if offered is not None:
+        lacking = {name for name, tools in SKILL_TOOLS.items() if {*tools}.isdisjoint(offered)}
+        skills = {name: skill for name, skill in skills.items() if name not in lacking}
     lines, room = [], ROOM
     for name, skill in skills.items():
         if len(line := f"- {name}: {skill.description}") <= room:

@@ -5,6 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
+from carl.agent.catalogue import SKILL_TOOLS, tool_name
 from carl.agent.files import reading
 from carl.agent.files.confinement import rooted
 from carl.agent.files.walking import PASSED_OVER, is_sensitive
@@ -68,7 +69,9 @@ def load(
     context.require(_use(skill, path))
     files = [*islice(_files(context, skill), MOST_FILES)]
     if not file:
-        return {"name": name, "scope": skill.scope, "text": skill.body, "files": files}
+        tools = [tool_name(it) for it in SKILL_TOOLS.get(name, ()) if context.principal.can(it)]
+        told = {"text": skill.body, "files": files, "tools": tools}
+        return {"name": name, "scope": skill.scope, **told}
     if not path.is_file():
         close = nearest(file, files, cutoff=0)
         hint = f"Did you mean {close}?" if close else "It has only its instructions."
