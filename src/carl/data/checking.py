@@ -87,7 +87,7 @@ def _survey(
 ) -> dict[str, Any]:
     unread, dropped = Tally(), Tally()
     listed: list[dict[str, Any]] = []
-    rows = without_reply = 0
+    rows = without_reply = model_written = 0
     first_row = None
     for item in usable(stream, context):
         rows += 1
@@ -105,6 +105,7 @@ def _survey(
         else:
             repeats.add(item)
             without_reply += _only_asks(item)
+            model_written += bool(item.model_written)
             first_row = first_row or item.canonical()
     refusal = unread.refusal(stream.source, rows)
     if refusal and not rows:
@@ -126,6 +127,7 @@ def _survey(
         "dropped": listed,
         "drops_by_reason": by_reason(dropped),
         "without_reply": without_reply,
+        "model_written": model_written,
         "duplicates": repeats.count,
         "first_duplicates": repeats.first,
         "first_row": first_row,

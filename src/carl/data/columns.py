@@ -4,7 +4,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from carl.data.marks import writer
 from carl.data.messages import is_conversation
+from carl.data.rows import MODEL_WRITTEN
 from carl.data.values import name_key, unpacked
 from carl_core.errors import InputError, nearest
 from carl_core.redaction import excerpt
@@ -119,8 +121,9 @@ def assign(
         if found := next((k for k in keys if k in free and _fits(k, example[free[k]])), None):
             columns[part] = free.pop(found)
 
-    only_text = "text" in columns and named.keys() <= _ABOUT_A_DOCUMENT
-    if given.get("text") or (only_text and (usual is None or len(named) == 1 or "text" in usual)):
+    own = named.keys() - {MODEL_WRITTEN} if writer(example) else named.keys()
+    only_text = "text" in columns and own <= _ABOUT_A_DOCUMENT
+    if given.get("text") or (only_text and (usual is None or len(own) == 1 or "text" in usual)):
         return {"text": columns["text"]} if "text" in columns else {}
     idle = {"text"}
     if given.get("prompt"):

@@ -30,6 +30,10 @@ class Dataset:
     def name(self) -> str:
         return short_name(self.source)
 
+    @property
+    def model_written(self) -> int:
+        return sum(bool(row.model_written) for row in self.rows)
+
     def keeping(self, check: Callable[[Row], object]) -> "Dataset":
         """Without the rows for which `check` raises `BadRow`."""
         rows, dropped = [], list(self.dropped)

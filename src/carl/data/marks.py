@@ -1,10 +1,11 @@
-"""The ways in which files say "don't learn from this", and "this needs a picture"."""
+"""How files say "don't learn from this", "this needs a picture" and "a model wrote this"."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from carl.data.values import name_key
+from carl.data.rows import MODEL_WRITTEN
+from carl.data.values import name_key, unpacked
 
 BAD_EXAMPLE = "marked as a bad example"
 NO_WEIGHT = "a weight of 0"
@@ -65,6 +66,15 @@ def is_masked(turn: Mapping[str, Any]) -> bool:
 
 def has_media(value: Mapping[str, Any]) -> bool:
     return any(_is_present(value[key]) for key in MEDIA.intersection(value))
+
+
+def writer(record: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The mark that `carl data augment` leaves. In a table it is JSON text.
+
+    A user's own column of that name is no mark, or their file's split would move.
+    """
+    mark = unpacked(record.get(MODEL_WRITTEN))
+    return mark if isinstance(mark, dict) and mark.get("format") and mark.get("by") else None
 
 
 def names_a_class(labelled: Iterable[tuple[Any, str | None]]) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 from carl_core.hashing import hash_value
 
 Message = dict[str, Any]
+MODEL_WRITTEN = "model_written"
+"""The column that marks a row as a model's."""
 
 
 class BadRow(Exception):
@@ -41,6 +43,8 @@ class Row:
     """For a preference pair: two ways to go on from `prompt`, each opening with a reply."""
     file: str | None = None
     """Which file or sheet, where the source has several."""
+    model_written: dict[str, Any] | None = None
+    """Its mark, if a model wrote it: who, and at what it was aimed. No part of its id."""
 
     @property
     def reply(self) -> str | None:
@@ -93,11 +97,12 @@ class Row:
 
     def canonical(self) -> dict[str, Any]:
         """What `carl data convert` writes. Reading it back gives the same row, less `columns`."""
+        mark = {MODEL_WRITTEN: self.model_written} if self.model_written else {}
         if self.text is not None:
-            return {"text": self.text}
+            return {"text": self.text} | mark
         pair = {"chosen": _side(self.chosen), "rejected": _side(self.rejected)}
         parts = {"messages": self.messages, "answer": self.answer, **pair, "tools": self.tools}
-        return {name: value for name, value in parts.items() if value is not None}
+        return {name: value for name, value in parts.items() if value is not None} | mark
 
     def with_system_prompt(self, system_prompt: str | None) -> "Row":
         """A row's own system message is kept."""

@@ -9,7 +9,7 @@ from carl.data.columns import parse_columns as parse_columns
 from carl.data.doubts import doubts
 from carl.data.messages import is_conversation, is_turn, said, to_tools, to_turns
 from carl.data.readers import Record
-from carl.data.rows import BadRow, Message, Row
+from carl.data.rows import MODEL_WRITTEN, BadRow, Message, Row
 from carl.data.values import as_text, name_key, unpacked
 
 FINAL_ANSWER_MARK = "####"
@@ -66,6 +66,7 @@ class Shape:
     def unused(self) -> list[str]:
         used = {*self.columns.values(), *filter(_is_history, self._example)}
         used |= {name for name in self._example if name_key(name) in marks.MARKS} - self._classes
+        used |= {MODEL_WRITTEN} if marks.writer(self._example) else set()
         return [name for name in self._example if name not in used]
 
     def row(self, record: Record) -> Row:
@@ -108,10 +109,11 @@ def _last_words(record: Record, reply: str) -> str | None:
 
 def to_row(record: Record, columns: Mapping[str, str]) -> Row:
     parts = {part: record.value.get(name) for part, name in columns.items()}
+    mark = marks.writer(record.value)
     if "text" in columns:
         if not (text := as_text(parts["text"])):
             raise BadRow("no text")
-        return Row(record.line, text=text, file=record.file)
+        return Row(record.line, text=text, file=record.file, model_written=mark)
     if isinstance(request := parts.get("prompt"), dict) and "messages" in request:
         # OpenAI's preference format holds the whole request under `input`.
         parts |= {"prompt": request["messages"], "tools": request.get("tools")}
@@ -131,7 +133,7 @@ def to_row(record: Record, columns: Mapping[str, str]) -> Row:
 
     last = messages[-1] if messages[-1]["role"] == "assistant" or not chosen else chosen[-1]
     solution = last["content"] if last["role"] == "assistant" and last.get("weight") != 0 else ""
-    shaping = {columns.get("messages"), columns.get("prompt")}
+    shaping = {columns.get("messages"), columns.get("prompt"), MODEL_WRITTEN if mark else None}
     return Row(
         record.line,
         messages,
@@ -142,6 +144,7 @@ def to_row(record: Record, columns: Mapping[str, str]) -> Row:
         chosen=chosen or (),
         rejected=rejected or (),
         file=record.file,
+        model_written=mark,
     )
 
 

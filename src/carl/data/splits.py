@@ -10,13 +10,17 @@ from carl_core.errors import InputError
 
 
 def split_off(dataset: Dataset, fraction: float, most: int) -> tuple[Dataset, Dataset]:
-    """The rest, and the rows whose prompts hash lowest. Order and seed play no part."""
-    keys = [row.prompt_key for row in dataset.rows]
-    distinct = sorted(set(keys))
+    """The rest, and the rows whose prompts hash lowest. Order and seed play no part.
+
+    Nor do model-written rows. They all stay with the rest, for the caller to check for overlap.
+    """
+    keys = [None if row.model_written else row.prompt_key for row in dataset.rows]
+    distinct = sorted(set(filter(None, keys)))
     if len(distinct) < 2:
         raise InputError(
             "carl.data.too_few_rows",
-            f"{dataset.name} has too few different prompts to hold any out.",
+            f"{dataset.name} has too few different prompts to hold any out."
+            + " Model-written rows never are." * (None in keys),
             "Add rows, name a file in data.eval, or set eval.gate to none.",
         )
     held = set(distinct[: min(most, len(distinct) - 1, math.ceil(fraction * len(distinct)))])

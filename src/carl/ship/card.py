@@ -162,6 +162,7 @@ def _training(run: Run, record: dict[str, Any]) -> Iterator[str]:
         "Precision": engine["dtype"] + ", on a 4-bit base" * bool(model["quantize"]),
         "Data": _rows(data["train"]),
         "Mixed in": "mix" in data and _rows(data["mix"]),
+        "Model-written": _model_written(surface),
         "Seed": str(config["training"]["seed"]),
         "Software": plain(", ".join(" ".join(each) for each in surface["packages"].items())),
         "Run": code(run.id),
@@ -185,6 +186,18 @@ def _training(run: Run, record: dict[str, Any]) -> Iterator[str]:
 def _rows(data: dict[str, Any]) -> str:
     source = code(name) if (name := _hub_dataset(data["path"])) else "local data"
     return f"{data['rows']} rows of {source}, SHA-256 {code(data['sha256'][:12])}"
+
+
+def _model_written(surface: dict[str, Any]) -> str | None:
+    """Older runs have no count. Unmarked rows may be a model's too, so none is never claimed."""
+    counted, said = surface.get("model_written"), []
+    if counted and counted["rows"]:
+        models = ", ".join(code(_last_part(name)) for name in counted["models"][:5])
+        by = f", by {models}" * bool(models)
+        said.append(f"{counted['rows']} of the {counted['of']} training rows{by}")
+    if count := (test := surface["data"].get("test", {})).get("model_written"):
+        said.append(f"{count} of the {test['rows']} test rows")
+    return "; ".join(said) or None
 
 
 def _particulars(stage: dict[str, Any]) -> str:

@@ -21,6 +21,15 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             )
     doubts = dict.fromkeys(doubt for rows in plan.sets.values() for doubt in rows.doubts)
     yield from ((DOUBTFUL, doubt) for doubt in doubts)
+    for name, exam in plan.exams.items():
+        if count := exam.dataset.model_written:
+            yield (
+                "carl.eval.model_written",
+                (
+                    f"{count} of the {len(exam.rows)} {name} rows are model-written, so a gain on "
+                    f"them may not hold on real ones. Take them out of {exam.dataset.name}."
+                ),
+            )
     if short := _mix_is_too_small(plan):
         yield "carl.data.mix_short", short
     if "test" in plan.sets and (count := len(plan.sets["test"].rows)) < MIN_ROWS:

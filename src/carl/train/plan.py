@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,6 +70,9 @@ class Plan:
         if data.eval_ids:
             digest = hash_file(Path(data.eval_ids))
             described["test"]["ids"] = {"path": data.eval_ids, "sha256": digest}
+        for name, dataset in self.sets.items():
+            if count := dataset.model_written:
+                described[name]["model_written"] = count
         for name, share in (("train", data.train_fraction), ("mix", data.mix and data.mix.share)):
             if share:
                 # No prompt that hashes lower was trained on.
@@ -113,6 +116,10 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     _fit_training_rows(plan, poll)
     _resolve_stages(plan)
     _set_exams(plan, poll)
+    for name, rows in plan.sets.items():
+        if count := rows.model_written:
+            note = f"Model-written: {count} of the {len(rows.rows)} {name} rows, in {rows.name}."
+            plan.sets[name] = replace(rows, notes=[*rows.notes, note])
     return plan
 
 

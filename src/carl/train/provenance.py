@@ -12,6 +12,7 @@ from typing import Any
 from carl.evals.user_scorer import split_reference
 from carl.runtime import children
 from carl.runtime.runs import FORMAT
+from carl.train import sets
 from carl.train.plan import Plan
 from carl.train.schema import Config
 from carl_core import __version__
@@ -30,6 +31,7 @@ def describe(plan: Plan, cwd: Path) -> dict[str, Any]:
             "stages": [stage.seed for stage in plan.stages],
         },
         "data": plan.describe_data(),
+        "model_written": _model_written(plan),
         "system_prompt": _shared_system_prompt(plan),
         **files(plan.config),
         "git": _git(cwd),
@@ -64,6 +66,17 @@ def check_unchanged(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
         for name, value in then.get(part, {}).items()
         if now[part].get(name) != value
     ]
+
+
+def _model_written(plan: Plan) -> dict[str, Any]:
+    """Of the rows that are trained on, each set counted once however many stages use it."""
+    by_set = {sets.set_name(stage, plan.stages): plan.rows(stage) for stage in plan.stages}
+    marks = [row.model_written for rows in by_set.values() for row in rows if row.model_written]
+    return {
+        "rows": len(marks),
+        "of": sum(map(len, by_set.values())),
+        "models": sorted({str(mark["model"]) for mark in marks if mark.get("model")}),
+    }
 
 
 def _shared_system_prompt(plan: Plan) -> str | None:

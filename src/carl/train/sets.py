@@ -72,6 +72,9 @@ def gather(
 ) -> dict[str, Dataset]:
     """`whole_mix` leaves its share to be taken once it is known which rows fit the model."""
     train, held = _hold_out(config, stages, train, load)
+    # A model's rows give way too, so that adding some never changes what is held out.
+    if any(row.model_written for row in train.rows):
+        train = _without_held_out(train, list(held.values()), _shown_if_model_written)
     trained = {"train": train}
     # These often reuse the main file's prompts. They give way, so that test rows remain.
     others = {"mix": config.data.mix} | {set_name(s, stages): s for s in stages if s.data}
@@ -124,6 +127,10 @@ def _hold_out(
 
 def _shown(row: Row) -> set[str]:
     return row.seen_prompt_keys
+
+
+def _shown_if_model_written(row: Row) -> set[str]:
+    return row.seen_prompt_keys if row.model_written else set()
 
 
 def _giving_way(

@@ -25,6 +25,8 @@ def _checked(report: dict[str, Any], arguments: Arguments) -> Parts:
         yield field("Repeats", f"{_rows(count)}, {_places(report['first_duplicates'], count)}")
     else:
         yield field("Repeats", "none")
+    if count := report["model_written"]:
+        yield field("Marked", f"{_rows(count)} as model-written")
     if count := report["without_reply"]:
         yield field("No reply", f"{_rows(count)}. Only GRPO, with a reward, can train on a prompt.")
         if report["shape"] == "prompts" and report["unused_columns"]:

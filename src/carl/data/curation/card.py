@@ -16,7 +16,7 @@ WITHHELD = f"(see {folder.RECIPE})"
 
 
 def dataset_card(recipe: Recipe, summary: dict[str, Any]) -> str:
-    source, steps = summary["source"], summary["steps"]
+    source, steps, written = summary["source"], summary["steps"], summary["model_written"]
     shown = _without_personal_data(resolved(recipe, short_name))
     # The folder may be renamed, and the card shouldn't depend on where it was written.
     del shown["output"]
@@ -28,6 +28,7 @@ def dataset_card(recipe: Recipe, summary: dict[str, Any]) -> str:
         f"{summary['kept']:,} of {summary['rows']:,} rows, made by `carl data curate` "
         f"(CARL {__version__}). Train on them with "
         f"`carl train --model MODEL --data {folder.ROWS}`.\n",
+        *[f"Marked as model-written: {written:,} of the rows.\n"] * bool(written),
         "| | SHA-256 |\n|---|---|",
         f"| Source, {_code(source['name'])} | `{source['sha256']}` |",
         *(

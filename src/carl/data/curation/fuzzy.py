@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import numpy as np
 
@@ -34,23 +34,28 @@ LOOK_UP = f"SELECT key, number FROM buckets WHERE key IN ({', '.join('?' * BANDS
 
 def fuzzy(settings: FuzzyDedup, stage: Stage) -> Flow:
     def flow(items: Iterable[Item]) -> Iterator[Item]:
-        try:
-            # With no name, SQLite spills to a temporary file and removes it.
-            with closing(sqlite3.connect("")) as database:
-                index = _Index(database, settings.threshold)
-                for item, likeness in likenesses(items, settings, stage):
-                    if likeness and (found := index.find_or_add(item.number, likeness)):
-                        details = {"duplicate_of": found[0], "similarity": round(found[1], 3)}
-                        stage.remove(item, "nearly the same as an earlier row", **details)
-                    yield item
-        except sqlite3.OperationalError as error:
-            raise CarlError(
-                "carl.io.failed",
-                f"Can't keep the index of step {stage.number}: {error}.",
-                "Free some disk space, or set TMPDIR to a larger disk.",
-            ) from error
+        with indexing(settings.threshold, f"step {stage.number}") as index:
+            for item, likeness in likenesses(items, settings, stage):
+                if likeness and (found := index.find_or_add(item.number, likeness)):
+                    details = {"duplicate_of": found[0], "similarity": round(found[1], 3)}
+                    stage.remove(item, "nearly the same as an earlier row", **details)
+                yield item
 
     return flow
+
+
+@contextmanager
+def indexing(threshold: float, what: str) -> Iterator["_Index"]:
+    try:
+        # With no name, SQLite spills to a temporary file and removes it.
+        with closing(sqlite3.connect("")) as database:
+            yield _Index(database, threshold)
+    except sqlite3.OperationalError as error:
+        raise CarlError(
+            "carl.io.failed",
+            f"Can't keep the index of {what}: {error}.",
+            "Free some disk space, or set TMPDIR to a larger disk.",
+        ) from error
 
 
 def shingles(text: str) -> Hashes:
@@ -77,8 +82,11 @@ class _Index:
         noise = hashlib.shake_128(b"minhash").digest(8 * BANDS * _band_width(threshold))
         self._multipliers = np.frombuffer(noise, "<u8") | np.uint64(1)
 
-    def find_or_add(self, number: int, likeness: Likeness) -> tuple[int, float] | None:
-        """An earlier row that this one repeats, and their similarity. Without one, it is kept."""
+    def find_or_add(self, number: int | None, likeness: Likeness) -> tuple[int, float] | None:
+        """An earlier row that this one repeats, and their similarity.
+
+        Without one it is kept, if it has a number to be kept under.
+        """
         texts = [" ".join(words_of(side)) for side in likeness.sides]
         sides = [*map(shingles, texts)]
         keys = self._keys(likeness.group, sides)
@@ -87,6 +95,8 @@ class _Index:
         for earlier in sorted(votes, key=lambda at: (-votes[at], at))[:MOST_CANDIDATES]:
             if (similarity := self._similarity(sides, earlier)) >= self._threshold:
                 return earlier, similarity
+        if number is None:
+            return None
         filled = Counter(key for key, _ in hits)
         self._database.execute("INSERT INTO kept VALUES (?, ?)", (number, json.dumps(texts)))
         self._database.executemany(

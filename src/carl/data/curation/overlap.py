@@ -39,8 +39,8 @@ def without_overlap(
             stage.context.poll()
             place = {"file": scrubbed(row.file or name), "line": row.line}
             prompts.setdefault(row.prompt_key, place)
-            questions.append((words_of(_question(row)), place))
-    near = _NearMatches(questions) if settings.threshold else None
+            questions.append((words_of(question(row)), place))
+    near = NearMatches(questions) if settings.threshold else None
 
     def visit(item: Item, row: Row) -> None:
         if same := sorted(row.seen_prompt_keys & prompts.keys()):
@@ -69,25 +69,25 @@ def _eval_set(
     return dataset
 
 
-def _question(row: Row) -> str:
+def question(row: Row) -> str:
     if row.text is not None:
         return row.text
     return "\n".join(turn["content"] for turn in row.prompt if turn["role"] == "user")
 
 
-class _NearMatches:
+class NearMatches:
     """How much of an eval prompt, less its template, a row holds anywhere in its text."""
 
     def __init__(self, questions: list[tuple[list[str], dict[str, Any]]]) -> None:
         with PhraseCounter() as counter:
             for words, _ in questions:
                 counter.add(words)
-            templates = counter.templates(max(2, min(TEMPLATE_ROWS, len(questions))))
+            self.templates = counter.templates(max(2, min(TEMPLATE_ROWS, len(questions))))
         self._places = [place for _, place in questions]
         self._whole: dict[bytes, dict[str, Any]] = {}
         shingles = []
         for words, place in questions:
-            own, _ = templates.split(words)
+            own, _ = self.templates.split(words)
             for spelling in (words, own if len(own) >= FEWEST_OWN_WORDS else words):
                 if spelling:
                     self._whole.setdefault(digest(spelling), place)

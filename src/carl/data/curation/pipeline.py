@@ -50,6 +50,7 @@ def run_recipe(recipe: Recipe, device: str, context: Context) -> dict[str, Any]:
             "source": source,
             "rows": rows,
             "kept": steps[-1]["rows_out"],
+            "model_written": records.model_written,
             "sha256": hash_file(scratch / folder.ROWS),
             "steps": steps,
         }

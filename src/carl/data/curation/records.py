@@ -18,9 +18,11 @@ class Records:
         self._keep = None if keep is None else {*map(name_key, keep)}
         self.seen: set[str] = set()
         self.renamed: dict[str, str] = {}
+        self.model_written = 0
 
     def of(self, row: Row) -> dict[str, Any]:
         self.seen.update(map(name_key, row.columns))
+        self.model_written += bool(row.model_written)
         body = _as_strings(row) if _is_strings(row) else row.canonical()
         # A reward function may want the worked solution, of which the row's answer is the end.
         if row.answer and as_text(written := row.columns.get(self._columns.get("answer", ""))):
