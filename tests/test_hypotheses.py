@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import carl as api
-from carl.agent.hypotheses import advice, judging
+from carl.agent.hypotheses import judging
 from carl.train.config import dump_config, load_config
+from carl.train.proposals import advice
 from carl_core.errors import CarlError, Refused
 from tests import tiny
 from tests.provider_server import call, say

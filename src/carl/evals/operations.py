@@ -13,13 +13,14 @@ from carl.evals import comparing, lineage, score_files, standalone
 from carl.evals.gate import measured_coherence
 from carl.evals.scorers import CHECKS, LIKELIHOODS
 from carl.evals.user_scorer import load_scorer, split_reference
-from carl.runtime import registry, uses
+from carl.runtime import gate, registry, uses
 from carl.runtime.models import ancestry, as_it_began, find_model
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl.runtime.runs import Run
 from carl.runtime.settings import setting
-from carl_core.errors import InputError, nearest
+from carl_core.errors import CarlError, InputError, as_carl_error, nearest
 
+NOTHING_TO_PROPOSE = ("carl.proposal.exhausted", "carl.proposal.elsewhere")
 Pattern = Annotated[str | None, About("For the regex scorer.", metavar="REGEX")]
 
 
@@ -115,7 +116,28 @@ def run_eval(
     request = _request(context, locals())
     if before:
         request = replace(request, source=as_it_began(request.source))
-    return standalone.evaluate(request, setting("device", context.cwd, device), context)
+    result = standalone.evaluate(request, setting("device", context.cwd, device), context)
+    run = None if before else request.source.run
+    return result | {"proposal": run and _proposal(run, result["run_id"], context)}
+
+
+def _proposal(run: Run, evaluation: str, context: Context) -> dict[str, Any] | None:
+    """By name, since training is a layer above. The scores stand whatever comes of it."""
+    if not context.principal.can("queue.propose"):
+        return None
+    try:
+        # A call of its own, which mustn't pass for this one, nor hold it up with a question.
+        inner = replace(context, call_id=None, ask=None)
+        arguments = {"run": run.id, "evaluation": evaluation}
+        left: dict[str, Any] = gate.run("queue.propose", arguments, inner)
+    except Exception as cause:  # noqa: BLE001 - reported as a warning
+        error = as_carl_error(cause)
+        if error.code not in NOTHING_TO_PROPOSE:
+            context.warn_of(
+                CarlError("carl.proposal.failed", f"No proposal was left: {error.message}")
+            )
+        return None
+    return left
 
 
 def _score_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

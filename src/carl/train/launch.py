@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,12 +129,18 @@ def reopen(run: Run, plan: Plan, context: Context) -> Journal:
     return journal
 
 
-def in_foreground(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
+def in_foreground(
+    plan: Plan, journal: Journal, device: str, conclude: Callable[[], dict[str, Any]] | None = None
+) -> dict[str, Any]:
+    """`conclude` sees the verdict, and gives more fields for the record that ends the run."""
     with journal.recording_failure(partial(_add_next_step, journal.run)):
         from carl.train import pipeline
 
         ending = pipeline.carry_out(plan, journal, device)
         verdict = f", verdict {ending['gate']['verdict']}" if ending["gate"] else ""
+        if conclude:
+            journal.run.update(gate=ending["gate"])
+            ending |= conclude()
         journal.run.log(Event("info", f"Finished: {ending['status']}{verdict}."))
         journal.run.update(**ending, finished_at=now())
         pipeline.tidy(journal)

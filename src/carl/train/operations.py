@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,8 @@ from carl.runtime.settings import setting
 from carl.train import launch, preview
 from carl.train.config import Override, config_file, load_config, parse_set
 from carl.train.needs import plan_uses
+from carl.train.proposals import ending, taking
+from carl.train.proposals.store import Proposal
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -32,7 +35,10 @@ def _exit_code(result: dict[str, Any]) -> int:
 
 
 def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-    if arguments["resume"] is not None:
+    if proposal := _proposal(context, arguments):
+        # An approval is tied to these files, and so to this very proposal.
+        yield from (Use("read", proposal.file), Use("read", proposal.run.path / CONFIG))
+    elif arguments["resume"] is not None:
         yield uses.of_run(context, arguments["resume"], trained=True)
     elif file := config_file(context.cwd, arguments["config"]):
         yield Use("read", file)
@@ -46,6 +52,11 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
 
 def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[Use], bool]) -> str:
     config, run = _configure(context, arguments)
+    if proposal := _proposal(context, arguments):
+        if not allowed(Use("read", proposal.run.path)):
+            return ""
+        lines = [f"# {line}" for line in taking.heading(proposal)]
+        return "\n".join([*lines, preview.described(config, context, allowed)])
     source = run.path if run else config_file(context.cwd, arguments["config"])
     hidden = source and not allowed(Use("read", source))
     return "" if hidden else preview.described(config, context, allowed)
@@ -71,23 +82,31 @@ def train(
     columns: ColumnNames = None,
     settings: Settings = (),
     resume: Annotated[str | None, About("Continue a stopped run.", metavar="RUN")] = None,
+    from_queue: Annotated[bool, About("Train the next of `carl queue proposals`.")] = False,
+    proposal: Annotated[
+        str | None, About("Train this proposal, and not the next.", metavar="ID")
+    ] = None,
     dry_run: Annotated[bool, About("Show the plan, and time a real step. Save nothing.")] = False,
     no_estimate: Annotated[bool, About("With --dry-run: don't load the weights.")] = False,
     detach: Annotated[bool, About("Train in the background, and return at once.")] = False,
     device: Device = None,
 ) -> dict[str, Any]:
-    flags = {"config": config, "model": model, "data": data, "method": method, "columns": columns}
+    arguments = dict(locals())
     if no_estimate and not dry_run:
         raise InputError("carl.usage.invalid", "--no-estimate needs --dry-run.", "Pass both.")
-    given, run = _configure(context, flags | {"settings": settings, "resume": resume})
+    (given, run), taken = _configure(context, arguments), _proposal(context, arguments)
     device = setting("device", context.cwd, device)
-    plan = launch.plan_for(given, context)
+    plan = taking.plan_for(taken, given, context) if taken else launch.plan_for(given, context)
     if dry_run:
-        return launch.dry_run(plan, context, None if no_estimate else device)
-    journal = launch.reopen(run, plan, context) if run else launch.create(plan, context)
+        result = launch.dry_run(plan, context, None if no_estimate else device)
+        return result | {"proposal": None} | ({"from_proposal": taken.described()} if taken else {})
+    if taken:
+        journal = taking.take(taken, plan, context)
+    else:
+        journal = launch.reopen(run, plan, context) if run else launch.create(plan, context)
     if detach:
-        return launch.in_background(journal, device, context)
-    return launch.in_foreground(plan, journal, device)
+        return {"proposal": None} | launch.in_background(journal, device, context)
+    return launch.in_foreground(plan, journal, device, partial(ending.conclude, journal, context))
 
 
 def _demo_config(context: Context, settings: Sequence[str]) -> Config:
@@ -115,7 +134,8 @@ def demo(
         return _copy_demo(context.cwd / copy_to)
     device = setting("device", context.cwd, device)
     plan = launch.plan_for(_demo_config(context, settings), context)
-    return launch.in_foreground(plan, launch.create(plan, context), device)
+    journal = launch.create(plan, context)
+    return launch.in_foreground(plan, journal, device, partial(ending.conclude, journal, context))
 
 
 def _copy_demo(folder: Path) -> dict[str, Any]:
@@ -133,12 +153,13 @@ def _copy_demo(folder: Path) -> dict[str, Any]:
 def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, Run | None]:
     """The config that the arguments ask for, and the run that they resume, if any."""
     overrides = _overrides(arguments)
+    if proposal := _proposal(context, arguments):
+        return taking.config_of(proposal, context, arguments["settings"]), None
     if arguments["resume"] is None:
         return load_config(
             config_file(context.cwd, arguments["config"]), overrides, context.cwd
         ), None
-    refused = [flag for key, _, flag in overrides if key not in SAFE_ON_RESUME]
-    if refused := refused + ["--config"] * bool(arguments["config"]):
+    if refused := _changing_flags(arguments):
         raise InputError(
             "carl.usage.invalid",
             f"{refused[0]} can't be used with --resume: a run keeps the config that it began with.",
@@ -151,6 +172,23 @@ def _configure(context: Context, arguments: Mapping[str, Any]) -> tuple[Config, 
         # Its config is from before this key, when the model's own template was always used.
         config.preprocessing.chat_template = "model"
     return config, run
+
+
+def _proposal(context: Context, arguments: Mapping[str, Any]) -> Proposal | None:
+    if not arguments["from_queue"] and arguments["proposal"] is None:
+        return None
+    if refused := _changing_flags(arguments) + ["--resume"] * (arguments["resume"] is not None):
+        raise InputError(
+            "carl.usage.invalid",
+            f"{refused[0]} can't be used with --from-queue: a proposal is trained as it stands.",
+            "Leave another with `carl queue propose RUN --set KEY=VALUE --reason TEXT`.",
+        )
+    return taking.chosen(context, arguments["proposal"])
+
+
+def _changing_flags(arguments: Mapping[str, Any]) -> list[str]:
+    flags = [flag for key, _, flag in _overrides(arguments) if key not in SAFE_ON_RESUME]
+    return flags + ["--config"] * bool(arguments["config"])
 
 
 def _overrides(arguments: Mapping[str, Any]) -> list[Override]:

@@ -3,20 +3,15 @@
 from pathlib import Path
 from typing import Any
 
-from carl.evals import comparing
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
-from carl.runtime.runs import CANDIDATE, CONFIG, Run
-from carl.train.config import load_config
+from carl.runtime.runs import CANDIDATE, Run
 from carl.train.keys import is_without, keys_of
+from carl.train.proposals.earlier import config_of, edited_files, gain
 from carl.train.schema import Config, Hypothesis
 from carl_core.comparison import MIN_ROWS, estimate_mean
 from carl_core.errors import CarlError
 from carl_core.files import read_lines
-
-
-def config_of(run: Run) -> Config:
-    return load_config(run.path / CONFIG, [], run.path)
 
 
 def judge(run: Run, context: Context) -> dict[str, Any] | None:
@@ -33,7 +28,7 @@ def judge(run: Run, context: Context) -> dict[str, Any] | None:
     if claim.metric == "gain":
         if not (control := _control(run, config, claim, context)):
             return found | {"why": _how_to_get_a_control(run, claim)}
-        found["against"], measured = control.id, _gain(control, run, context)
+        found["against"], measured = control.id, gain(control, run, context)
     sign = -1 if claim.metric == "score" and not gate["higher_is_better"] else 1
     shown = {"value": measured["gain"], **{key: measured[key] for key in ("low", "high", "n")}}
     outcome, why = _outcome(shown, claim.predicted, sign)
@@ -59,14 +54,7 @@ def _score(run: Run) -> dict[str, Any]:
     return dict(zip(("gain", "low", "high"), estimate_mean(scores), strict=True), n=len(scores))
 
 
-def _gain(control: Run, run: Run, context: Context) -> dict[str, Any]:
-    before, after = comparing.read_sides(str(control.path), str(run.path), context)
-    return comparing.compare(
-        before, after, context, min_gain=0, margin=None, lower_is_better=False, common=False
-    )
-
-
-def peers(run: Run, context: Context) -> list[Run]:
+def _peers(run: Run, context: Context) -> list[Run]:
     """The runs beside it that were judged by the same exam, newest first."""
 
     def exam(record: dict[str, Any]) -> object:
@@ -86,19 +74,11 @@ def _control(run: Run, config: Config, claim: Hypothesis, context: Context) -> R
     tested = keys_of(config)
     if not claim.was:
         return None
-    for other in peers(run, context):
-        if is_without(keys_of(config_of(other)), tested, claim.was) and _same_files(other, run):
+    for other in _peers(run, context):
+        fits = is_without(keys_of(config_of(other)), tested, claim.was)
+        if fits and not edited_files(other.surface(), run.surface()):
             return other
     return None
-
-
-def _same_files(one: Run, other: Run) -> bool:
-    """A file that was edited between the two is a second change."""
-    first, second = (
-        {it["path"]: it.get("sha256") for it in run.surface()["data"].values()}
-        for run in (one, other)
-    )
-    return all(second.get(path, digest) == digest for path, digest in first.items())
 
 
 def _how_to_get_a_control(run: Run, claim: Hypothesis) -> str:

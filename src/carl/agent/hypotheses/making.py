@@ -9,18 +9,19 @@ from typing import Any
 
 from carl.agent import costs
 from carl.agent.chatting import budget
-from carl.agent.hypotheses import advice, judging, predictions, statements, writing
-from carl.agent.hypotheses.advice import Idea
-from carl.agent.hypotheses.experiment import Start
-from carl.agent.hypotheses.facts import facts_of
+from carl.agent.hypotheses import judging, predictions, statements, writing
 from carl.agent.hypotheses.proposing import by_model
 from carl.agent.rules import consulting
 from carl.llm import choosing
 from carl.llm.types import Charge
 from carl.runtime.access.places import project_of, real
 from carl.runtime.operation import Context, Event, Use
-from carl.train.keys import changes, is_without, keys_of, written
+from carl.train.keys import changes, written
 from carl.train.needs import data_uses
+from carl.train.proposals import earlier
+from carl.train.proposals.advice import Idea
+from carl.train.proposals.experiment import Start
+from carl.train.proposals.facts import facts_of
 from carl.train.schema import Hypothesis
 from carl_core.errors import CarlError, InputError, as_carl_error
 from carl_core.redaction import mask, mask_all
@@ -108,17 +109,9 @@ def _idea(
 
 def _by_rules(start: Start, facts: dict[str, Any]) -> Idea:
     assert start.run
-    peers = judging.peers(start.run, start.context)
-    tried = [keys_of(judging.config_of(each)) for each in peers]
-    for idea in advice.ideas(facts, start.settled.keys):
-        try:
-            keys = start.changed(idea.assignments).keys
-        except InputError as error:
-            if error.code not in ("carl.hypothesis.no_change", "carl.config.invalid"):
-                raise
-            continue
-        if not any(is_without(each, keys, {}) for each in tried):
-            return idea
+    history = earlier.History.beside(start.run, start.context)
+    if idea := next(earlier.untried(start, facts, history), None):
+        return idea
     raise CarlError(
         "carl.hypothesis.exhausted",
         f"What CARL's rules suggest after run {start.run.id} has all been tried.",

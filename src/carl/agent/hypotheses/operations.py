@@ -68,7 +68,8 @@ def hypothesize(
 ) -> dict[str, Any]:
     """Pass `statement`, `settings` and `predict`, train the config, then call it with `check`."""
     arguments = dict(locals())
-    from carl.agent.hypotheses import experiment, judging, making
+    from carl.agent.hypotheses import judging, making
+    from carl.train.proposals import experiment
 
     if check is None:
         return making.make(context, arguments)

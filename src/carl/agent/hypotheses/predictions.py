@@ -2,10 +2,9 @@
 
 import math
 import re
-from dataclasses import dataclass
-from typing import Any
 
 from carl.evals.scorers import CHECKS, LIKELIHOODS, LOSS, LOWER_IS_BETTER
+from carl.train.proposals.advice import Prediction
 from carl_core.errors import InputError
 
 NUMBER = r"(?:\d+(?:\.\d+)?|\.\d+)(?:e[-+]?\d+)?"
@@ -15,13 +14,6 @@ FORMS = (
     "change), or lift=0.1 (over the untrained model)"
 )
 _WRITTEN = re.compile(rf"(?:(\w+) ?[=:] ?)?([-+]?{NUMBER}) ?({HUNDREDTHS})?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Prediction:
-    metric: Any
-    value: float
-    by: Any
 
 
 def parse(text: str, scorer: str, by: str) -> Prediction:

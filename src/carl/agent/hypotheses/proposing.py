@@ -1,18 +1,14 @@
 """An idea from the chat model, held to the same checks as the person's, and a few more."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from carl.agent.hypotheses import predictions
-from carl.agent.hypotheses.advice import Idea
-from carl.agent.hypotheses.experiment import Start
 from carl.agent.rules.consulting import consult, texts, unusable
-from carl.data.sources import is_remote, split_selector
-from carl.evals.user_scorer import split_reference
 from carl.llm.types import Model, Tool
-from carl.runtime.access.places import Places, project_of
 from carl.runtime.validation import keys
+from carl.train.proposals.advice import Idea
+from carl.train.proposals.experiment import Start
 from carl.train.schema import Config
 from carl_core.files import to_json
 from carl_core.redaction import excerpt
@@ -45,8 +41,8 @@ def by_model(model: Model, start: Start, given: Idea, facts: dict[str, Any] | No
 
     def accept(answer: dict[str, Any]) -> Idea:
         assignments = given.assignments or texts(answer, "set")
-        if not given.assignments:
-            _keep_within_bounds(start, assignments)
+        if not given.assignments and (overreach := start.overreach(assignments)):
+            raise unusable(overreach)
         start.changed(assignments)
         said = str(answer.get("predict") or "")
         prediction = given.prediction or predictions.parse(said, start.settled.scorer, "model")
@@ -78,13 +74,3 @@ def _question(start: Start, given: Idea, facts: dict[str, Any] | None) -> str:
         "The person's changes": ", ".join(given.assignments),
     }
     return "\n\n".join(f"{name}: {text}" for name, text in parts.items() if text)
-
-
-def _keep_within_bounds(start: Start, assignments: Sequence[str]) -> None:
-    before, after = start.settled.config, start.load(assignments)
-    if any(map(split_reference, {*after.scorer_names()} - {*before.scorer_names()})):
-        raise unusable("You may not add a Python reward or scorer.")
-    places = Places(project_of(start.context))
-    for source in {*after.sources()} - {*before.sources()}:
-        if not is_remote(source) and places.of(split_selector(source)[0]) != "project":
-            raise unusable("You may name only ordinary files inside the project.")

@@ -4,10 +4,11 @@ import re
 from collections.abc import Callable
 
 from carl.agent.hypotheses import predictions
-from carl.agent.hypotheses.experiment import Settled
-from carl.agent.hypotheses.predictions import HUNDREDTHS, NUMBER, Prediction
+from carl.agent.hypotheses.predictions import HUNDREDTHS, NUMBER
 from carl.evals.scorers import LOWER_IS_BETTER
 from carl.train.keys import key_for, scaled
+from carl.train.proposals.advice import Prediction
+from carl.train.proposals.experiment import Settled
 from carl_core.errors import InputError
 
 _NAMES = {

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from carl.cli import wording
+from carl.cli.views import proposals
 from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings, word
 
 MEANS_OFF = ("lora", "max_grad_norm", "trap_patience")
@@ -37,6 +38,8 @@ def _dry_run(result: dict[str, Any]) -> Parts:
     yield text(
         yaml.safe_dump(config, sort_keys=False, allow_unicode=True, default_flow_style=None), "dim"
     )
+    if result.get("from_proposal"):
+        yield from proposals.taken(result["from_proposal"])
     yield from map(text, result["summary"])
     if estimate := result["estimate"]:
         steps = ", ".join(
@@ -66,13 +69,17 @@ def _without_nulls(value: Any) -> Any:
 
 
 def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
+    """`run.show` and its like have a `run` argument, and may be looking at an old record."""
     progress = f" at step {run['step']} of {run['total_steps']}" * bool(run["total_steps"])
     finished = run["status"] in ("completed", "gate_failed")
     took = f" in {run['seconds']:.0f} s" if finished and "seconds" in run else progress
     yield field("Run", f"{run['run_id']} ({run['name']}), ", word(run["status"]), took)
     yield field("Model", f"{run['model']}, {run['method']}")
+    taken = run.get("from_proposal") or {}
     if run["gate"]:
-        yield from _gate(run["gate"])
+        yield from _gate(run["gate"], tells_of_reuse=not taken.get("comparison"))
+    if taken:
+        yield from proposals.taken(taken)
     if run.get("evaluation"):
         yield from _evaluation(run["evaluation"])
     for label, key in (("Adapter", "adapter_dir"), ("Weights", "model_dir"), ("Folder", "run_dir")):
@@ -80,6 +87,8 @@ def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
             yield field(label, run[key])
             break
     yield from warnings(run)
+    if run.get("proposal"):
+        yield from proposals.left(run["proposal"], run["run_id"], fresh="run" not in arguments)
     if run["failure"]:
         yield field("Cause", run["failure"]["message"])
         yield field("Next", run["failure"]["hint"] or "")
@@ -108,7 +117,7 @@ def _in_time(found: dict[str, Any]) -> str:
     return "in a short trial" if found["scorer"] in LIKELIHOODS else "in time"
 
 
-def _gate(gate: dict[str, Any]) -> Parts:
+def _gate(gate: dict[str, Any], *, tells_of_reuse: bool) -> Parts:
     table = Table("", "before", "after", box=None, padding=(0, 2, 0, 0), header_style="dim")
     for column in table.columns[1:]:
         column.justify = "right"
@@ -144,7 +153,7 @@ def _gate(gate: dict[str, Any]) -> Parts:
         yield field("", reason)
     if gate["pass_fail"] and (share := gate["commonest_answer_share"] or 0) >= 0.1:
         yield field("Note", f"Always giving the commonest answer would score {share:.1%}.")
-    if gate["test_set_uses"] > 1:
+    if gate["test_set_uses"] > 1 and tells_of_reuse:
         uses = f"These test rows have judged {gate['test_set_uses']} runs."
         yield field("Note", f"{uses} The best of many overstates its gain.")
 

@@ -1,4 +1,4 @@
-"""The config that a hypothesis starts from, and that config with one idea's changes."""
+"""The config that a hypothesis or a proposal starts from, and that config with a change."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,8 +6,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from carl.data.sources import is_remote, split_selector
 from carl.evals.exam import rows_hash
+from carl.evals.user_scorer import split_reference
 from carl.runtime import registry
+from carl.runtime.access.places import Places, project_of
 from carl.runtime.operation import Context
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, EVALUATION, Run
@@ -47,6 +50,18 @@ class Start:
     file: Path | None
     flags: list[Override]
     run: Run | None = None
+    kind: str = "hypothesis"
+    """What the change is called in errors."""
+    reads_data: bool = True
+    """If not, the config must be a run's, and a change must leave its rows and method alone."""
+
+    @classmethod
+    def after(cls, run: Run, context: Context, *, kind: str, reads_data: bool) -> "Start":
+        flags: list[Override] = [("hypothesis", None, kind)]
+        if run.config()["preprocessing"].get("chat_template", "auto") == "auto":
+            # Its config is from before this key, when the model's own template was always used.
+            flags.append(("preprocessing.chat_template", "model", kind))
+        return cls(context, run.path / CONFIG, flags, run, kind, reads_data)
 
     @classmethod
     def of(cls, context: Context, arguments: Mapping[str, Any]) -> "Start":
@@ -76,23 +91,28 @@ class Start:
 
     @cached_property
     def settled(self) -> Settled:
-        return settle(self.load(), self.context)
+        return self._settle(self.load())
+
+    def _settle(self, config: Config) -> Settled:
+        if self.reads_data:
+            return settle(config, self.context)
+        return Settled(config, keys_of(config), str(config.eval.scorer), None)
 
     def changed(self, assignments: Sequence[str]) -> Settled:
         """Refuses a change of nothing, and one that would be judged by another exam."""
         before, config = self.settled, self.load(assignments)
         if config.eval != before.config.eval or config.hypothesis:
-            raise _moves_the_goal("A hypothesis can't change `eval` or `hypothesis`.")
-        after = settle(config, self.context)
+            raise self._moves_the_goal(f"A {self.kind} can't change `eval` or `hypothesis`.")
+        after = self._settle(config)
         if after.scorer != before.scorer:
             # The scorer was left to the data and the method, and must not follow the change.
-            after = settle(self.load([*assignments, f"eval.scorer={before.scorer}"]), self.context)
+            after = self._settle(self.load([*assignments, f"eval.scorer={before.scorer}"]))
         moved = [each["key"] for each in changes(before.keys, after.keys)]
         if after.test_set != before.test_set or any(key.startswith(THE_EXAM) for key in moved):
-            raise _moves_the_goal("That would change the test rows.")
+            raise self._moves_the_goal("That would change the test rows.")
         if not moved:
             raise InputError(
-                "carl.hypothesis.no_change",
+                f"carl.{self.kind}.no_change",
                 f"{', '.join(assignments) or 'That'} changes nothing in this training.",
                 "It has that value already, or its method doesn't use the key.",
             )
@@ -101,14 +121,24 @@ class Start:
             raise InputError("carl.config.invalid", message, "Change something else.")
         return after
 
+    def _moves_the_goal(self, message: str) -> CarlError:
+        return InputError(
+            f"carl.{self.kind}.changes_eval",
+            f"{message} Scores on another exam can't be compared.",
+            "Make that change in the config that you start from. To try other training rows, first "
+            "give the test rows a file of their own, as data.eval.",
+        )
 
-def _moves_the_goal(message: str) -> CarlError:
-    return InputError(
-        "carl.hypothesis.changes_eval",
-        f"{message} Scores on another exam can't be compared.",
-        "Make that change in the config that you start from. To try other training rows, first "
-        "give the test rows a file of their own, as data.eval.",
-    )
+    def overreach(self, assignments: Sequence[str]) -> str | None:
+        """What a model may not put in a config that a person will train, if this does."""
+        before, after = self.load(), self.load(assignments)
+        if any(map(split_reference, {*after.scorer_names()} - {*before.scorer_names()})):
+            return "You may not add a Python reward or scorer."
+        places = Places(project_of(self.context))
+        for source in {*after.sources()} - {*before.sources()}:
+            if not is_remote(source) and places.of(split_selector(source)[0]) != "project":
+                return "You may name only ordinary files inside the project."
+        return None
 
 
 def trained_run(context: Context, reference: str) -> Run:

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from carl.agent.hypotheses.predictions import Prediction
 from carl.evals.scorers import CHECKS, LIKELIHOODS, LOWER_IS_BETTER
 from carl.train.keys import Keys, scaled
 
@@ -17,6 +16,13 @@ Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Prediction:
+    metric: Any
+    value: float
+    by: Any
+
+
+@dataclass(frozen=True)
 class Idea:
     statement: str
     assignments: list[str]
@@ -25,9 +31,16 @@ class Idea:
 
 
 def ideas(facts: Facts, keys: Keys) -> Iterator[Idea]:
-    for idea in (*_faults(facts, keys), *_curves(facts, keys), *_otherwise(facts, keys)):
-        if idea.assignments:
-            yield replace(idea, prediction=idea.prediction or _modest(facts["held_out"]))
+    for rules in (_faults, _elsewhere, _curves, _otherwise):
+        for idea in rules(facts, keys):
+            if idea.assignments:
+                yield replace(idea, prediction=idea.prediction or _modest(facts["held_out"]))
+
+
+def rests_on_test_rows(idea: Idea, facts: Facts, keys: Keys) -> bool:
+    """Whether the rules need the scores on them to come to this idea."""
+    blind = ideas(facts | {"held_out": None, "evaluation": None}, keys)
+    return all((each.assignments, each.reason) != (idea.assignments, idea.reason) for each in blind)
 
 
 def _modest(found: Facts | None) -> Prediction:
@@ -44,6 +57,11 @@ def _gentler(keys: Keys, reason: str) -> Idea:
 
 def _longer(keys: Keys, reason: str) -> Idea:
     return Idea("Training twice as long will do better", scaled(keys, "steps", 2), reason)
+
+
+def _dropout(keys: Keys, reason: str) -> Idea:
+    fits = keys.get("model.lora.dropout") == 0 and keys.get("training.method") == "sft"
+    return Idea("Dropout will do better", ["model.lora.dropout=0.1"] * fits, reason)
 
 
 def _faults(facts: Facts, keys: Keys) -> Iterator[Idea]:
@@ -78,9 +96,33 @@ def _faults(facts: Facts, keys: Keys) -> Iterator[Idea]:
         yield _gentler(keys, f"Training made the held-out {found['scorer']} worse: from {scores}.")
 
 
+def _falls_short(facts: Facts) -> bool:
+    """Whether an evaluation on other rows is clearly worse than the run's own."""
+    own, other = facts["held_out"], facts.get("evaluation")
+    if not (own and other and own["scorer"] == other["scorer"]):
+        return False
+    sign, best = (1, other["high"]) if other["higher_is_better"] else (-1, other["low"])
+    return best is not None and bool(sign * (own["candidate"] - best) > own["margin"])
+
+
+def _elsewhere(facts: Facts, keys: Keys) -> Iterator[Idea]:
+    if not (other := facts.get("evaluation")):
+        return
+    where = f"In evaluation {other['run_id']}"
+    if other["collapsed"]:
+        yield _gentler(keys, f"{where} the model gives one answer to nearly every prompt.")
+    if _falls_short(facts):
+        reason = (
+            f"{where} the {other['scorer']} score is {other['mean']:.3g}, against "
+            f"{facts['held_out']['candidate']:.3g} on the run's own test rows."
+        )
+        yield _dropout(keys, reason)
+
+
 def _curves(facts: Facts, keys: Keys) -> Iterator[Idea]:
     found = facts["held_out"] or {}
-    if found.get("scorer") in CHECKS and found["candidate"] >= NEARLY_PERFECT:
+    perfect = found.get("scorer") in CHECKS and found["candidate"] >= NEARLY_PERFECT
+    if perfect and not _falls_short(facts):
         reason = f"It scores {found['candidate']:.0%}, so there is only time left to win."
         kept = Prediction("score", round(found["candidate"] - 0.1, 2), "rules")
         yield Idea(
@@ -106,9 +148,7 @@ def _shape(curve: Facts, keys: Keys, found: Facts) -> Iterator[Idea]:
     if progress(first) < -MOVED:
         yield _gentler(keys, f"{name} went the wrong way, {whole}.")
     elif sign < 0 and last < LEARNED * first:
-        reason = f"{name} fell {whole}: the training rows are learned by heart."
-        if keys.get("model.lora.dropout") == 0 and keys.get("training.method") == "sft":
-            yield Idea("Dropout will do better", ["model.lora.dropout=0.1"], reason)
+        yield _dropout(keys, f"{name} fell {whole}: the training rows are learned by heart.")
     elif progress(first) < MOVED:
         # A reward that starts at its best has nowhere to go.
         if sign < 0 or last < 1 - MOVED:
@@ -135,4 +175,6 @@ def _otherwise(facts: Facts, keys: Keys) -> Iterator[Idea]:
         yield Idea(statement, [f"training.seed={seed}"], reason, again)
     steps = sum(each["steps"] for each in facts["curves"])
     shown = f"the verdict is {found['verdict']}" if found else "there is no verdict"
+    if other := facts.get("evaluation"):
+        shown += f", evaluation {other['run_id']} scored {other['mean']:.3g}"
     yield _longer(keys, f"After {steps} steps {shown}, and nothing points to a cause.")

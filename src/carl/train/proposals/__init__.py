@@ -1,0 +1,1 @@
+"""What to train next: a change to a run's config, and the reason."""
