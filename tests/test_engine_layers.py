@@ -15,7 +15,7 @@ from tests.test_engine import ALL, DEVICE, assert_same_gradients, batch, logprob
 from tests.test_engine import load as load
 from tests.test_engine import small_blocks as small_blocks
 
-QUICK = ("llama", "gemma2", "mamba")
+QUICK = ("llama", "gpt2")
 
 
 def assert_learns_as(policy, reference):
@@ -102,3 +102,16 @@ def test_compiled_dpo_starts_level_with_its_reference_in_bfloat16(load):
     policy.set_layers(compiled=True, recomputed=False)
     anchors = losses.dpo_reference(policy, pairs())
     assert losses.dpo(policy, pairs(), anchors, 0.3)["loss"] == pytest.approx(math.log(2), abs=1e-6)
+
+
+@pytest.mark.slow
+def test_compiled_layers_draw_the_same_dropout(tiny_model):
+    policy = Policy(ModelSpec(tiny_model(), lora=Lora(4, 8, 0.5), device=DEVICE), [tiny.END], 512)
+    found = []
+    for compiled, recomputed in ((False, False), (True, False), (True, True)):
+        policy.set_layers(compiled=compiled, recomputed=recomputed)
+        with Learner(policy).dropout(3):
+            losses.sft(policy, batch())
+        found.append(gradients(policy))
+    torch.testing.assert_close(found[1], found[0])
+    torch.testing.assert_close(found[2], found[0])

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from carl.research.optimizing import search
 from carl.research.optimizing.record import Timing
 from carl.research.optimizing.timing import Race
 from carl.research.running import Runner
-from carl.runtime import gate
+from carl.runtime import gate, trace
 from carl.runtime.operation import Context
 from carl.train.config import dump_config, load_config
 from carl.train.estimate import Rehearsal
@@ -79,6 +80,7 @@ def decisions(result):
     return {each["change"]: each["decision"] for each in result["tried"]}
 
 
+@pytest.mark.slow
 def test_a_real_speed_up_is_kept_in_a_new_config_with_the_old_comments(carl, task, scratch):
     task(training={"token_budget": 16, "batch_size": 32})
     file = scratch / "carl.yaml"
@@ -169,6 +171,7 @@ def test_kept_changes_add_up_and_one_that_cannot_work_ends_only_its_own_try(
     ]
 
 
+@pytest.mark.slow
 def test_a_budget_that_runs_out_of_memory_is_tried_again_with_checkpointing(carl, task, clock):
     def cost(engine):
         if engine["token_budget"] > 1024 and not engine["gradient_checkpointing"]:
@@ -235,6 +238,25 @@ def test_it_goes_on_after_a_stop_or_its_time_limit_and_trains_nothing_twice(task
     assert len(trainings) == 2
 
 
+def test_no_change_is_begun_once_the_time_is_up(carl, task, clock, monkeypatch):
+    clock(lambda engine: 1)
+    now, raced, run = [0], [], Race.run
+
+    def slow(self, before, after, *more):
+        raced.append(after.config.training.token_budget)
+        run(self, before, after, *more)
+        now[0] += 120
+
+    monkeypatch.setattr(Race, "run", slow)
+    monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    words = ("optimize", "--only", "token_budget=64,token_budget=128", "--max-minutes", 1)
+    assert "without --fresh" in carl(*words, "--fresh").out
+    assert raced == [64]
+    assert carl(*words, "--json").json["status"] == "completed"
+    assert raced == [64, 128]
+
+
+@pytest.mark.slow
 def test_fresh_forgets_a_damaged_record_but_not_its_own_calls_work(carl, task, clock):
     clock(lambda engine: 1)
     words = ("optimize", "--only", "checkpointing", *QUICKLY)
@@ -249,6 +271,7 @@ def test_fresh_forgets_a_damaged_record_but_not_its_own_calls_work(carl, task, c
     assert gate.run("optimize", arguments, Context(call_id="b")) != first
 
 
+@pytest.mark.slow
 def test_a_change_that_keeps_killing_the_process_is_given_up(carl, task, clock):
     clock(lambda engine: 1)
     words = ("optimize", "--only", "checkpointing", *QUICKLY)
@@ -272,6 +295,28 @@ def test_after_kill_9_the_finished_training_is_not_repeated(task, scratch):
     result = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     assert result["kept"] == ["training.token_budget=1024"]
     assert history.read_bytes() == before
+    histories = {
+        file: file.read_bytes() for file in history.parent.parent.glob("*/" + history.name)
+    }
+    assert [len(lines.splitlines()) for lines in histories.values()] == [60, 60]
+    assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout) == result
+    assert {file: file.read_bytes() for file in histories} == histories
+
+
+@pytest.mark.slow
+def test_a_crash_between_training_and_scoring_repeats_no_step(task, clock, trainings, monkeypatch):
+    clock(halved_by_budget)
+    arguments, events = {"only": ["token_budget=64"], "rounds": 10}, []
+
+    def crash(*_):
+        raise SystemExit(9)
+
+    with monkeypatch.context() as patched, pytest.raises(SystemExit):
+        patched.setattr(search.quality, "assess", crash)
+        gate.run("optimize", arguments, Context(emit=events.append))
+    assert gate.run("optimize", arguments, Context(emit=events.append))["kept"] == [BUDGET]
+    assert [event.data["step"] for event in events if event.kind == "step"] == [1, 2, 3, 4] * 2
+    assert len(trainings) == 2
 
 
 @pytest.mark.slow
@@ -294,9 +339,11 @@ def test_compiling_is_charged_to_a_short_run(carl, task):
 
 
 def test_a_dry_run_profiles_each_stage_and_saves_nothing(carl, task, scratch):
-    task(training={"method": "cascade", "batch_size": 2})
+    (scratch / "tie.py").write_text("def all(completions, **_):\n    return [1] * len(completions)")
+    task(training={"method": "cascade", "batch_size": 2, "rewards": ["tie.py:all"]})
     shown = carl("optimize", "--dry-run").out
     assert all(word in shown for word in ("sft", "grpo", "sampling", "training.compile=true"))
+    assert "tied" in shown
     assert not (scratch / ".carl" / "optimizations").exists()
 
 
@@ -319,6 +366,7 @@ def test_bad_input_is_named(carl, task, words, said):
     assert said in done.err
 
 
+@pytest.mark.slow
 def test_an_agent_needs_leave_to_train_and_replaces_no_file(task, agent, clock, scratch):
     clock(halved_by_budget)
     with pytest.raises(CarlError) as refused:
@@ -328,6 +376,12 @@ def test_an_agent_needs_leave_to_train_and_replaces_no_file(task, agent, clock, 
     result = agent("other", approve=True).call("optimize", only=["token_budget=64"], rounds=10)
     assert result["config"] == str(scratch / "carl.optimized-2.yaml")
     assert (scratch / "carl.optimized.yaml").read_text() == "mine"
+    kept = trace.steps(action="optimize")[-1].output
+    assert [kept[key] for key in ("status", "kept", "config")] == [
+        "completed",
+        [BUDGET],
+        result["config"],
+    ]
 
 
 def test_the_new_config_means_the_same_wherever_the_old_one_lies(task, scratch, tmp_path):

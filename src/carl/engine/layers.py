@@ -88,8 +88,10 @@ class Layers:
 
 
 def _compile(forward: Forward) -> Forward:
-    # Fused kernels would otherwise round differently from the sampler's, in bfloat16.
-    compiled = torch.compile(forward, options={"emulate_precision_casts": True})
+    # Fused kernels would otherwise round differently from the sampler's in bfloat16, and would
+    # draw dropout from a random stream of their own.
+    options: dict[str, Any] = {"emulate_precision_casts": True, "fallback_random": True}
+    compiled = torch.compile(forward, options=options)
 
     def for_any_length(hidden: Tensor, /, *given: Any, **named: Any) -> Any:
         torch._dynamo.maybe_mark_dynamic(hidden, hidden.ndim - 2)

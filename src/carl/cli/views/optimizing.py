@@ -22,9 +22,11 @@ def _optimized(result: dict[str, Any], arguments: Arguments) -> Parts:
         yield Text.assemble(" " * len(shown), line(each["reason"]))
     yield from (text(""), *warnings(result))
     if result["status"] == "out_of_time":
-        yield field("Note", "The time ran out. The same command goes on from here.")
+        again = "The same command" + ", without --fresh," * bool(arguments.get("fresh"))
+        yield field("Note", f"The time ran out. {again} goes on from here.")
     if not result["kept"]:
-        yield field("Kept", "Nothing: no change was shown to be both faster and no worse.")
+        nothing = "Nothing yet" if result["status"] == "out_of_time" else "Nothing"
+        yield field("Kept", f"{nothing}: no change was shown to be both faster and no worse.")
         return
     yield field("Kept", line(" ".join(result["kept"])))
     yield field("Speed-up", f"{result['speedup']:.2f}x in training, on this machine")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from carl.research.optimizing.record import Decision
+from carl.research.optimizing.record import Decision, Profile
 
 
 def of_speed(speed: dict[str, Any], min_speedup: float, steps: int) -> str:
@@ -36,6 +36,16 @@ def of_quality(found: dict[str, Any], more_rows: str) -> tuple[Decision, str]:
     needed = f" About {found['rows_needed']} rows would tell." * bool(found["rows_needed"])
     margin = f"{found['margin']:.3g}"
     return "unproven", f"But not shown to be within {margin}: {told}.{needed} {more_rows}"
+
+
+def blind_spots(profile: Profile) -> list[dict[str, str]]:
+    if all("backward" in stage.shares for stage in profile.stages if stage.method == "grpo"):
+        return []
+    message = (
+        "Steps are timed on the starting model, and in those that were profiled every GRPO group "
+        "was tied, so there was no backward pass. The real run may spend its time differently."
+    )
+    return [{"code": "carl.optimize.sampling_only", "message": message}]
 
 
 def doubts(tried: list[dict[str, Any]]) -> list[dict[str, str]]:

@@ -66,7 +66,8 @@ class Search:
             for change in self._changes():
                 self._note(change, Attempt() if change.pointless else self._settle(change))
             file = self._write(source) if self._kept else None
-        return self._result("out_of_time" if self._out_of_time else "completed", file)
+        unfinished = any(each["decision"] == "not_tried" for each in self._tried)
+        return self._result("out_of_time" if unfinished else "completed", file)
 
     def _open(self, *, fresh: bool) -> None:
         remove_partial_writes(self._folder)
@@ -110,6 +111,8 @@ class Search:
                 attempt.reason = fault.message
             except _OutOfTime:
                 self._out_of_time = True
+            # Or the next change would still be loaded, compiled and warmed up.
+            self._out_of_time |= self._is_late
             self._save()
         if not attempt.decision:
             return Attempt(decision="not_tried", reason="The time ran out first.")
@@ -194,8 +197,12 @@ class Search:
         if event.kind == "step":
             self._check_time()
 
+    @property
+    def _is_late(self) -> bool:
+        return self._deadline is not None and time.monotonic() > self._deadline
+
     def _check_time(self) -> None:
-        if self._deadline and time.monotonic() > self._deadline:
+        if self._is_late:
             raise _OutOfTime
 
     def _release(self) -> None:
@@ -234,7 +241,11 @@ class Search:
             "dev_rows": self._start.dev_rows,
             "optimize_id": self._id,
             "optimize_dir": None if status == "dry_run" else str(self._folder),
-            "warnings": self._start.whole.warnings + reasons.doubts(self._tried),
+            "warnings": [
+                *self._start.whole.warnings,
+                *reasons.blind_spots(self._profile),
+                *reasons.doubts(self._tried),
+            ],
         }
 
     def _say(self, message: str) -> None:
