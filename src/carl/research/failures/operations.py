@@ -87,7 +87,7 @@ def augment(
     context: Context,
     rows: Annotated[
         str,
-        About("A JSON array or JSON Lines: the text, a file, or `-`.", positional=True, piped=True),
+        About("The new rows: as JSON text, or a data file, or `-`.", positional=True, piped=True),
     ],
     cluster: Annotated[str, About("The id of the cluster that they aim at.", metavar="ID")],
     run: Annotated[str, About("The run whose cluster it is.", metavar="RUN")] = "last",
