@@ -49,6 +49,7 @@ def test_a_projects_skills_need_trust_and_then_come_first(carl, scratch, own):
     [
         codecs.BOM_UTF8 + TEXT.replace("\n", "\r\n").encode(),
         TEXT.encode("utf-16"),
+        TEXT.replace(": ", ":\N{NO-BREAK SPACE}"),
         TEXT.encode("cp1252"),
         "\n" + TEXT.replace("\n", "\r"),
         TEXT.replace("description: Sort the", "description: >\n  Sort the\n "),

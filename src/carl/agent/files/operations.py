@@ -79,10 +79,6 @@ def edit(
     new: Annotated[str, About("What to put in its place.", metavar="TEXT")],
 ) -> Result:
     file = _file(context, path, "write", "read")
-    if not old:
-        raise _invalid("`old` is empty.", "Give text from the file. `file write` makes a new one.")
-    if old == new:
-        raise _invalid("`old` and `new` are the same.", "Put the changed text in `new`.")
     return writing.edited(context, file, old, new)
 
 

@@ -21,7 +21,7 @@ MOST_IN_A_FOLDER = 100_000
 PASSED_OVER = {".git", ".hg", ".svn", ".carl", ".venv", ".tox", ".nox", ".cache", "node_modules"}
 PASSED_OVER |= {"__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache", ".hypothesis"}
 PASSED_OVER |= {".ipynb_checkpoints", "site-packages"}
-_MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
+MARKS_AN_ENVIRONMENT = {"pyvenv.cfg", "conda-meta"}
 
 
 def is_sensitive(parts: Sequence[str]) -> bool:
@@ -102,12 +102,13 @@ class Walk:
             self._leave("unreadable", folder)
             return []
         self.complete &= len(entries) < MOST_IN_A_FOLDER
-        is_environment = any(name in _MARKS_AN_ENVIRONMENT for name, _ in entries)
+        is_environment = any(name in MARKS_AN_ENVIRONMENT for name, _ in entries)
         return [] if parts and is_environment else entries
 
     def _may_enter(self, folder: Path) -> bool:
         place = self._places.of(folder)
-        if place == "state":
+        # A copy for code work lies in the state, and is then itself the project.
+        if place == "state" and self._places.of(project_of(self._context)) != "state":
             return False
         if folder.name.casefold() in SENSITIVE_FOLDERS:
             self._leave("sensitive", folder)

@@ -18,6 +18,12 @@ LARGEST_EDIT = 16 << 20
 
 
 def edited(context: Context, path: Path, old: str, new: str) -> dict[str, Any]:
+    if not old:
+        hint = "Give text from the file. `file write` makes a new one."
+        raise InputError("carl.usage.invalid", "`old` is empty.", hint)
+    if old == new:
+        hint = "Put the changed text in `new`."
+        raise InputError("carl.usage.invalid", "`old` and `new` are the same.", hint)
     name = shown(context, path)
     with opened(context, path) as file:
         status, data = os.fstat(file.fileno()), file.read(LARGEST_EDIT + 1)

@@ -95,7 +95,9 @@ def _fields(front_matter: str, file: Path) -> dict[str, Any]:
     def quoted(found: re.Match[str]) -> str:
         return found[1] + "'" + found[2].replace("'", "''") + "'"
 
-    fields = parse_yaml(_UNQUOTED.sub(quoted, front_matter), str(file)).value
+    # Pasted from a web page, it has no-break spaces, which YAML takes for part of a word.
+    plain = front_matter.replace("\N{NO-BREAK SPACE}", " ")
+    fields = parse_yaml(_UNQUOTED.sub(quoted, plain), str(file)).value
     if not isinstance(fields, dict):
         raise _invalid(f"{file}: its front matter has no keys.", _FORM)
     return fields

@@ -40,9 +40,13 @@ def _found(result: Result, arguments: Arguments) -> Parts:
     yield from notes(result)
 
 
+def diff_lines(diff: str) -> Parts:
+    return (text(each, _DIFF_STYLES.get(each[:1], "")) for each in diff.split("\n"))
+
+
 def _edited(result: Result, arguments: Arguments) -> Parts:
     yield line(f"Edited {result['file']}.")
-    yield from (text(each, _DIFF_STYLES.get(each[:1], "")) for each in result["diff"].split("\n"))
+    yield from diff_lines(result["diff"])
 
 
 def _written(result: Result, arguments: Arguments) -> Parts:

@@ -32,6 +32,18 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class StandIn:
+    """A folder that the sandbox shows, writable, at the project's own path. It starts there.
+
+    So whatever names the project by its path, such as an editable install, gets this instead.
+    """
+
+    folder: Path
+    lent: Sequence[Path] = ()
+    """The project's own files and folders that are still shown, read-only."""
+
+
+@dataclass(frozen=True)
 class Job:
     """Relative paths start at the context's folder."""
 
@@ -55,6 +67,7 @@ class Job:
     """None: if an agent asks, or there is code or text to run."""
     timeout: float = DEFAULT_SECONDS
     limits: Limits = Limits()
+    stand_in: StandIn | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str | bytes):

@@ -69,6 +69,8 @@ class Plan:
     def cwd(self) -> Path | None:
         """None is the scratch folder."""
         job, here = self.job, self.context.cwd.resolve()
+        if job.stand_in:
+            return self.project if self.sandboxed else job.stand_in.folder
         if job.cwd is not None:
             return self._real(job.cwd)
         if job.written or job.files or job.keep:
@@ -122,6 +124,7 @@ class Plan:
         sight = sandbox.Sight()
         sight.show_programs(installs.system())
         folders = [*map(Path, os.get_exec_path()), Path(sys.executable).parent, self.program.parent]
+        folders += [each / "bin" for each in self.job.stand_in.lent] if self.job.stand_in else []
         for folder in filter(Path.is_absolute, dict.fromkeys(folders)):
             if parts := list(installs.python_behind(folder)):
                 sight.show_programs(parts)

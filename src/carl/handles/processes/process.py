@@ -76,6 +76,8 @@ class Process:
         descriptors = []
         if plan.sandboxed:
             plan.sight.guard(plan.project, plan.excludes)
+            if job.stand_in and plan.project:
+                plan.sight.stand_in(plan.project, job.stand_in.folder, job.stand_in.lent)
             words = [*plan.sight.arguments(self._folder, self.scratch), "--chdir", cwd]
             # Bubblewrap itself runs outside, so the job's LD_PRELOAD mustn't reach it. The
             # variables go in a file because anyone can read a command line.

@@ -68,12 +68,13 @@ def _probe(program: str) -> Bubblewrap:
 
 
 class Sight:
-    """The mounts of one sandbox. Every path is real, and is the same inside as outside."""
+    """The mounts of one sandbox. Every path is real, and but for a stand-in is the same inside."""
 
     def __init__(self) -> None:
         self._modes: dict[Path, Mode] = {}
         self._links: dict[Path, Path] = {}
         self._users: list[Path] = []
+        self._sources: dict[Path, Path] = {}
         self.placeholders: list[Path] = []
 
     def mode(self, path: Path) -> Mode | None:
@@ -120,6 +121,15 @@ class Sight:
                     self.placeholders.append(path)
                     self._restrict(path, "read")
 
+    def stand_in(self, project: Path, folder: Path, lent: Iterable[Path]) -> None:
+        """After `guard`, so that what it hides in the lent folders stays hidden."""
+        kept = {it for it in lent if self.shows(it) and Path(os.path.realpath(it)) == it}
+        for path in [each for each in self._modes if each.is_relative_to(project)]:
+            if kept.isdisjoint(path.parents):
+                del self._modes[path]
+        self._modes |= dict.fromkeys(kept, "read")
+        self._modes[project], self._sources[project] = "write", folder
+
     def _look_through(self, folder: Path, excludes: Callable[[Effect, Path], bool]) -> None:
         def screen(path: Path) -> None:
             if excludes("read", path):
@@ -159,7 +169,8 @@ class Sight:
         sealed = ["/dev", "/"]
         for path, mode in sorted({**self._modes, scratch: "write"}.items()):
             if mode != "hide":
-                yield from ("--bind" if mode == "write" else "--ro-bind", str(path), str(path))
+                source = self._sources.get(path, path)
+                yield from ("--bind" if mode == "write" else "--ro-bind", str(source), str(path))
             elif path.is_dir():
                 yield from ("--tmpfs", str(path))
                 sealed.append(str(path))

@@ -1,0 +1,1 @@
+"""Code work in a copy of the project: read, edit, test, show the diff, apply."""
