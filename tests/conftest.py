@@ -29,6 +29,7 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("CARL_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CARL_DEVICE", "cpu")
+    monkeypatch.setenv("CARL_REPL_HEARTBEAT", "off")
     for name in ("ANTHROPIC", "OPENAI", "OPENROUTER"):
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)
         monkeypatch.delenv(f"{name}_BASE_URL", raising=False)

@@ -72,10 +72,10 @@ def tool_name(operation: str) -> str:
 
 
 class Catalogue:
-    def __init__(self, operations: Sequence[str], intent: str) -> None:
+    def __init__(self, operations: Sequence[str], intent: str, first: Sequence[str] = ()) -> None:
         self.operations = list(operations)
-        first = dict.fromkeys([*FIRST.get(intent, ()), *CORE])
-        shown = [name for name in first if name in operations]
+        wanted = dict.fromkeys([*first, *FIRST.get(intent, ()), *CORE])
+        shown = [name for name in wanted if name in operations]
         self._open = [it for it in operations if not any(it in of for of in SKILL_TOOLS.values())]
         self.more = [tool_name(name) for name in self._open if name not in shown]
         has_more = len(shown) < len(self.operations)

@@ -16,6 +16,7 @@ from carl_core.steps import SchemaError
 MOST_ROUNDS = 500
 MOST_OVERFLOWS = 3
 LONGEST_REPLY = 16000
+INTERRUPTED = "\n\n[interrupted]"
 UNANSWERED = "Interrupted before a result was saved. It may have run in part: look before retrying."
 NOT_RUN = "Not run: the turn had ended."
 
@@ -36,6 +37,9 @@ class Agent:
     def turn(self, prompt: str) -> Stop:
         self.answer_open_calls(UNANSWERED)
         self.session.add(Message("user", prompt))
+        return self.go_on()
+
+    def go_on(self) -> Stop:
         ruts = Ruts()
         for _ in range(MOST_ROUNDS):
             reply = self._reply()
@@ -80,7 +84,7 @@ class Agent:
         except BaseException:
             # The person has read this much, and may answer it.
             if "".join(said).strip():
-                self.session.add(Message("assistant", "".join(said) + "\n\n[interrupted]"))
+                self.session.add(Message("assistant", "".join(said) + INTERRUPTED))
             raise
         if not (reply.message.text.strip() or reply.message.calls):
             # Providers refuse a history with an empty message in it.
@@ -119,12 +123,15 @@ class Agent:
 
     def answer_open_calls(self, text: str) -> None:
         """A provider refuses a history in which a call has no result."""
+        for call in self.open_calls():
+            self.session.add(Message("tool", text, call_id=call.id, is_error=True))
+
+    def open_calls(self) -> tuple[ToolCall, ...]:
         messages = self.session.messages
         at = next(
             (at for at in reversed(range(len(messages))) if messages[at].role != "tool"), None
         )
-        for call in messages[at].calls[len(messages) - at - 1 :] if at is not None else ():
-            self.session.add(Message("tool", text, call_id=call.id, is_error=True))
+        return messages[at].calls[len(messages) - at - 1 :] if at is not None else ()
 
     def report_usage(self) -> None:
         used = {"context_tokens": self.window.used(self.session), "window": self.model.window}

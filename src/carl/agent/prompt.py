@@ -30,13 +30,17 @@ You have no tools here, because this folder holds the person's whole home. If th
 tell them to start CARL in a project's folder, or to make one with `carl project init FOLDER`."""
 
 
+def more_tools(names: Sequence[str]) -> str:
+    how = "find_tools describes these further tools, and call_tool calls them"
+    return f"{how}: {', '.join(names)}." if names else ""
+
+
 def system_text(
-    has_tools: bool, more_tools: Sequence[str], rules: str, trusted: bool, skills: str = ""
+    has_tools: bool, more: Sequence[str], rules: str, trusted: bool, skills: str = ""
 ) -> str:
     parts = [ROLE, METHOD] if has_tools else [ROLE, NO_TOOLS]
-    if more_tools:
-        how = "find_tools describes these further tools, and call_tool calls them"
-        parts.append(f"{how}: {', '.join(more_tools)}.")
+    if more:
+        parts.append(more_tools(more))
     if has_tools and not trusted:
         parts.append(READ_ONLY)
     if skills:

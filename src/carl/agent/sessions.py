@@ -22,6 +22,8 @@ from carl_core.steps import new_id
 
 FORMAT = 1
 RECORD, LOG = "session.json", "log.jsonl"
+OF_A_NOTE = "note"
+"""The intent of a worker's session. It is found by its id, and isn't among the person's chats."""
 DAMAGED = "carl.session.damaged"
 OnDamage = Callable[[CarlError], None]
 
@@ -141,12 +143,12 @@ def folder_of(id: str) -> Path:
     return _root() / id
 
 
-def create(project: Path, cwd: Path, intent: str, title: str) -> Record:
+def create(project: Path, cwd: Path, intent: str, title: str, id: str | None = None) -> Record:
     now = time.time()
-    record = Record(new_id(), str(project), intent, title, now, now, str(cwd))
+    record = Record(id or new_id(), str(project), intent, title, now, now, str(cwd))
     _root().mkdir(mode=0o700, parents=True, exist_ok=True)
     # Made under another name, so that nobody takes a half-made one for a damaged one.
-    scratch = _root() / f".{record.id}"
+    scratch = _root() / f".{new_id()}"
     scratch.mkdir(mode=0o700)
     (scratch / LOG).touch(mode=0o600)
     write_json(scratch / RECORD, {"format": FORMAT, **asdict(record)})
@@ -247,6 +249,7 @@ def listed(cwd: Path | None, on_damage: OnDamage) -> list[Record]:
             records.append(record_of(id))
         except CarlError as error:
             on_damage(error)
+    records = [each for each in records if each.intent != OF_A_NOTE]
     if cwd:
         project, cwd = find_project(cwd), cwd.resolve()
         folders = {Path(each.project) for each in records}

@@ -65,7 +65,7 @@ class Toolbox:
     def understand(self, call: ToolCall, *, cut_off: bool) -> Action:
         """Raises a `SchemaError`, which is a step too."""
         try:
-            name, arguments = call.name, _arguments(call.arguments, cut_off)
+            name, arguments = call.name, parse_arguments(call.arguments, cut_off)
             if name == CALL.name:
                 name, arguments = _unwrapped(arguments)
             if name != FIND.name:
@@ -139,15 +139,17 @@ class Toolbox:
             result.changed |= request.effects != {"read"}
 
         assert self.agent.tokens, "With no token, the gate would take the agent for the person."
-        checks = [*self.checks, self.hooks.protect, note_effects]
-        value = watched(
+        value = self._run(name, arguments, [*self.checks, self.hooks.protect, note_effects])
+        return _some_rows(value, result) if isinstance(value, Spool) else value
+
+    def _run(self, name: str, arguments: dict[str, Any], checks: Sequence[gate.Check]) -> Any:
+        return watched(
             partial(gate.run, name, arguments, checks=checks),
             self.agent,
             self.turn,
             None if name in KEEP_THEIR_OWN_TIME else self.timeout,
             stops_safely=index.load(name).stops_safely,
         )
-        return _some_rows(value, result) if isinstance(value, Spool) else value
 
     def _unwatched(self) -> Context:
         """For the toolbox's own quick calls, which go ahead even if the turn was interrupted."""
@@ -187,7 +189,7 @@ def _some_rows(rows: Spool, result: Result) -> list[Any]:
     return kept
 
 
-def _arguments(text: str, cut_off: bool) -> dict[str, Any]:
+def parse_arguments(text: str, cut_off: bool) -> dict[str, Any]:
     if cut_off:
         raise _invalid("The reply ran out of tokens within this call.", "Ask for less at once.")
     try:
@@ -203,7 +205,9 @@ def _unwrapped(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     name, inner = given.get("name"), given.get("arguments") or ""
     if not isinstance(name, str) or given.keys() - {"name", "arguments"}:
         raise _invalid("call_tool takes a name and arguments.", "Put the tool's in `arguments`.")
-    return name, _arguments(inner if isinstance(inner, str) else json.dumps(inner), cut_off=False)
+    return name, parse_arguments(
+        inner if isinstance(inner, str) else json.dumps(inner), cut_off=False
+    )
 
 
 def _invalid(fault: str, hint: str) -> SchemaError:

@@ -1,1 +1,1 @@
-"""Sticky notes."""
+"""Sticky notes, and what works them unattended."""

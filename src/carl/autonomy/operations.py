@@ -1,96 +1,289 @@
-"""`carl queue add`, `list`, `status` and `cancel`."""
+"""`carl queue`."""
 
-import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from sqlite3 import Connection
 from typing import Annotated, Any
 
+from carl.autonomy import desk, ending, notes
+from carl.autonomy.heartbeat import roster
+from carl.autonomy.notes import STATES, Note
+from carl.runtime import gate, trust
+from carl.runtime.access import approvals
+from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.access.places import project_of
 from carl.runtime.database import transaction
 from carl.runtime.operation import About, Context, Event, operation
-from carl_core.errors import InputError, Refused, too_new
+from carl.runtime.settings import setting
+from carl_core.errors import CarlError, InputError, Refused
 from carl_core.redaction import mask
 from carl_core.steps import new_id
 
-FORMAT = 1
 LONGEST = 64 * 1024
-STATES = ("queued", "processing", "waiting", "done", "failed", "archived")
-_COLUMNS = "id, status, priority, record"
-Note = dict[str, Any]
+MOST_MINUTES = 14 * 24 * 60
+LOG_LINES = 200
+
+Shown = dict[str, Any]
+Reference = Annotated[str, About("A note's id, a unique prefix, or `last`.", positional=True)]
+Budget = Annotated[str | None, About("The most that it may cost.", metavar="DOLLARS")]
+Minutes = Annotated[float | None, About("The longest that it is worked on.", metavar="N")]
+Comment = Annotated[str | None, About("Whoever asked is told this.", metavar="TEXT")]
 
 
 @operation({"write"})
 def add(
     context: Context,
     text: Annotated[
-        str, About("What is to be done. `-` reads stdin.", positional=True, piped=True)
+        str, About("Prose, or /commands. `-` reads stdin.", positional=True, piped=True)
     ],
     priority: Annotated[int, About("The highest comes first.", metavar="N")] = 0,
-) -> Note:
-    for wrong, message, hint in (
-        (not text.strip(), "The note is empty.", "Say what is to be done."),
-        (len(text.encode()) > LONGEST, "A note is at most 64 KiB.", "Name a file in it instead."),
-        (abs(priority) > 10**9, "--priority is at most a billion, either way.", "Try 1."),
-    ):
-        if wrong:
-            raise InputError("carl.usage.invalid", message, hint)
-    who = context.principal
-    record = {"format": FORMAT, "content": mask(text), "result": None, "created": time.time()}
-    record |= {"author": who.label, "identity": who.id, "cwd": str(context.cwd)}
-    row = (new_id(), "queued", priority, json.dumps(record))
+    max_budget_usd: Budget = None,
+    max_minutes: Minutes = None,
+    ask_first: Annotated[bool, About("For prose: ask before training or running code.")] = False,
+) -> Shown:
+    _check_text(text, "note", "Say what is to be done.")
+    if abs(priority) > 10**9:
+        raise _invalid("--priority is at most a billion, either way.", "Try 1.")
+    who, key = context.principal, _key(context)
+    note = Note(new_id(), key, mask(text), time.time(), who.label, who.id, str(context.cwd))
+    note.priority, note.ask_first = priority, ask_first
+    note.max_budget_usd, note.max_minutes = _usual_caps(context)
+    _set_caps(context, note, max_budget_usd, max_minutes)
     with transaction() as db:
-        query = f"INSERT INTO notes (project, {_COLUMNS}) VALUES (?, ?, ?, ?, ?)"
-        db.execute(query, (_project(context), *row))
-    context.emit(Event("info", "The note is kept. Nothing works the queue unasked."))
-    return _note(*row)
+        notes.insert(db, note)
+    return _queued(context, note)
 
 
-@operation({"read"})
+@operation({"read"}, looks_at_record=True)
 def list_notes(
     context: Context,
     everything: Annotated[bool, About("Include archived notes.", flag="--all")] = False,
-) -> list[Note]:
-    query = f"""SELECT {_COLUMNS} FROM notes WHERE project = ? AND (? OR status != 'archived')
-        ORDER BY status != 'queued', priority DESC, number"""
+    status: Annotated[str | None, About(", ".join(STATES), metavar="STATE")] = None,
+    since: Annotated[
+        float | None, About("Only those changed after this Unix time.", metavar="TIME")
+    ] = None,
+    limit: Annotated[int | None, About("At most this many.", metavar="N")] = None,
+) -> list[Shown]:
+    if status not in (None, *STATES):
+        raise _invalid(f"There is no state '{status}'.", f"Choose from {', '.join(STATES)}.")
+    if limit is not None and not 0 < limit < 2**31:
+        raise _invalid("--limit must be at least 1.", "Try --limit 20.")
+    tests = {"project = ?": _key(context), "status = ?": status, "updated > ?": since}
+    tests["status != ?"] = None if everything or status else "archived"
+    given = {test: value for test, value in tests.items() if value is not None}
+    order = "status != 'queued', " * (not status) + "priority DESC, number"
     with transaction() as db:
-        return [_note(*row) for row in db.execute(query, (_project(context), everything))]
+        where = f"{' AND '.join(given)} ORDER BY {order} LIMIT ?"
+        found = notes.select(db, where, *given.values(), limit or -1)
+    return [_shown(context, each) for each in found]
+
+
+@operation({"read"}, looks_at_record=True)
+def show(
+    context: Context,
+    note: Reference = "last",
+    log: Annotated[bool, About(f"Also the last {LOG_LINES} things that it did.")] = False,
+) -> Shown:
+    with transaction() as db:
+        found = notes.find(db, _key(context), note)
+    if not _may_read(context, found):
+        return _shown(context, found) | {"work": None, "log": []}
+    work = desk.work_of(found)
+    said = [each for each in desk.events(found)[0] if each.message]
+    return _shown(context, found) | {
+        "cost_usd": work.get("cost_usd", found.cost_usd),
+        "work": work.get("shown"),
+        "log": [*map(asdict, said[-(LOG_LINES if log else 1) :])],
+    }
 
 
 @operation({"read"}, looks_at_record=True)
 def status(context: Context) -> dict[str, int]:
-    query = "SELECT status, count(*) FROM notes WHERE project = ? GROUP BY status"
     with transaction() as db:
-        return dict.fromkeys(STATES, 0) | dict(db.execute(query, (_project(context),)))
+        return notes.counts(db, _key(context))
 
 
 @operation({"write"})
-def cancel(
+def cancel(context: Context, note: Reference) -> Shown:
+    with _changing(context, note, "cancels") as found:
+        waited, was = found.waiting, found.status
+        found.move_to("archived")
+        found.result = None if waited else found.result
+    if waited and waited["on"] == "request":
+        # Left open, it could be approved later, when nobody expects it to run.
+        approvals.withdraw(waited["id"])
+    if was in ("processing", "waiting"):
+        ending.close(found)
+    return _shown(context, found)
+
+
+@operation({"write"})
+def retry(
+    context: Context, note: Reference, max_budget_usd: Budget = None, max_minutes: Minutes = None
+) -> Shown:
+    """It goes on from where it stopped, with its caps anew."""
+    usual = _usual_caps(context)
+    with _changing(context, note, "retries") as found:
+        stalled = found.wakes_on in ("outage", "setup")
+        if found.status not in ("failed", "archived") and not stalled:
+            raise _wrong_state(found, "retried", "Only one that failed or was cancelled can be.")
+        if (found.result or {}).get("complete"):
+            raise _wrong_state(found, "retried", "Its work is done. Add a new note to do it again.")
+        _set_caps(context, found, max_budget_usd, max_minutes, usual)
+        found.move_to("queued")
+        found.result, found.failures, found.seconds, found.tries = None, 0, 0, found.tries + 1
+    return _queued(context, found)
+
+
+@operation({"write"})
+def clear(
     context: Context,
-    note: Annotated[str, About("Its id, a unique prefix, or `last`.", positional=True)],
-) -> Note:
-    query = f"""SELECT {_COLUMNS} FROM notes WHERE project = :project
-        AND (:id = 'last' OR id >= :id AND id < :id || 'g') ORDER BY number DESC LIMIT 2"""
+    everything: Annotated[
+        bool, About("Also cancel those that haven't ended.", flag="--all")
+    ] = False,
+) -> dict[str, int]:
+    key = _key(context)
     with transaction() as db:
-        rows = db.execute(query, {"project": _project(context), "id": note or "?"}).fetchall()
-        if not rows or (len(rows) > 1 and note != "last"):
-            code, fault = ("ambiguous", "more than one") if rows else ("not_found", "no")
-            raise InputError(
-                f"carl.queue.{code}", f"'{note}' names {fault} note.", "See `carl queue list`."
-            )
-        found = _note(*rows[0])
-        if context.principal.is_agent and found["identity"] != context.principal.id:
-            raise Refused(
-                "carl.queue.not_yours", "An agent cancels only its own notes.", "Ask the person."
-            )
-        db.execute("UPDATE notes SET status = 'archived' WHERE id = ?", (found["id"],))
-    return found | {"status": "archived"}
+        begun = notes.select(db, "project = ? AND status IN ('processing', 'waiting')", key)
+        query = """UPDATE notes SET status = 'archived', updated = ?
+            WHERE project = ? AND (status IN ('done', 'failed') OR ? AND status = 'queued')"""
+        count = db.execute(query, (time.time(), key, everything)).rowcount
+    cancelled = [cancel.function(context, each.id) for each in begun if everything]
+    return {"archived": count + len(cancelled)}
 
 
-def _project(context: Context) -> str:
+@operation({"approve"})
+def approve(context: Context, note: Reference, comment: Comment = None) -> Shown:
+    return _reply(context, note, "approval", {"approved": True, "text": comment})
+
+
+@operation({"approve"})
+def reject(context: Context, note: Reference, comment: Comment = None) -> Shown:
+    return _reply(context, note, "approval", {"approved": False, "text": comment})
+
+
+@operation({"approve"})
+def answer(
+    context: Context,
+    note: Reference,
+    text: Annotated[str, About("Your answer. `-` reads stdin.", positional=True, piped=True)],
+) -> Shown:
+    _check_text(text, "answer", "Say what you want; or `carl queue cancel` drops the note.")
+    return _reply(context, note, "answer", {"approved": True, "text": text})
+
+
+def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -> Shown:
+    with transaction() as db:
+        note = _asking(db, _key(context), reference)
+    if not (waited := note.waiting) or waited["for"] != kind:
+        wanted = f"given an {kind}" if reply["approved"] else "rejected"
+        raise _wrong_state(note, wanted, ending.what_to_do(note) or "See `carl queue list`.")
+    person = Context(context.cwd, context.emit, tokens=context.tokens)
+    if waited["on"] == "request":
+        approvals.renew(waited["id"])
+        name = "approval.approve" if reply["approved"] else "approval.reject"
+        gate.run(name, {"request": waited["id"], "comment": reply["text"]}, person)
+    elif waited["on"] == "trust" and reply["approved"]:
+        gate.run("trust.acknowledge", {}, person)
+    with _changing(context, note.id, "answers") as note:
+        # A heartbeat may have seen the answer already.
+        if note.waiting == waited:
+            text = reply["text"] and mask(reply["text"])
+            note.replies[waited["id"]] = reply | {"text": text, "tries": note.tries}
+            note.move_to("queued")
+            note.result = None
+    return _queued(context, note)
+
+
+def _asking(db: Connection, key: str, reference: str) -> Note:
+    """Here `last` is the one that asks, since another may have been left after it."""
+    where = "project = ? AND wakes_on IN ('request', 'trust', 'confirmation', 'answer') LIMIT 2"
+    asking = notes.select(db, where, key) if reference == "last" else []
+    if len(asking) > 1:
+        message = "Several notes are waiting, so `last` may be one that you haven't read."
+        raise InputError("carl.queue.ambiguous", message, "Give an id from `carl queue list`.")
+    return asking[0] if asking else notes.find(db, key, reference)
+
+
+@contextmanager
+def _changing(context: Context, reference: str, verb: str) -> Iterator[Note]:
+    key = _key(context)
+    with transaction() as db:
+        note = notes.find(db, key, reference)
+        if context.principal.is_agent and note.identity != context.principal.id:
+            message = f"An agent {verb} only its own notes."
+            raise Refused("carl.queue.not_yours", message, "Ask the person.")
+        yield note
+        notes.save(db, note)
+
+
+def _queued(context: Context, note: Note) -> Shown:
+    with transaction() as db:
+        beating = bool(roster.working(db, note.project))
+    if not beating:
+        said = "No heartbeat is running, so nothing works the note yet. "
+        context.emit(Event("no_heartbeat", f"{said}`carl heartbeat start` starts one."))
+    if note.kind == "prose" and not trust.is_trusted(project_of(context)):
+        message = "This folder isn't trusted, so a note in prose waits until it is."
+        hint = "Run `carl trust acknowledge`."
+        context.warn_of(CarlError("carl.trust.read_only", message, hint))
+    return _shown(context, note) | {"heartbeat": beating}
+
+
+def _shown(context: Context, note: Note) -> Shown:
+    shown = note.shown() | {"hint": ending.what_to_do(note) or None}
+    withheld = {"result": None, "waiting": None, "hint": None}
+    return shown if _may_read(context, note) else shown | withheld
+
+
+def _may_read(context: Context, note: Note) -> bool:
+    """Someone else's note may have read what this agent may not."""
+    return not context.principal.is_agent or note.identity == context.principal.id
+
+
+def _usual_caps(context: Context) -> tuple[str, float]:
+    limits = [setting(name, context.cwd) for name in ("note_budget_usd", "max_budget_usd")]
+    dollars = min(parse_dollars(each, "A budget of") for each in limits if each)
+    return f"{dollars:f}", min(float(setting("note_minutes", context.cwd)), MOST_MINUTES)
+
+
+def _set_caps(
+    context: Context,
+    note: Note,
+    dollars: str | None,
+    minutes: float | None,
+    usual: tuple[str, float] | None = None,
+) -> None:
+    most_dollars, most_minutes = usual or (note.max_budget_usd, note.max_minutes)
+    if dollars is not None:
+        note.max_budget_usd = f"{parse_dollars(dollars, '--max-budget-usd'):f}"
+    if minutes is not None and not 0 < minutes <= MOST_MINUTES:
+        raise _invalid("--max-minutes must be above 0, and at most two weeks'.", "Try 60.")
+    note.max_minutes = minutes or note.max_minutes
+    over = float(note.max_budget_usd) > float(most_dollars) or note.max_minutes > most_minutes
+    if over and context.principal.is_agent:
+        message = f"An agent's note has at most ${most_dollars} and {most_minutes:g} minutes."
+        raise Refused("carl.budget.cap_exceeded", message, "Ask for less.")
+
+
+def _check_text(text: str, what: str, hint: str) -> None:
+    if not text.strip():
+        raise _invalid(f"The {what} is empty.", hint)
+    if len(text.encode()) > LONGEST:
+        raise _invalid(f"One {what} is at most 64 KiB.", "Name a file in it instead.")
+
+
+def _wrong_state(note: Note, wanted: str, hint: str) -> InputError:
+    state = f"waiting for its {note.waiting['for']}" if note.waiting else note.status
+    message = f"Note {note.id[:8]} is {state}, so it can't be {wanted}."
+    return InputError("carl.queue.wrong_state", message, hint)
+
+
+def _key(context: Context) -> str:
     return project_of(context).as_uri()
 
 
-def _note(id: str, status: str, priority: int, record: str) -> Note:
-    stored = json.loads(record)
-    if (version := stored.pop("format")) > FORMAT:
-        raise too_new(f"Note {id[:8]}", version, FORMAT)
-    return {"id": id, "status": status, "priority": priority, **stored}
+def _invalid(message: str, hint: str) -> InputError:
+    return InputError("carl.usage.invalid", message, hint)

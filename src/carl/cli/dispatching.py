@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from carl.cli import oneshot, terminal
@@ -52,7 +53,20 @@ def dispatch(words: Sequence[str], as_json: bool, debug: bool) -> int:
         if (answered := wizards.complete(name, arguments)) is None:
             return 0
         arguments = answered
-    return oneshot.perform(name, arguments, as_json=as_json)
+    if name != "queue.add":
+        return oneshot.perform(name, arguments, as_json=as_json)
+    note = oneshot.shown(name, arguments, as_json=as_json)
+    if note["kind"] == "commands":
+        from carl.cli import flow
+
+        if fault := flow.fault_in_note(note):
+            terminal.write(sys.stderr, terminal.safe(f"Warning: {fault}"))
+            return 0
+    if at_terminal and not inherited_tokens():
+        from carl.cli import wizards
+
+        wizards.after_a_note(Path.cwd(), note)
+    return 0
 
 
 def _chat(arguments: dict[str, Any], debug: bool) -> int:

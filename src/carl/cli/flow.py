@@ -58,11 +58,25 @@ def understand(words: Sequence[str]) -> Flow | str:
         word if len(chain) == 1 or _names_step(word.partition(" ")[0]) else shlex.quote(word)
         for word in chain
     )
-    steps = [_step(at, each) for at, each in enumerate(_divided(text), 1)]
+    steps = steps_in(text)
     if not (steps or options.arguments["list"]):
         hint = 'Try carl flow "/status /run list". `carl flow --list` lists the commands.'
         raise InputError("carl.usage.invalid", "The flow has no steps.", hint)
     return Flow(steps, options.arguments["list"], options.arguments["keep_going"])
+
+
+def steps_in(text: str) -> list[Step]:
+    return [_step(at, each) for at, each in enumerate(_divided(text), 1)]
+
+
+def fault_in_note(note: dict[str, Any]) -> str | None:
+    """It is kept all the same, so that nothing that was typed is lost."""
+    try:
+        steps_in(note["content"])
+    except InputError as error:
+        drop = f"`carl queue cancel {note['id'][:8]}` drops it."
+        return f"As it stands, the note will fail. {error.message} {drop}"
+    return None
 
 
 def _names_step(word: str) -> bool:

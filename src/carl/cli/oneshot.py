@@ -19,6 +19,10 @@ from carl_core.files import to_json
 
 
 def perform(name: str, arguments: dict[str, Any], *, as_json: bool) -> int:
+    return index.load(name).exit_code(shown(name, arguments, as_json=as_json))
+
+
+def shown(name: str, arguments: dict[str, Any], *, as_json: bool) -> Any:
     with terminal.reserved_stdout() as stdout:
         result = obtain(name, arguments, None if as_json else stdout)
         if isinstance(result, Spool):
@@ -32,7 +36,7 @@ def perform(name: str, arguments: dict[str, Any], *, as_json: bool) -> int:
 
             if text := render(name, result, arguments, stdout):
                 terminal.write(stdout, text)
-    return index.load(name).exit_code(result)
+    return result
 
 
 def obtain(name: str, arguments: dict[str, Any], stdout: TextIO | None) -> Any:

@@ -17,8 +17,8 @@ EPILOGS = {
 }
 SECTIONS = {
     "Start": "chat ask init demo env",
-    "Train and judge": "data train run eval research infer hypothesize export push flow",
-    "The agent": "session status queue commit rules memory context file",
+    "Train and judge": "data train run eval research optimize infer hypothesize export push flow",
+    "The agent": "session status queue heartbeat commit rules memory context skill file code",
 }
 NAMED_ONLY = {
     "Set up": "config project trust doctor update secret consent",

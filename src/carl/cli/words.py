@@ -10,7 +10,7 @@ from carl_core.errors import InputError
 SENTENCE_AFTER = {
     **dict.fromkeys(("ask", "commit", "hypothesize", "queue.add"), 0),
     **dict.fromkeys(("memory.remember", "memory.recall", "context.search"), 0),
-    "infer": 1,
+    **dict.fromkeys(("infer", "queue.answer"), 1),
 }
 """Operations whose last argument is a sentence, and how many arguments come before it."""
 # The ' of "don't" is a letter, and neither opens a quotation nor closes one.

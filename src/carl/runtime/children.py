@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from carl.runtime.operation import Context
+from carl.runtime.principal import IDENTITY_VARIABLE
+from carl.runtime.project import user_state
 from carl_core import redaction
 
 _SECRET_NAME = re.compile(
@@ -60,6 +62,13 @@ def for_carl(context: Context) -> Iterator[Inheritance]:
         file.write(token)
         file.flush()
         yield Inheritance(kept | {"HF_TOKEN_PATH": f"/dev/fd/{file.fileno()}"}, (file.fileno(),))
+
+
+def for_the_person() -> dict[str, str]:
+    """All of ours, less an identity that a tool in another thread has lent to this process."""
+    kept = {name: value for name, value in os.environ.items() if name != IDENTITY_VARIABLE}
+    # It may be relative, and the child starts in another folder.
+    return kept | ({"CARL_HOME": str(user_state())} if kept.get("CARL_HOME") else {})
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -77,6 +77,21 @@ MIGRATIONS = (
         )""",
         "CREATE INDEX notes_in_order ON notes (project, status, priority DESC, number)",
     ),
+    (
+        "ALTER TABLE notes ADD COLUMN updated REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE notes ADD COLUMN due REAL NOT NULL DEFAULT 0",
+        "ALTER TABLE notes ADD COLUMN lease TEXT",
+        "ALTER TABLE notes ADD COLUMN wakes_on TEXT",
+        "ALTER TABLE notes ADD COLUMN seconds REAL NOT NULL DEFAULT 0",
+        "CREATE INDEX notes_by_age ON notes (project, number)",
+        "CREATE INDEX notes_by_change ON notes (project, updated)",
+        "CREATE INDEX notes_asleep ON notes (project, wakes_on, due) WHERE wakes_on IS NOT NULL",
+        """CREATE TABLE heartbeats (
+            id TEXT PRIMARY KEY, project TEXT NOT NULL, process TEXT NOT NULL,
+            started REAL NOT NULL, beat REAL, until_empty INTEGER NOT NULL,
+            stopped REAL, ended INTEGER NOT NULL DEFAULT 0
+        )""",
+    ),
 )
 
 

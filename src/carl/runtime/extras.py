@@ -12,6 +12,7 @@ from carl_core.errors import CarlError
 
 DISTRIBUTION = "carl-workbench"
 EXTRAS = {
+    "autonomy": ("langgraph",),
     "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "gguf": ("gguf",),

@@ -100,7 +100,8 @@ class _Passage:
 
     def _join_chain(self) -> None:
         principal, outer = self._context.principal, self._context.chain
-        id = principal.session or (outer.id if outer.parent else self._draft.id)
+        is_part = outer.parent or self._context.call_id
+        id = principal.session or (outer.id if is_part else self._draft.id)
         self._chain = Chain(id, principal.label, recording.keep, outer.parent)
         self._context.chain = replace(self._chain, keep=trace.keep, parent=self._draft.id)
 
@@ -144,6 +145,9 @@ class _Passage:
     ) -> Any:
         context, draft = self._context, self._draft
         effects = {use.effect for use in admission.uses}
+        if context.call_id:
+            # Whoever repeats the call must know whether this one may have done something.
+            draft.details["admitted"] = True
         context.require, context.give_back = admission.require, admission.give_back
         context.excludes = admission.excludes if admission.names_files else None
         context.hand_over = lambda name, given: admission.hand_over(

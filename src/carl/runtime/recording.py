@@ -2,13 +2,11 @@
 
 import json
 import os
-import socket
 from collections.abc import Iterator
-from typing import Any
 
 from carl.runtime import trace
 from carl.runtime.database import transaction
-from carl.runtime.runs import describe_process, is_alive
+from carl.runtime.runs import has_ended, on_this_host
 from carl_core.errors import CarlError
 from carl_core.files import to_json
 from carl_core.steps import Step
@@ -54,11 +52,17 @@ def _finish(step: Step) -> None:
         db.execute("DELETE FROM unfinished WHERE id = ?", (step.id,))
 
 
+def unfinished() -> list[Step]:
+    """Each as it is to be recorded if its process dies."""
+    with transaction() as db:
+        return [trace.parse(step) for (step,) in db.execute("SELECT step FROM unfinished")]
+
+
 def abandoned() -> Iterator[Step]:
     """Take over the steps of processes that died. The caller keeps them."""
     with transaction() as db:
         rows = db.execute("SELECT process, step FROM unfinished").fetchall()
-        steps = [trace.parse(step) for process, step in rows if _has_ended(json.loads(process))]
+        steps = [trace.parse(step) for process, step in rows if has_ended(json.loads(process))]
         db.executemany("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", map(_row, steps))
     for step in steps:
         from carl.runtime.ledger.browsing import holds
@@ -70,11 +74,5 @@ def abandoned() -> Iterator[Step]:
             yield step
 
 
-def _has_ended(process: dict[str, Any]) -> bool:
-    # Machines may share a home folder, and each knows only of its own processes.
-    return process["host"] == socket.gethostname() and not is_alive(process)
-
-
 def _row(step: Step) -> tuple[str, str, str]:
-    process = describe_process(os.getpid()) | {"host": socket.gethostname()}
-    return step.id, json.dumps(process), to_json(step.to_dict())
+    return step.id, json.dumps(on_this_host(os.getpid())), to_json(step.to_dict())

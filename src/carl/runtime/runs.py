@@ -165,6 +165,15 @@ def is_alive(process: dict[str, Any]) -> bool:
         return False
 
 
+def on_this_host(pid: int) -> dict[str, Any]:
+    return describe_process(pid) | {"host": os.uname().nodename}
+
+
+def has_ended(process: dict[str, Any]) -> bool:
+    # Machines may share a home folder, and each knows only of its own processes.
+    return process["host"] == os.uname().nodename and not is_alive(process)
+
+
 def _clock_origin() -> float:
     import psutil
 

@@ -39,6 +39,14 @@ SETTINGS = {
         r"(?=.*[1-9])\d{1,7}(\.\d+)?",
         "a number of seconds above 0",
     ),
+    "note_budget_usd": Setting("The most that one sticky note may cost.", "5", *_AMOUNT),
+    "note_minutes": Setting(
+        "The longest that one sticky note is worked on.",
+        "240",
+        r"(?=.*[1-9])\d{1,5}(\.\d+)?",
+        "a number of minutes above 0",
+    ),
+    "repl_heartbeat": Setting("Whether the REPL works the queue.", "on", "on|off", "on or off"),
     "org_memory": Setting("A shared folder, for memories of the org scope."),
 }
 

@@ -112,9 +112,7 @@ class Chat:
             if not job.done.wait(1):
                 terminal.write(sys.stdout, "Stopping. Ctrl-C doesn't wait.")
                 job.done.wait(TIME_TO_STOP)
-        self._status.look()
-        for id in (run["run_id"] for run in self._status.live_runs):
-            self._screen.tell(f"Run {id} goes on. `carl run wait {id}` watches it.")
+        self._status.parting()
         if session := self._conversation.session:
             self._screen.say(f"\nSession {session[:8]} is saved. `carl -c` goes on with it.", "dim")
         terminal.write(sys.stdout, self._screen.take(), end="")

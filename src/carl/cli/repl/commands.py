@@ -15,7 +15,6 @@ from carl.cli.repl.moves import MOVES
 from carl.cli.repl.slashing import Operations
 from carl.cli.words import split
 from carl.runtime import children, index
-from carl.runtime.principal import IDENTITY_VARIABLE
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl_core.errors import InputError, nearest
 
@@ -135,13 +134,11 @@ class Commands:
 
     def _shell(self, command: str) -> None:
         def attend() -> int:
-            with children.for_carl(self._job.context) as given, terminal.restoring_signals():
-                # It is the person's own shell, even while a tool has lent us the agent's identity.
-                given.environment.pop(IDENTITY_VARIABLE, None)
+            with terminal.restoring_signals():
                 # Ctrl-C is the command's.
                 signal.signal(signal.SIGINT, lambda *_: None)
                 shell = [os.environ.get("SHELL") or "/bin/sh", "-c", command]
-                return subprocess.run(shell, env=given.environment, check=False).returncode
+                return subprocess.run(shell, env=children.for_the_person(), check=False).returncode
 
         if not command.strip():
             self._screen.say("Put a command after the !, as in !ls.")

@@ -44,6 +44,8 @@ class Display:
             return
         if event.kind in ("usage", "session", "token"):
             return
+        if event.kind == "no_heartbeat" and self._screen.starts_heartbeats:
+            return
         self._answer.finish()
         if (run := event.data.get("watching")) and run != self._screen.watched.get(self):
             self._screen.watched[self] = run

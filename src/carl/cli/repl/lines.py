@@ -21,7 +21,7 @@ ALIASES = {"quit": "exit", "clear": "new", "resume": "session resume", "?": "hel
 # These are quick, and don't touch the turn, so they needn't wait for it.
 _AT_ONCE = re.compile(
     r"(queue|help|status|allowance|run[ .]+(list|show|stop)|approval[ .]+list"
-    r"|file[ .]+(read|list|search))(?![\w-])"
+    r"|heartbeat[ .]+(status|start|stop)|file[ .]+(read|list|search))(?![\w-])"
 )
 _URGENT = re.compile(r"(sticky|run +stop)\b")
 

@@ -52,6 +52,7 @@ def with_slashes(advice: str) -> str:
 class Screen:
     def __init__(self) -> None:
         self.stdout = sys.stdout
+        self.starts_heartbeats = True
         self.wake: Callable[[], None] = lambda: None
         self.errands: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self.watched: dict[object, str] = {}

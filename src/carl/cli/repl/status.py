@@ -4,6 +4,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from carl.cli.repl.beating import Beating
 from carl.cli.repl.conversation import Conversation
 from carl.cli.repl.jobs import as_person
 from carl.cli.repl.screen import Screen
@@ -21,7 +22,9 @@ class Status:
         self._context = as_person(cwd)
         self._context.emit = lambda event: self._warn(event.message)
         self._found: dict[str, Any] = {}
-        self._queued, self._failed = 0, False
+        self._notes: dict[str, int] = {}
+        self._failed = False
+        self._beating = Beating(conversation, screen, self._context)
         self._warned: set[str] = set()
         self._stale = threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -36,13 +39,29 @@ class Status:
 
     def look(self) -> None:
         try:
-            self._queued = gate.run("queue.status", {}, self._context)["queued"]
+            self._notes = gate.run("queue.status", {}, self._context)
             self._found = gate.run("status", self._conversation.choice, self._context)
         except Exception as cause:  # noqa: BLE001 - it is shown, once
             self._warn_of(cause)
             self._failed = True
         else:
             self._failed = False
+
+    def parting(self) -> None:
+        self.look()
+        for id in (run["run_id"] for run in self.live_runs):
+            self._screen.tell(f"Run {id} goes on. `carl run wait {id}` watches it.")
+        if any(self._notes.get(state) for state in ("queued", "processing")):
+            self._see_to_notes(leaving=True)
+
+    def _see_to_notes(self, *, leaving: bool = False) -> None:
+        if self._failed:
+            return
+        try:
+            self._beating.look(self._notes, leaving=leaving)
+        except Exception as cause:  # noqa: BLE001 - it is shown, once
+            self._warn_of(cause)
+            self._failed = True
 
     def refresh(self) -> None:
         self._stale.set()
@@ -55,7 +74,9 @@ class Status:
             parts[0] += f" of ${self._conversation.budget.removeprefix('$')}"
         if "window" in usage:
             parts.append(f"context {usage['context_tokens'] / usage['window']:.0%}")
-        parts.append(f"queue {self._queued}")
+        parts.append(f"queue {self._notes.get('queued', 0)}")
+        for state, word in (("processing", "working"), ("waiting", "waiting")):
+            parts += [f"{count} {word}"] if (count := self._notes.get(state)) else []
         for run in self.live_runs[:1]:
             steps = f" {run['step']}/{run['total_steps']}" * bool(run["total_steps"])
             more = f" +{len(self.live_runs) - 1}" * (len(self.live_runs) > 1)
@@ -71,9 +92,10 @@ class Status:
         warmed: set[str | None] = set()
         while True:
             self._stale.clear()
-            before = self._found, self._queued
+            before = self._found, self._notes
             self.look()
-            if before != (self._found, self._queued):
+            self._see_to_notes()
+            if before != (self._found, self._notes):
                 self._screen.wake()
             if (provider := self._found.get("provider")) not in warmed:
                 warmed.add(provider)

@@ -59,7 +59,7 @@ def _token(made: dict[str, Any], arguments: Arguments) -> Parts:
     yield text(made["access_token"])
 
 
-def _request(request: dict[str, Any], arguments: Arguments) -> Parts:
+def request_in_full(request: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Request", text(request["id"], "bold"), "  ", word(request["status"]))
     yield field("From", line(f"{request['actor']}, in {request['cwd']}"))
     yield field("Call", text(request["operation"], "bold"))
@@ -108,7 +108,7 @@ def _argument(name: str, value: Any) -> Parts:
 
 def _requests(found: list[dict[str, Any]], arguments: Arguments) -> Parts:
     for request in reversed(found):
-        yield from _request(request, arguments)
+        yield from request_in_full(request, arguments)
         yield text("")
     waiting = any(request["status"] == "pending" for request in found)
     how = "Answer with `carl approval approve ID`, or `reject ID --comment TEXT`."
@@ -200,8 +200,8 @@ VIEWS: dict[str, View] = {
     "identity.delegate": _token,
     "identity.revoke": _identities,
     "approval.list": _requests,
-    "approval.approve": _request,
-    "approval.reject": _request,
+    "approval.approve": request_in_full,
+    "approval.reject": request_in_full,
     "allowance.list": _allowances,
     "allowance.grant": _allowances,
     "allowance.revoke": _allowances,

@@ -25,6 +25,8 @@ COLOURS = {
     "rejected": "red",
     "error": "red",
     "running": "cyan",
+    "processing": "cyan",
+    "done": "green",
     "worse": "red",
     "failed": "red",
     "gate_failed": "red",

@@ -1,9 +1,9 @@
-"""`carl ask`, `status`, `session` and `queue`."""
+"""`carl ask`, `status` and `session`."""
 
 from collections.abc import Iterable
 from typing import Any
 
-from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, word
+from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
 from carl.cli.wording import moment
 from carl_core.redaction import excerpt
 
@@ -85,19 +85,6 @@ def _deleted(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield text(f"Deleted session {result['id'][:8]}. Its steps stay in the trace and the ledger.")
 
 
-def _notes(found: Any, arguments: Arguments) -> Parts:
-    rows = [
-        (it["id"][:8], word(it["status"]), it["priority"], excerpt(it["content"], 200))
-        for it in (found if isinstance(found, list) else [found])
-    ]
-    none = 'No notes. Leave one with `carl queue add "…"`.'
-    yield from columns(("id", "status", "priority", "note"), rows) if rows else [text(none)]
-
-
-def _counts(counts: dict[str, int], arguments: Arguments) -> Parts:
-    yield text(", ".join(f"{n} {state}" for state, n in counts.items() if n) or "No notes.")
-
-
 VIEWS: dict[str, View] = {
     "ask": _answer,
     "status": _status,
@@ -106,8 +93,4 @@ VIEWS: dict[str, View] = {
     "session.resume": _session,
     "session.compact": _compacted,
     "session.delete": _deleted,
-    "queue.add": _notes,
-    "queue.list": _notes,
-    "queue.cancel": _notes,
-    "queue.status": _counts,
 }

@@ -30,8 +30,25 @@ def before_chat(cwd: Path) -> None:
         from carl.cli.wizards.first_run import offer
 
         offer(cwd)
+    _ask_for_trust(cwd, "Going on with read-only tools. `/trust acknowledge` changes that.")
+
+
+def after_a_note(cwd: Path, note: dict[str, Any]) -> None:
+    """So that it isn't found untouched in the morning."""
+    if note["kind"] == "prose":
+        _ask_for_trust(cwd, "The note waits until you run `carl trust acknowledge`.")
+    if note["heartbeat"]:
+        return
+    from carl.cli.wizards import asking
+
+    with asking.leaving_with("The note is in the queue. `carl heartbeat start` works it."):
+        if asking.confirm("Start a heartbeat in the background?", default=True):
+            asking.show("heartbeat.start", asking.run(cwd, "heartbeat.start"))
+
+
+def _ask_for_trust(cwd: Path, otherwise: str) -> None:
     folder = trust.folder_of(cwd)
     if not Path.home().resolve().is_relative_to(folder) and not trust.is_trusted(folder):
         from carl.cli.wizards.trusting import ask_about
 
-        ask_about(cwd)
+        ask_about(cwd, otherwise)

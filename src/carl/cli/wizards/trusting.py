@@ -1,4 +1,4 @@
-"""The question at the start of a chat in a folder that isn't trusted."""
+"""The question at the start of a chat, or of a note, in a folder that isn't trusted."""
 
 from pathlib import Path
 
@@ -6,14 +6,14 @@ from carl.cli.wizards import asking
 from carl.cli.wizards.asking import run, say
 
 
-def ask_about(cwd: Path) -> None:
+def ask_about(cwd: Path, otherwise: str) -> None:
     shown, status = None, run(cwd, "trust.status")
     # A yes is for what was shown, and a file may change while the question is open.
     while status != shown:
         asking.show("trust.status", shown := status, asking=True)
         with asking.leaving_with("Nothing was trusted."):
             if not asking.confirm("Trust this folder?"):
-                say("Going on with read-only tools. `/trust acknowledge` changes that.")
+                say(otherwise)
                 return
         status = run(cwd, "trust.status")
     run(cwd, "trust.acknowledge")

@@ -61,6 +61,18 @@ def hand_over(digest: str, request: dict[str, Any], approval: dict[str, Any]) ->
         db.execute(f"INSERT INTO approvals (digest, {_COLUMNS}) VALUES (?,?,?,?,?,?,?)", row)
 
 
+def renew(id: str) -> None:
+    """A note may wait for days, and then for a heartbeat. The answer is still for those files."""
+    query = "UPDATE approvals SET expires = ? WHERE id = ? AND status = 'pending'"
+    with transaction() as db:
+        db.execute(query, (time.time() + LIFETIME, id))
+
+
+def withdraw(id: str) -> None:
+    with transaction() as db:
+        db.execute("UPDATE approvals SET expires = ? WHERE id = ?", (time.time(), id))
+
+
 def lapse_rejections(session: str) -> None:
     """So that the session's agent may ask again."""
     query = """UPDATE approvals SET expires = :now WHERE status = 'rejected' AND expires > :now

@@ -64,6 +64,15 @@ def for_session(name: str, capabilities: Sequence[str], project: Path, session: 
     return str(issue(name, capabilities, project, session, SESSION_SECONDS)["access_token"])
 
 
+def again(id: str) -> str:
+    """The token that was issued with this id, for work that its agent left behind."""
+    with transaction() as db:
+        row = db.execute("SELECT claims FROM identities WHERE id = ?", (id,)).fetchone()
+    if not row:
+        raise _invalid("has been revoked", "revoked")
+    return jwt.encode(json.loads(row[0]), signing_key("identity"), "EdDSA")
+
+
 def exchange(request: Mapping[str, str], actor: str, seconds: float) -> dict[str, Any]:
     """RFC 8693, with the `resource` of RFC 8707. `actor` names the agent that gets the token."""
     if (request.get("grant_type"), request.get("subject_token_type")) != (EXCHANGE, JWT):

@@ -1,0 +1,1 @@
+"""The process that takes notes off the queue, one at a time."""

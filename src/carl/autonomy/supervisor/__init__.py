@@ -1,0 +1,1 @@
+"""Takes a note in prose to work that has been checked."""

@@ -1,0 +1,1 @@
+"""The chat loop under narrower identities, working unattended for a note."""
