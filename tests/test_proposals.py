@@ -125,6 +125,7 @@ def test_bad_input_leaves_nothing(carl, first):
     assert statuses() == {first["proposal"]["id"]: "open"}
 
 
+@slow
 def test_an_agent_needs_approval_for_the_very_proposal(carl, first, agent, scratch):
     bot, idea = agent(), {"run": "last", "reason": "Trust me.\nTry it    rm -rf"}
     for setting in ("training.method=grpo training.rewards=mine.py:f", "model.base=/elsewhere"):

@@ -79,15 +79,22 @@ class History:
         keys = _apart_from_the_exam(keys)
         # Some keys are open until the model is loaded, and match anything unless they are named.
         named = {it["key"]: written(it["to"]) for it in changes(own.keys, keys) if it["to"]}
-        for record in self.records:
-            counts = record["status"] == "running" or has_result(record)
-            if not (counts and (other := self._trained(Run(Path(record["run_dir"]))))):
-                continue
+        for other in self._by_outline.get(_outline(keys), ()):
             exam = (test_set(other.surface), other.scorer) == (test_set(own.surface), own.scorer)
             same = exam and not edited_files(own.surface, other.surface)
             if same and is_without(other.keys, keys, named):
                 return other.run
         return None
+
+    @cached_property
+    def _by_outline(self) -> dict[object, list[_Trained]]:
+        """So that listing proposals doesn't compare each with every run."""
+        found: dict[object, list[_Trained]] = {}
+        for record in self.records:
+            counts = record["status"] == "running" or has_result(record)
+            if counts and (other := self._trained(Run(Path(record["run_dir"])))):
+                found.setdefault(_outline(other.keys), []).append(other)
+        return found
 
     def _trained(self, run: Run) -> _Trained | None:
         if run.id not in self._read:
@@ -99,6 +106,11 @@ class History:
                 self.context.warn_of(error)
                 self._read[run.id] = None
         return self._read[run.id]
+
+
+def _outline(keys: Keys) -> object:
+    often_varied = (".learning_rate", ".seed", ".steps", ".epochs", ".rank")
+    return frozenset((key, written(it)) for key, it in keys.items() if key.endswith(often_varied))
 
 
 def _apart_from_the_exam(keys: Keys) -> Keys:

@@ -34,8 +34,7 @@ def by_rules(
             saw = followed or advice.rests_on_test_rows(idea, facts, start.settled.keys)
             new = _proposal(start, idea.assignments, reason, RULES, saw_test_rows=saw)
             if not (known := queue.with_id(new.id)):
-                new.save()
-                return Queue(context).described(new)
+                return queue.add(new)
             if queue.is_open(known):
                 return queue.described(known)
     return None
@@ -61,8 +60,7 @@ def as_given(run: Run, settings: Sequence[str], reason: str, context: Context) -
             message = f"Run {twin.id} has that very config."
             hint = f"See `carl eval compare {run.id} {twin.id}`, or propose another change."
             raise InputError("carl.proposal.tried", message, hint)
-        new.save()
-        return Queue(context).described(new)
+        return queue.add(new)
 
 
 def _require_here(queue: Queue, run: Run) -> None:

@@ -110,6 +110,13 @@ class Queue:
             except CarlError as error:
                 self._context.warn_of(error)
 
+    def add(self, proposal: Proposal) -> dict[str, Any]:
+        """Call it within `changing`. The runs, which are slow to read, are not read again."""
+        proposal.save()
+        for stale in ("proposals", "next"):
+            vars(self).pop(stale, None)
+        return self.described(proposal)
+
     def attempt(self, proposal: Proposal) -> dict[str, Any] | None:
         """The record of the run that was started for it: the best, of several."""
         own = [it for it in self.history.records if _made_for(it) == proposal.id]
