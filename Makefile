@@ -29,8 +29,8 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 
 # These parts need neither TRL nor torch.
-BENCH_NEEDS := $(if $(filter-out --only ledger startup,$(or $(ARGS),all)),.bench,.base)
-bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, start-up and the ledger, on an idle machine; ARGS="--help" lists the options
+BENCH_NEEDS := $(if $(filter-out --only ledger queue startup,$(or $(ARGS),all)),.bench,.base)
+bench: $(VENV)/$(BENCH_NEEDS)  ## Against TRL, start-up, the ledger and the queue, on an idle machine; ARGS="--help" lists the options
 	@$(COMPILE)
 	$(BIN)/python -m benchmarks $(ARGS)
 

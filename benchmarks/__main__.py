@@ -1,4 +1,4 @@
-"""Seconds a step and peak memory, for CARL and the installed TRL in turn; the ledger; start-up."""
+"""Seconds a step and peak memory, for CARL and TRL in turn; the ledger; the queue; start-up."""
 
 import argparse
 import os
@@ -7,10 +7,11 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import ledger, startup
+from benchmarks import ledger, notes, startup
 from benchmarks.measure import Measurement, measure_carl, measure_trl
 from benchmarks.workloads import Workload, workloads
 
+LIGHT = ("ledger", "queue", "startup")
 SIZES = [1, 2, 4, 8, 16, 32]
 MEMORY_MICRO_BATCH = 4
 CLEARLY_SLOWER = 1.1
@@ -58,7 +59,7 @@ def table_row(workload: Workload, ours: Measurement, theirs: dict[int, Measureme
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make bench ARGS=...", description=__doc__)
-    names = [*workloads(), "ledger", "startup"]
+    names = [*workloads(), *LIGHT]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="some workloads")
     parser.add_argument("--problems", type=Path, help="word problems in GSM8K's JSON Lines form")
     parser.add_argument("--carl-steps", type=int, default=5, help="timed steps (default 5)")
@@ -84,7 +85,9 @@ def main() -> None:
         print("ledger: this takes about two minutes", file=sys.stderr, flush=True)
         table = ledger.table(ledger.measure())
         print(f"\n{machine}; cryptography {version('cryptography')}\n\n{table}", flush=True)
-    if set(options.only) - {"ledger", "startup"}:
+    if "queue" in options.only:
+        print(f"\n{machine}\n\n{notes.table(notes.measure())}", flush=True)
+    if set(options.only) - set(LIGHT):
         against_trl(options)
 
 

@@ -61,7 +61,7 @@ def test_the_best_rank_is_found_by_a_sweep(trusted, provider, here, carl):
 
 def test_failures_lead_to_new_rows_and_a_second_run(trusted, provider, here, scratch):
     trusted(
-        training={"steps": 15, "learning_rate": 0.01},
+        training={"steps": 6, "learning_rate": 0.01, "eval_every": 6},
         data={"eval": "test.jsonl"},
     )
 

@@ -47,7 +47,8 @@ class Tended:
         try:
             self._watch(child, may_go_on)
         finally:
-            self._ask_to_stop(child)
+            assert child.stdin
+            child.stdin.close()
 
     def _watch(self, child: "subprocess.Popen[bytes]", may_go_on: Callable[[bool], bool]) -> None:
         note, renewed = self._note, time.monotonic()

@@ -35,7 +35,8 @@ READER = Role(
 )
 DATA = Role(
     "data",
-    "checks, converts and curates datasets, and writes new rows aimed at a run's dev-set failures",
+    "checks, converts and curates datasets, and writes new rows aimed at a run's dev-set failures "
+    "(a run has dev rows only if it sets training.eval_every or data.dev)",
     """\
 Leave the person's files as they are, and write to new ones. To write rows, call eval_failures, \
 choose the largest clusters, and give data_augment varied new rows with right answers. Report the \
