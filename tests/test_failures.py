@@ -146,7 +146,7 @@ def test_new_rows_are_checked_marked_and_trained_on(carl, looked_at, scratch, mo
         TEST[1] | {"prompt": TEST[1]["prompt"] + "s!", "system": "Hello"},
         "text",
     ]
-    rows = [NEW[0] | {"model_written": {"by": "someone"}}, long, *bad]
+    rows = [NEW[0] | {"model_written": {"by": "someone"}}, long | {"answer": " Animal."}, *bad]
     result = add(rows, "--written-by", "/models/writer").json
     assert reasons(result) == {
         "the prompt of another new row": 1,

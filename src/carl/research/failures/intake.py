@@ -1,6 +1,7 @@
 """New rows: where in a run they would go, and which of them can."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from carl.data.drops import NO_REPLY
 from carl.data.rows import MODEL_WRITTEN, BadRow, Drop, Row
 from carl.data.sources import locate
 from carl.evals import measures
-from carl.evals.scorers import CHECKS, Attempt, BuiltIn
+from carl.evals.scorers import CHECKS, Attempt, BuiltIn, plain
 from carl.evals.user_scorer import split_reference
 from carl.research.failures.answers import final, labels_of
 from carl.research.failures.known import Known, in_runs_columns
@@ -55,6 +56,13 @@ class Target:
     def labels(self) -> list[str]:
         """From the training rows alone, since a refusal names them."""
         return labels_of(self.like.rows)
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        """Each label as the training rows most often have it, spaces and all."""
+        golds = Counter(row.gold for row in self.like.rows if row.gold)
+        usual = (gold for gold, _ in reversed(golds.most_common()))
+        return {plain(gold): gold for gold in usual if gold.strip() in self.labels}
 
     @cached_property
     def rewards(self) -> list[str]:
@@ -130,6 +138,7 @@ class Target:
     def _taken(self, row: Row | Drop, columns: dict[str, str]) -> Row | Drop:
         if isinstance(row, Drop):
             return row
+        row = self._respelt(row)
         try:
             self._check_shape(row)
             self._check_answer(row)
@@ -143,6 +152,19 @@ class Target:
         conversational = self.like.rows[0].conversational
         row = replace(row, columns=kept, conversational=conversational)
         return row.with_system_prompt(self._system_prompt)
+
+    def _respelt(self, row: Row) -> Row:
+        """`Billing.` would teach a second way to write `billing`."""
+        given = row.gold
+        if row.chosen or not (label := self._spellings.get(plain(given or ""))):
+            return row
+        last = [row.messages[-1] | {"content": label}] * (row.reply == given)
+        return replace(
+            row,
+            messages=[*row.prompt, *last] if last else row.messages,
+            answer=row.answer and label,
+            columns={name: label if each == given else each for name, each in row.columns.items()},
+        )
 
     def _check_shape(self, row: Row) -> None:
         methods = {stage.method for stage in self.stages}
