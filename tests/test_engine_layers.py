@@ -115,3 +115,15 @@ def test_compiled_layers_draw_the_same_dropout(tiny_model):
         found.append(gradients(policy))
     torch.testing.assert_close(found[1], found[0])
     torch.testing.assert_close(found[2], found[0])
+
+
+@pytest.mark.slow
+def test_a_deep_model_is_compiled_once_and_not_for_each_layer(tmp_path):
+    model = tiny.save_model(tmp_path / "deep", num_hidden_layers=10)
+    policy = Policy(ModelSpec(model, lora=Lora(4, 8), device=DEVICE), [tiny.END], 512)
+    losses.sft(policy, batch())
+    wanted = gradients(policy)
+    with torch._dynamo.config.patch(recompile_limit=3, fail_on_recompile_limit_hit=True):
+        policy.set_layers(compiled=True, recomputed=False)
+        losses.sft(policy, batch())
+    torch.testing.assert_close(gradients(policy), wanted)

@@ -26,6 +26,7 @@ from carl.train.config import dump_config, load_config
 from carl.train.estimate import Rehearsal
 from carl.train.keys import keys_of
 from carl_core.errors import CarlError, Interrupted
+from tests import tiny
 from tests.conftest import COMMAND
 
 TRAINING = {"steps": 4, "batch_size": 16, "learning_rate": 0.01}
@@ -215,6 +216,27 @@ def test_the_measure_suits_the_task(carl, task, clock, blocks, measure, decision
     (tried,) = carl("optimize", "--only", "token_budget=64", *QUICKLY).json["tried"]
     assert (tried["quality"]["measure"], tried["decision"]) == (measure, decision)
     assert decision == "kept" or "rows would tell. Name more in data.dev" in tried["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("row", "measure"),
+    [
+        (
+            {"prompt": "sort {}", "chosen": "big", "rejected": "old"},
+            "probability of the right reply",
+        ),
+        ({"text": "{} is a number"}, "loss"),
+    ],
+    ids=["pairs", "documents"],
+)
+def test_rows_without_a_test_set_or_a_gate_are_judged_too(carl, task, clock, scratch, row, measure):
+    rows = [{key: text.format(n) for key, text in row.items()} for n in range(100)]
+    tiny.write_rows(scratch / "other.jsonl", rows)
+    task(data={"train": "other.jsonl", "eval": None}, eval={"gate": "none"})
+    clock(halved_by_budget)
+    (tried,) = carl("optimize", "--only", "token_budget=64", *QUICKLY).json["tried"]
+    assert (tried["quality"]["measure"], tried["decision"]) == (measure, "kept")
 
 
 def test_it_goes_on_after_a_stop_or_its_time_limit_and_trains_nothing_twice(task, clock, trainings):

@@ -17,7 +17,7 @@ THIN_MULTIPLE = 16
 def speed_up(model: Any) -> None:
     for module in model.modules():
         if type(module) is nn.Linear and _uses_mkl(module.weight):
-            module.forward = _Forward(module.weight, module.bias, True, None)  # type: ignore[assignment]
+            module.forward = _Forward(module.weight, module.bias, True, None).run  # type: ignore[assignment]
         elif type(module) is LoraLinear and _is_ordinary(module):
             (name,) = module.scaling
             base, dropout = module.base_layer, module.lora_dropout[name]
@@ -27,7 +27,7 @@ def speed_up(model: Any) -> None:
                 module.scaling[name],
                 dropout if isinstance(dropout, nn.Dropout) else None,
             )
-            module.forward = _Forward(base.weight, base.bias, _uses_mkl(base.weight), adapter)
+            module.forward = _Forward(base.weight, base.bias, _uses_mkl(base.weight), adapter).run
 
 
 def _uses_mkl(weight: Tensor) -> bool:
@@ -57,7 +57,8 @@ class _Forward:
     uses_mkl: bool
     adapter: _Adapter | None
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def run(self, x: Tensor) -> Tensor:
+        """Not `__call__`: torch.compile would compile each layer apart, and give up after eight."""
         flat = x.reshape(-1, x.shape[-1])
         thin = self.uses_mkl and not torch.is_grad_enabled() and flat.shape[0] in THIN_ROWS
         out = self._thin(flat) if thin else self._wide(flat)
