@@ -74,6 +74,7 @@ def test_from_an_evaluation_to_a_better_run(carl, first, scratch):
     assert (third["proposal"]["run_id"], statuses()[harmful["id"]]) == (second["run_id"], "done")
 
 
+@slow
 def test_what_is_dismissed_or_tried_is_not_offered_again(carl, first, scratch):
     left = first["proposal"]
     assert carl("queue", "dismiss", "last", "--json").json["status"] == "dismissed"
