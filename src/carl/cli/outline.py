@@ -22,6 +22,7 @@ SECTIONS = {
 }
 NAMED_ONLY = {
     "Set up": "config project trust doctor update secret consent",
+    "A team": "camp entitlements wallet contract",
     "Oversee": "approval allowance identity ledger trace claim probe presence metrics",
 }
 OPENING = """\

@@ -2,13 +2,16 @@
 
 import sqlite3
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
 
 from carl.runtime.project import user_state
+from carl.runtime.tables import forwarding, payments
 from carl_core.errors import CarlError
 
 BUSY_SECONDS = 30
+Migrations = Sequence[Sequence[str]]
 
 # Append only. A database's user_version is the number of these that it has had.
 MIGRATIONS = (
@@ -92,13 +95,24 @@ MIGRATIONS = (
             stopped REAL, ended INTEGER NOT NULL DEFAULT 0
         )""",
     ),
+    payments.STATEMENTS,
+    forwarding.STATEMENTS,
 )
 
 
-@contextmanager
-def transaction() -> Iterator[sqlite3.Connection]:
+def transaction() -> AbstractContextManager[sqlite3.Connection]:
     """Holds the write lock, so what is read inside stays true until the end."""
-    path = user_state() / "carl.db"
+    return transaction_in(
+        user_state() / "carl.db",
+        MIGRATIONS,
+        "If it is damaged, move it aside. Runs are indexed again and the ledger stays; "
+        "identities, allowances, consent and the policy must be set again.",
+    )
+
+
+@contextmanager
+def transaction_in(path: Path, migrations: Migrations, hint: str) -> Iterator[sqlite3.Connection]:
+    """A camp has a database of its own."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         path.touch(mode=0o600)
@@ -106,16 +120,11 @@ def transaction() -> Iterator[sqlite3.Connection]:
         with closing(sqlite3.connect(path, timeout=BUSY_SECONDS, isolation_level=None)) as db:
             _use_wal(db)
             db.execute("BEGIN IMMEDIATE")
-            _migrate(db)
+            _migrate(db, path, migrations)
             yield db
             db.execute("COMMIT")
     except sqlite3.Error as error:
-        raise CarlError(
-            "carl.database.unusable",
-            f"Can't use {path}: {error}.",
-            "If it is damaged, move it aside. Runs are indexed again and the ledger stays; "
-            "identities, allowances, consent and the policy must be set again.",
-        ) from error
+        raise CarlError("carl.database.unusable", f"Can't use {path}: {error}.", hint) from error
 
 
 def _use_wal(db: sqlite3.Connection) -> None:
@@ -131,18 +140,18 @@ def _use_wal(db: sqlite3.Connection) -> None:
             time.sleep(0.01)
 
 
-def _migrate(db: sqlite3.Connection) -> None:
+def _migrate(db: sqlite3.Connection, path: Path, migrations: Migrations) -> None:
     (version,) = db.execute("PRAGMA user_version").fetchone()
-    if version > len(MIGRATIONS):
+    if version > len(migrations):
         raise CarlError(
             "carl.format.too_new",
-            f"The database has format {version}, and this CARL knows up to {len(MIGRATIONS)}.",
+            f"The database has format {version}, and this CARL knows up to {len(migrations)}.",
             "Upgrade CARL, or point CARL_HOME at another folder.",
         )
     if version == 1:
         # From format 2 it holds steps, with the user's prompts and paths.
-        (user_state() / "carl.db").chmod(0o600)
-    for number, statements in enumerate(MIGRATIONS[version:], version + 1):
+        path.chmod(0o600)
+    for number, statements in enumerate(migrations[version:], version + 1):
         for statement in statements:
             db.execute(statement)
         db.execute(f"PRAGMA user_version = {number}")

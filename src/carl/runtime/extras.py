@@ -13,6 +13,7 @@ from carl_core.errors import CarlError
 DISTRIBUTION = "carl-workbench"
 EXTRAS = {
     "autonomy": ("langgraph",),
+    "camp": ("fastapi", "uvicorn"),
     "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "gguf": ("gguf",),
@@ -20,6 +21,7 @@ EXTRAS = {
     "quantize": ("bitsandbytes",),
     "research": ("cmaes", "matplotlib", "optuna"),
     "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
+    "wallet": ("x402", "eth_account"),
     "watch": ("opentelemetry", "prometheus_client"),
 }
 

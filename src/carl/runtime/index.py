@@ -42,6 +42,14 @@ def _proposal(attribute: str, summary: str) -> Entry:
     return Entry("train.proposals", attribute, summary)
 
 
+def _admin(attribute: str, summary: str) -> Entry:
+    return _personal("bridges.camp", attribute, summary)
+
+
+def _job(attribute: str, summary: str) -> Entry:
+    return Entry("train.managed", attribute, summary)
+
+
 OPERATIONS = {
     "ask": _personal("agent", "ask", "Give the chat agent one turn, and print its answer."),
     "init": _personal("workspace", "init", "Set up a provider, extras, consent and a sample."),
@@ -142,6 +150,41 @@ OPERATIONS = {
     "heartbeat.start": _personal("autonomy.heartbeat", "start", "Work it in the background."),
     "heartbeat.stop": _personal("autonomy.heartbeat", "stop", "Stop working it. Nothing is lost."),
     "heartbeat.status": Entry("autonomy.heartbeat", "status", "Say whether it is being worked."),
+    # A team's camp.
+    "camp.serve": _admin("serve", "Run a camp on this machine."),
+    "camp.login": _personal("camp", "login", "Sign in to a camp."),
+    "camp.logout": _personal("camp", "logout", "Sign out, and end the session there too."),
+    "camp.account": Entry("camp", "account", "Show who you are at the camp."),
+    "camp.credits": Entry("camp", "show_credits", "Show your org's credits, and what moved them."),
+    "camp.buy": Entry("camp.buying", "buy", "Buy credits for your org, from your wallet."),
+    "camp.repin": _personal("camp.entitlements", "repin", "Trust the camp's present keys."),
+    "camp.activity": Entry("camp.forwarding", "activity", "Show what the org's agents did."),
+    "camp.job.list": _job("list_jobs", "List managed training jobs."),
+    "camp.job.status": _job("status", "Show a job, or wait for it."),
+    "camp.job.logs": _job("logs", "Print a job's log."),
+    "camp.job.cancel": _job("cancel", "Stop a job."),
+    "camp.job.download": _job("download", "Fetch a finished job's run, with its adapter."),
+    "camp.admin.org": _admin("org", "Make an org."),
+    "camp.admin.member": _admin("member", "Add or remove a member, or make a new token for one."),
+    "camp.admin.tier": _admin("tier", "Set the tier of an org, or of one member."),
+    "camp.admin.grant": _admin("grant", "Give an entitlement whatever the tier, or take it back."),
+    "camp.admin.credits": _admin("change_credits", "Add credits to an org, or take some."),
+    "camp.admin.list": _admin("list_orgs", "Show the orgs, their members, grants and credits."),
+    "camp.admin.rotate": _personal("bridges.camp.signing", "rotate", "Make a new signing key."),
+    "camp.admin.sell": _personal("bridges.camp.selling", "sell", "Sell credits over x402."),
+    "entitlements.show": Entry("camp.entitlements", "show", "Show your tier, and how fresh it is."),
+    "contract.sign": Entry("camp.contracts", "sign", "Witness an agreement, by its hash."),
+    "contract.verify": Entry("camp.contracts", "verify", "Check that a file was witnessed."),
+    "contract.list": Entry("camp.contracts", "list_contracts", "List what has been witnessed."),
+    # The wallet.
+    "wallet.create": _personal("wallet", "create", "Make a wallet with a new key."),
+    "wallet.import": _personal("wallet", "import_key", "Make a wallet from a key of yours."),
+    "wallet.status": Entry("wallet", "status", "Show the address, the caps and what is left."),
+    "wallet.lock": Entry("wallet", "lock", "Forget the passphrase."),
+    "wallet.unlock": _personal("wallet", "unlock", "Keep the passphrase for a while."),
+    "wallet.export": _personal("wallet", "export", "Write the key out, for a backup."),
+    "wallet.history": Entry("wallet", "history", "List payments."),
+    "wallet.pay": Entry("wallet", "pay", "Fetch a URL, and pay what it asks within the caps."),
     # Who may do what.
     "identity.show": _access("show_identity", "Say who you are, and what you may call."),
     "identity.list": _access("list_identities", "List the agents' identities."),
@@ -169,6 +212,7 @@ OPERATIONS = {
     "ledger.show": Entry("runtime.ledger", "show", "List the latest blocks, or show one."),
     "ledger.verify": Entry("runtime.ledger", "verify", "Check the ledger, or an export of one."),
     "ledger.export": Entry("runtime.ledger", "export", "Write the ledger for others to verify."),
+    "ledger.replay": Entry("camp.forwarding", "replay", "Send the camp the blocks that it lacks."),
     # Sentinels.
     "claim.check": Entry("runtime.sentinels", "check", "Check a claim against its evidence."),
     "claim.require": Entry(
@@ -224,6 +268,12 @@ GROUPS = {
     "code": "Change code in a copy of the project, test it, and see the diff.",
     "queue": "Leave sticky notes, and read what came of them.",
     "heartbeat": "Work the queue of sticky notes, attended or not.",
+    "camp": "Serve a team's camp, or use one.",
+    "camp.admin": "On the camp's machine: orgs, members, tiers, grants, credits and keys.",
+    "camp.job": "Follow the jobs of `carl train --managed`.",
+    "entitlements": "See what a camp lets you use.",
+    "contract": "Witness agreements in the ledger.",
+    "wallet": "Pay for things over x402, within hard caps.",
     "claim": "Check what an agent says it did.",
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "process": "Run a program with a time limit, in a sandbox if need be.",

@@ -33,6 +33,8 @@ class Use:
     """How long the work may go on after the operation has returned."""
     consent: str | None = None
     """A flag that must be on."""
+    entitlement: str | None = None
+    """Of a camp's resource: what the member's tier or a grant must give."""
     screened: bool = False
     """Of a folder: the operation leaves out whatever `Context.excludes`, so the gate needn't."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
+from carl.camp import session
 from carl.llm import choosing
 from carl.runtime import consent as consents
 from carl.runtime import gate
@@ -139,8 +140,7 @@ def probes(context: Context) -> dict[str, bool]:
         (answered,) = db.execute("SELECT count(*) FROM consent").fetchone()
     return {
         "first_run_complete": (user_state() / DONE).is_file(),
-        # This version has no camps to sign in to.
-        "camp_session": False,
+        "camp_session": session.file().is_file(),
         "llm_provider_detected": chat_problem(context) is None,
         "training_extras_healthy": is_installed("train"),
         "project_config_present": bool(project and (project / CONFIG_NAME).is_file()),

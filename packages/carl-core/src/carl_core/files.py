@@ -57,6 +57,14 @@ def write_text(path: Path, text: str) -> None:
         scratch.write_text(text, encoding="utf-8")
 
 
+def write_private(path: Path, text: str) -> None:
+    """Nobody else can read it at any moment."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with atomic_path(path) as scratch:
+        scratch.touch(mode=0o600)
+        scratch.write_text(text, encoding="utf-8")
+
+
 def to_json(value: object, indent: int | None = None) -> str:
     """Strict JSON: NaN and the infinities, which other parsers reject, become null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)

@@ -1,0 +1,115 @@
+"""What stands before every route: who is calling, how often, and with how much."""
+
+import base64
+import binascii
+from typing import Annotated
+
+from fastapi import Depends, Header, Request
+from starlette.concurrency import run_in_threadpool
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from carl.bridges.camp import answers, tokens
+from carl.bridges.camp.accounts import Member
+from carl.bridges.camp.limits import Limiter
+from carl.bridges.camp.store import Camp
+from carl.bridges.camp.tokens import Holder, Kind
+from carl_core.errors import CarlError, InputError, Refused
+
+LARGEST_BODY = 4 << 20
+HEALTH, KEYS = "/api/health", "/.well-known/carl-camp-jwks.json"
+AUTHORIZE, TOKEN, LOGOUT = (f"/api/auth/{each}" for each in ("authorize", "token", "logout"))
+_TAKES: dict[str, tuple[Kind, ...]] = {
+    AUTHORIZE: ("login",),
+    TOKEN: ("login", "code", "refresh"),
+    LOGOUT: ("access", "refresh"),
+}
+"""Every other path, known or not, takes an access token."""
+
+
+class Guard:
+    """Being middleware, it can't be forgotten by a route, and it runs before a body is read."""
+
+    def __init__(self, app: ASGIApp, camp: Camp, a_minute: int) -> None:
+        self._app, self._camp = app, camp
+        self._members, self._open = Limiter(a_minute), Limiter(a_minute)
+        self._strangers = Limiter(max(1, a_minute // 10))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        request = Request(scope, receive)
+        try:
+            request.state.holder = await run_in_threadpool(self._admit, request)
+            body = await _whole_body(receive) if request.state.holder else b""
+        except CarlError as error:
+            scheme = 'Basic realm="CARL camp"' if scope["path"] == AUTHORIZE else "Bearer"
+            return await answers.of_error(error, scheme)(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, again, send)
+
+    def _admit(self, request: Request) -> Holder | None:
+        path, address = request.scope["path"], request.client.host if request.client else ""
+        if path in (HEALTH, KEYS):
+            self._open.take(address)
+            return None
+        if found := self._holder(request.headers.get("authorization", ""), path):
+            self._members.take(found.member.id)
+            return found
+        # Counted apart, so that a stranger at a member's address can't lock the member out.
+        self._strangers.take(address)
+        raise Refused(
+            answers.UNAUTHENTICATED,
+            "The camp doesn't know that token: it may have expired, or been revoked.",
+            "Sign in with `carl camp login`. The camp's admin can make you a new token.",
+        )
+
+    def _holder(self, header: str, path: str) -> Holder | None:
+        scheme, _, token = header.partition(" ")
+        # A browser sends a password again unasked, so only the page that signs in takes one.
+        if scheme.lower() != ("basic" if path == AUTHORIZE else "bearer"):
+            return None
+        if path == AUTHORIZE:
+            try:
+                token = base64.b64decode(token).decode(errors="replace").partition(":")[2]
+            except (binascii.Error, ValueError):
+                return None
+        with self._camp.transaction() as db:
+            return tokens.holder(db, token.strip(), *_TAKES.get(path, ("access",)))
+
+
+async def _whole_body(receive: Receive) -> bytes:
+    body = bytearray()
+    while (message := await receive())["type"] == "http.request":
+        body += message.get("body", b"")
+        if len(body) > LARGEST_BODY:
+            raise InputError("carl.camp.too_large", "A request is at most 4 MiB.", "Send less.")
+        if not message.get("more_body"):
+            return bytes(body)
+    raise InputError("carl.camp.cut_off", "The request broke off.", "Send it again.")
+
+
+def _holder(request: Request) -> Holder:
+    found: Holder = request.state.holder
+    return found
+
+
+def _caller(request: Request) -> Member:
+    return _holder(request).member
+
+
+def _camp(request: Request) -> Camp:
+    found: Camp = request.app.state.camp
+    return found
+
+
+Bearer = Annotated[Holder, Depends(_holder)]
+Caller = Annotated[Member, Depends(_caller)]
+"""Every query of a route is scoped by its `org_id`."""
+ThisCamp = Annotated[Camp, Depends(_camp)]
+IdempotencyKey = Annotated[str, Header(alias="Idempotency-Key", min_length=1, max_length=200)]

@@ -1,0 +1,1 @@
+"""The client of a team camp. Nothing local needs one."""

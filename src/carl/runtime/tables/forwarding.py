@@ -1,0 +1,3 @@
+"""Migration 6."""
+
+STATEMENTS: tuple[str, ...] = ()

@@ -1,0 +1,3 @@
+"""Migration 5."""
+
+STATEMENTS: tuple[str, ...] = ()

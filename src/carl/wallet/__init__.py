@@ -1,0 +1,1 @@
+"""Keys, caps and x402 payments."""
