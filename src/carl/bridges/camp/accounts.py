@@ -34,11 +34,13 @@ class Member:
 
     def require(self, entitlement: str) -> None:
         if entitlement not in self.entitlements:
-            raise Refused(
+            error = Refused(
                 "carl.gate.tier_required",
                 f"{self.name} of {self.org} is on the {self.tier} tier, and lacks {entitlement}.",
                 f"The camp's admin can run `carl camp admin grant {self.org} {entitlement}`.",
             )
+            error.context = {"entitlement": entitlement}
+            raise error
 
 
 def member(db: Connection, id: str) -> Member | None:
