@@ -9,6 +9,7 @@ import httpx2
 
 from carl.camp import session as sessions
 from carl.camp.session import Session
+from carl.runtime.access import tiers
 from carl_core import __version__, redaction
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.files import locked
@@ -17,6 +18,7 @@ from carl_core.retry import Backoff, Transient, retry, retry_after
 
 TOKEN = "/api/auth/token"
 UNAUTHENTICATED = "carl.camp.unauthenticated"
+TIER_REQUIRED = "carl.gate.tier_required"
 LARGEST_ANSWER = 16 << 20
 BRIEFLY = Backoff(attempts=3, first=0.25, longest=10)
 ONCE = Backoff(attempts=1)
@@ -138,7 +140,31 @@ class Client(Connection):
                 return self.exchange(method, path, self.session.access_token, headers, **how)
             return response
 
-        return retry(attempt, self._backoff, self._poll)
+        try:
+            response = retry(attempt, self._backoff, self._poll)
+        except Refused as refusal:
+            self._heed(refusal)
+            raise
+        if response.status_code in (401, 403):
+            self._heed(self.error_of(response))
+        return response
+
+    def _heed(self, refusal: CarlError) -> None:
+        """A camp that says no gets no grace period: the cached yes goes."""
+        if refusal.code not in (UNAUTHENTICATED, TIER_REQUIRED):
+            return
+        from carl.camp.entitlements import cache
+
+        if refusal.code == UNAUTHENTICATED:
+            cache.note_failure(self.session, refusal, ends_grace=True)
+            return
+        lacking = str(refusal.context.get("entitlement"))
+        if (cached := cache.standing().claims) and lacking in cached.entitlements:
+            cache.note_failure(self.session, refusal, ends_grace=True)
+        if lacking in tiers.granted():
+            message = f"This machine took you to have {lacking}, but the camp says no."
+            code = "carl.gate.tier_remote_mismatch"
+            raise Refused(code, f"{message} {refusal.message}", refusal.hint) from refusal
 
     def _refresh(self) -> None:
         given = self.answer_of(self.exchange("POST", TOKEN, self.session.refresh_token, json={}))

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from carl.camp import session as sessions
 from carl.camp.client import TOKEN, UNAUTHENTICATED, Client, Connection
 from carl.camp.session import Session
-from carl.runtime.operation import About, Context, Use, operation
+from carl.runtime.operation import About, Context, Event, Use, operation
 from carl_core import redaction
-from carl_core.errors import CarlError, InputError
+from carl_core.errors import CarlError, InputError, as_carl_error
 from carl_core.files import locked
 from carl_core.retry import Transient
 
@@ -41,6 +41,7 @@ def login(
     no_browser: Annotated[bool, About("Print the page's address, and don't open it.")] = False,
 ) -> Result:
     from carl.camp import browser
+    from carl.camp.entitlements import cache
 
     url, before = _address(url), _earlier(context)
     trusted = _read_certificate(context.cwd / Path(ca).expanduser()) if ca else None
@@ -60,7 +61,9 @@ def login(
     made = Session(url, *names, time.time(), given["access_token"], given["refresh_token"], trusted)
     sessions.file().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with locked(sessions.file().parent):
+        cache.drop()
         made.save()
+    _fetch_entitlements(context, made)
     if before:
         _end(context, before)
     return {"url": url, **who}
@@ -68,9 +71,12 @@ def login(
 
 @operation({"govern"})
 def logout(context: Context) -> Result:
+    from carl.camp.entitlements import cache
+
     found = _earlier(context)
-    if sessions.file().exists():
+    if sessions.file().parent.exists():
         with locked(sessions.file().parent):
+            cache.drop()
             sessions.file().unlink(missing_ok=True)
     return {"url": found and found.url, "ended": bool(found and _end(context, found))}
 
@@ -89,6 +95,20 @@ def show_credits(
         raise InputError("carl.usage.invalid", "--limit is from 1 to 1000.", "Try 20.")
     with Client(poll=context.poll) as camp:
         return {**camp.get("/api/credits", limit=limit)}
+
+
+def _fetch_entitlements(context: Context, session: Session) -> None:
+    """The login stands without them: `carl camp repin` needs it."""
+    from carl.camp.entitlements import pins, refreshing
+
+    try:
+        is_first = not pins.pinned(session.url)
+        key = refreshing.refresh(session).key
+    except (CarlError, OSError) as error:
+        context.warn_of(as_carl_error(error))
+    else:
+        if is_first:
+            context.emit(Event("info", f"Pinned the camp's key, {key.id}."))
 
 
 def _address(url: str | None) -> str:

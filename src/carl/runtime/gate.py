@@ -1,6 +1,6 @@
 """The one path by which an operation runs, from every front door.
 
-identity → capability → policy → consent → the front door's checks (tier, budget) → approval →
+identity → capability → policy → consent → tier → the front door's checks (budget) → approval →
 allowance → run → sentinels → record
 """
 
@@ -116,6 +116,7 @@ class _Passage:
             admission.add(each if isinstance(each, Use) else Use(each))
         if not admission.uses:
             admission.add(Use("read"))
+        admission.check_tier()
         effects = frozenset(use.effect for use in admission.uses)
         request = Request(self._name, arguments, effects, (*admission.uses,), context.principal)
         for check in self._checks:

@@ -28,6 +28,7 @@ Result = dict[str, Any]
 # It starts a process, but only CARL's own fixed probe, which can import nothing of the project's.
 @operation(configuring.reading_settings, exit_code=lambda report: int(not report["ok"]))
 def doctor(context: Context) -> Result:
+    from carl.camp.entitlements import cache
     from carl.workspace import requirements
     from carl_core.dependencies import probe
     from carl_core.installed import Site
@@ -41,6 +42,8 @@ def doctor(context: Context) -> Result:
     missing = {each.dependency.name for each in found if each.status == "missing"}
     checks = {"sandbox": _sandbox(context), "keyring": _keyring()}
     checks |= {"provider": _provider(context), "settings": _settings(context)}
+    entitlements = cache.standing().described()
+    checks["camp"] = _camp(entitlements)
     broken = any(each.status not in ("ok", "missing") for each in found)
     return {
         "ok": not broken and all(each["status"] != "error" for each in checks.values()),
@@ -48,6 +51,7 @@ def doctor(context: Context) -> Result:
         "dependencies": [_described(each, members) for each in found],
         "missing_extras": [extra for extra, names in members.items() if names & missing],
         "checks": checks,
+        "entitlements": entitlements,
     }
 
 
@@ -140,6 +144,21 @@ def _provider(context: Context) -> dict[str, str]:
     choice = choosing.require(context)
     model = choice.model or f"whatever {choice.base_url} serves"
     return _check("ok", f"{choice.provider}, {model}. It wasn't called.")
+
+
+def _camp(found: Result) -> dict[str, str]:
+    """From the cache alone: the camp isn't asked."""
+    status, reason = found["status"], found["reason"]
+    said = f"Entitlements: {status}, {found['tier']} tier."
+    said += f" {reason['message']} {reason['hint'] or ''}".rstrip() if reason else ""
+    if status in ("fresh", "stale"):
+        return _check("ok", said)
+    if status == "missing" and not reason:
+        return _check("ok", f"{said} Nothing local needs any.")
+    # A camp that is down, or says no, is no fault of this installation.
+    is_down = reason and reason["code"] == "carl.entitlements.network_unavailable"
+    is_broken = status == "corrupt" or (status == "unavailable" and not is_down)
+    return _check("error" if is_broken else "missing", said)
 
 
 def _settings(context: Context) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""One call's way past the gate's checks: capability, policy, consent, allowance and approval."""
+"""One call's way past the gate's checks: capability, policy, consent, tier, approval, allowance."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.runtime import consent, index
-from carl.runtime.access import allowances, approvals, pins, places, wording
+from carl.runtime.access import allowances, approvals, pins, places, tiers, wording
 from carl.runtime.access.policy.judge import judge_for
 from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
@@ -57,6 +57,7 @@ class Admission:
         self._principal = context.principal
         self.project = places.project_of(context)
         self._judge = judge_for(self._principal, name, self.project)
+        self._tiers = tiers.TierCheck(name, context)
         self.names_files = bool(self._judge and self._judge.policy.tests_paths)
         """If the policy doesn't, what holds for a folder holds for all that it shows."""
         self.uses: dict[Use, None] = {}
@@ -87,10 +88,17 @@ class Admission:
             for each in filter(self.excludes, _inside(use)):
                 self.add(each)
 
+    def check_tier(self) -> None:
+        """After every use has passed policy and consent, since this may ask the camp."""
+        self._tiers.require(self.uses)
+
     def require(self, found: Use) -> None:
         """For a use that turns up while the operation runs, when it is too late to ask anyone."""
-        if not (use := self._noted(found)):
-            return
+        if use := self._noted(found):
+            self._check_late(use)
+        self._tiers.require([found])
+
+    def _check_late(self, use: Use) -> None:
         if self._judge and self._judge.enforce(use).verdict == "approval":
             raise Refused(
                 "carl.policy.denied",
@@ -223,7 +231,8 @@ class Admission:
             from carl.runtime.access.meter import metered
 
             watching = metered(self._context, self._timed, stops_safely=stops_safely)
-        with watching, pins.holding(self._approval["code"] if self._approval else {}):
+        code = self._approval["code"] if self._approval else {}
+        with watching, pins.holding(code), self._tiers.running():
             yield
 
     def described(self) -> list[dict[str, Any]]:
