@@ -19,7 +19,10 @@ from carl_core.errors import CarlError, Interrupted, Refused, as_carl_error
 from carl_core.redaction import mask, mask_all
 from carl_core.steps import Outcome, SchemaError, outcome_of
 
-KEEP_THEIR_OWN_TIME = ("run.wait", "run.stop", "process.run", "process.wait", "code.test", "demo")
+KEEP_THEIR_OWN_TIME = (
+    *("run.wait", "run.stop", "process.run", "process.wait", "code.test", "demo"),
+    *("camp.job.status", "camp.job.download"),
+)
 LONGEST_KEPT = 16 << 20
 
 
@@ -128,11 +131,24 @@ class Toolbox:
         run = self._through_gate("train", action.arguments | {"detach": True}, result)
         if action.arguments.get("detach"):
             return run
+        if run.get("job_id"):
+            return self._run_of(run, result)
         try:
             return self._through_gate("run.wait", {"run": run["run_id"]}, result)
         except Interrupted:
             result.notes.append("The person interrupted the watching, and the run goes on.")
             return gate.run("run.show", {"run": run["run_id"]}, self._unwatched())
+
+    def _run_of(self, job: dict[str, Any], result: Result) -> Any:
+        """A camp's job, watched and fetched. A note's worker has the run already."""
+        if job["run_id"]:
+            return job
+        try:
+            waiting = {"job": job["job_id"], "wait": True}
+            return self._through_gate("camp.job.download", waiting, result)
+        except Interrupted:
+            result.notes.append("The person interrupted the watching, and the job goes on.")
+            return job
 
     def _through_gate(self, name: str, arguments: dict[str, Any], result: Result) -> Any:
         def note_effects(request: gate.Request) -> None:

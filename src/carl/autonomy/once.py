@@ -46,7 +46,7 @@ def once(
         name, arguments = "train", {"resume": run.id, "device": arguments.get("device")}
     elif finished := [step for step in earlier if step.outcome == "ok"]:
         return Called(finished[-1].output, finished[-1].details["exit_code"], whole=False)
-    elif earlier and IRREVERSIBLE.intersection(earlier[-1].details["effects"]):
+    elif earlier and _could_happen_twice(earlier[-1], arguments):
         _require_leave(note, earlier[-1])
     elif earlier and arguments.get("rerun") and runs_of(context, str(context.call_id)):
         arguments = {**arguments, "rerun": False}
@@ -76,6 +76,12 @@ def _attempts(name: str, context: Context) -> list[Step]:
         if step.details.get("call_id") == context.call_id and step.action in names
     }
     return sorted(filter(_acted, own.values()), key=lambda step: step.time)
+
+
+def _could_happen_twice(step: Step, arguments: Mapping[str, Any]) -> bool:
+    # A camp knows its job by the call's id, and gives the same one again.
+    is_keyed = step.action == "train" and arguments.get("managed")
+    return bool(IRREVERSIBLE.intersection(step.details["effects"])) and not is_keyed
 
 
 def _acted(step: Step) -> bool:

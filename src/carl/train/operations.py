@@ -35,6 +35,9 @@ def _exit_code(result: dict[str, Any]) -> int:
 
 
 def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    if arguments["managed"]:
+        yield from _managed_effects(context, arguments)
+        return
     if proposal := _proposal(context, arguments):
         # An approval is tied to these files, and so to this very proposal.
         yield from (Use("read", proposal.file), Use("read", proposal.run.path / CONFIG))
@@ -50,6 +53,15 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
         yield Use("write")
 
 
+def _managed_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
+    from carl.train.managed import submitting
+
+    submitting.refuse_local_flags(arguments)
+    if file := config_file(context.cwd, arguments["config"]):
+        yield Use("read", file)
+    yield from submitting.uses(_configure(context, arguments)[0], dry_run=arguments["dry_run"])
+
+
 def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[Use], bool]) -> str:
     config, run = _configure(context, arguments)
     if proposal := _proposal(context, arguments):
@@ -59,7 +71,12 @@ def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[
         return "\n".join([*lines, preview.described(config, context, allowed)])
     source = run.path if run else config_file(context.cwd, arguments["config"])
     hidden = source and not allowed(Use("read", source))
-    return "" if hidden else preview.described(config, context, allowed)
+    shown = "" if hidden else preview.described(config, context, allowed)
+    if arguments["managed"]:
+        from carl.train.managed import submitting
+
+        return f"{submitting.preview(context, allowed)}\n{shown}".rstrip()
+    return shown
 
 
 @operation(
@@ -90,11 +107,16 @@ def train(
     no_estimate: Annotated[bool, About("With --dry-run: don't load the weights.")] = False,
     detach: Annotated[bool, About("Train in the background, and return at once.")] = False,
     device: Device = None,
+    managed: Annotated[bool, About("Train at your camp, for its credits.")] = False,
 ) -> dict[str, Any]:
     arguments = dict(locals())
     if no_estimate and not dry_run:
         raise InputError("carl.usage.invalid", "--no-estimate needs --dry-run.", "Pass both.")
     (given, run), taken = _configure(context, arguments), _proposal(context, arguments)
+    if managed:
+        from carl.train.managed import submitting
+
+        return submitting.train(context, given, dry_run=dry_run, detach=detach)
     device = setting("device", context.cwd, device)
     plan = taking.plan_for(taken, given, context) if taken else launch.plan_for(given, context)
     if dry_run:

@@ -82,7 +82,8 @@ class Operations:
     def _result(self, name: str, arguments: dict[str, Any], *, streaming: bool) -> Any:
         if streaming and oneshot.streams_tokens(name, arguments):
             return self._answer(arguments)
-        if name != "train" or arguments.get("dry_run") or arguments.get("detach"):
+        # A camp's job outlives the terminal as it is.
+        if name != "train" or any(map(arguments.get, ("dry_run", "detach", "managed"))):
             return self._job.run(name, arguments)
         # In a process of its own, a run outlives the terminal.
         id = self._job.run("train", arguments | {"detach": True})["run_id"]
@@ -159,5 +160,5 @@ class Operations:
 
 def _status(name: str, result: Any) -> int:
     # A run that was watched has ended as `run wait` says.
-    watched = name == "train" and result["status"] != "dry_run"
+    watched = name == "train" and result["status"] != "dry_run" and not result.get("job_id")
     return index.load("run.wait" if watched else name).exit_code(result)

@@ -20,7 +20,7 @@ OF_LABELS = (
 )
 
 
-def _trained(result: dict[str, Any], arguments: Arguments) -> Parts:
+def trained(result: dict[str, Any], arguments: Arguments) -> Parts:
     if result["status"] == "copied":
         yield text(f"Copied {', '.join(result['files'])}. To train on them:")
         yield text(f"  cd {shlex.quote(result['folder'])} && carl train")
@@ -75,6 +75,8 @@ def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
     took = f" in {run['seconds']:.0f} s" if finished and "seconds" in run else progress
     yield field("Run", f"{run['run_id']} ({run['name']}), ", word(run["status"]), took)
     yield field("Model", f"{run['model']}, {run['method']}")
+    if run.get("camp"):
+        yield field("Camp", f"Trained at {run['camp']}, for {run['price']} credits")
     taken = run.get("from_proposal") or {}
     if run["gate"]:
         yield from _gate(run["gate"], tells_of_reuse=not taken.get("comparison"))
@@ -190,8 +192,7 @@ def _log(events: list[dict[str, Any]], arguments: Arguments) -> Parts:
 
 
 VIEWS: dict[str, View] = {
-    "demo": _trained,
-    "train": _trained,
+    "demo": trained,
     "run.list": _runs,
     "run.show": show_run,
     "run.logs": _log,

@@ -182,7 +182,8 @@ class Case:
 
 def run_id_of(step: Step) -> str | None:
     made = step.action in MAKE_RUNS and isinstance(step.output, dict)
-    return step.output.get("run_id") if made else None
+    # A job that is left at a camp comes back as a run of the same id.
+    return (step.output.get("run_id") or step.output.get("job_id")) if made else None
 
 
 def paths_of(step: Step, effect: str) -> list[Path]:

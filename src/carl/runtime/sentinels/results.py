@@ -31,7 +31,7 @@ def trips(name: str, uses: Sequence[Use], result: Mapping[str, Any]) -> list[dic
         # An operation that isn't listed: whatever it declared a write to, and now names.
         named = {value for value in result.values() if isinstance(value, str)}
         paths = [path for path in written if str(path) in named and not name.startswith("process.")]
-    made = name in (*MAKE_RUNS, "run.wait") and result.get("run_dir")
+    made = name in (*MAKE_RUNS, "run.wait", "camp.job.download") and result.get("run_dir")
     run = Run(Path(result["run_dir"])) if made else None
     return [
         trip

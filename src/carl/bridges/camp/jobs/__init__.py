@@ -1,0 +1,1 @@
+"""Managed training at the camp: `vetting` → `records` → `worker` → `child` → `workplace`."""
