@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from carl.camp import session as sessions
 from carl.camp.entitlements import pins, stored, tokens
@@ -49,6 +49,13 @@ class Standing:
         }
 
 
+class Asked(NamedTuple):
+    """How things stood when a request began."""
+
+    time: float
+    pin: Pin | None
+
+
 def file() -> Path:
     return user_state() / "entitlements_cache.json"
 
@@ -65,17 +72,15 @@ def standing() -> Standing:
         return Standing("unavailable", fault=as_carl_error(error))
 
 
-def keep(session: Session, token: str, claims: Claims, pin: Pin, asked_with: Pin | None) -> None:
-    """`asked_with` was the pin when the request began."""
+def keep(session: Session, token: str, claims: Claims, pin: Pin, asked: Asked) -> None:
     with stored.together():
         if not _is_current(session):
             return
         notes, now = Notes.of(session), time.time()
         pinned, before = pins.intact(session.url), _claims_or_none(session)
         # Another process may have asked later, and finished first.
-        if pinned not in (asked_with, pin):
-            return
-        if before and pinned == pin and claims.issued < before.issued <= now:
+        is_older = before and claims.issued < before.issued and asked.time < notes.received <= now
+        if pinned not in (asked.pin, pin) or (is_older and pinned == pin):
             return
         if before and not {*before.entitlements} <= {*claims.entitlements}:
             notes.withdrawn = before.issued

@@ -1,6 +1,7 @@
 """Asking the camp for a new token, and deciding whether to trust the key that signed it."""
 
 import re
+import time
 
 from carl.camp.client import ONCE, Client
 from carl.camp.entitlements import cache, pins, stored, tokens
@@ -19,6 +20,7 @@ def refresh(
     """Raises `Transient` if the camp is down, which alone leaves the cached token in use."""
     try:
         before = pins.intact(session.url) if repin else pins.pinned(session.url)
+        asked = cache.Asked(time.time(), before)
         with Client(session, timeout=timeout, backoff=ONCE) as camp:
             token = _token(camp)
             pin = Pin(session.issuer, _signer(camp, token, None if repin else before))
@@ -35,7 +37,7 @@ def refresh(
     if only_key not in (None, pin.key.id):
         message = f"{session.url} signs with key {pin.key.id}, not {only_key}. Nothing was pinned."
         raise Refused(OTHER_KEY, message, "Check the id, and the address, with the camp's admin.")
-    cache.keep(session, token, claims, pin, before)
+    cache.keep(session, token, claims, pin, asked)
     return pin
 
 
