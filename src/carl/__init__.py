@@ -6,11 +6,16 @@ from carl_core import __version__
 from carl_core.errors import CarlError
 
 if TYPE_CHECKING:
+    from carl.runtime.confirming import confirm_payments
     from carl.runtime.gate import call
 else:
 
     def __getattr__(name: str) -> object:
         # Late, so that the command can hold back a Ctrl-C while the gate is imported.
+        if name == "confirm_payments":
+            from carl.runtime.confirming import confirm_payments
+
+            return confirm_payments
         if name != "call":
             raise AttributeError(f"module 'carl' has no attribute '{name}'")
         from carl.runtime.gate import call
@@ -18,4 +23,4 @@ else:
         return call
 
 
-__all__ = ["CarlError", "__version__", "call"]
+__all__ = ["CarlError", "__version__", "call", "confirm_payments"]

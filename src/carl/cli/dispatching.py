@@ -8,7 +8,7 @@ from typing import Any
 
 from carl.cli import oneshot, terminal
 from carl.cli.router import route
-from carl.runtime import index
+from carl.runtime import command_session, index
 from carl.runtime.principal import inherited_tokens
 from carl_core import __version__
 from carl_core.errors import InputError, Refused
@@ -16,6 +16,7 @@ from carl_core.files import to_json
 from carl_core.redaction import excerpt
 
 
+@command_session.begun()
 def dispatch(words: Sequence[str], as_json: bool, debug: bool) -> int:
     asked = route(words)
     if asked.kind == "version":

@@ -49,6 +49,10 @@ def obtain(name: str, arguments: dict[str, Any], stdout: TextIO | None) -> Any:
             arguments[parameter.name] = terminal.read_secret(parameter.about.help)
     if name == "ask":
         _attach_stdin(arguments)
+    if sys.stderr.isatty() and not context.tokens:
+        from carl.cli.wizards import paying
+
+        paying.at_the_terminal(context, name)
     if operation.stops_safely:
         terminal.stop_safely_on_signals(context)
     else:

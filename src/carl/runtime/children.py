@@ -12,6 +12,7 @@ from carl.runtime.principal import IDENTITY_VARIABLE
 from carl.runtime.project import user_state
 from carl_core import redaction
 
+PASSPHRASE_VARIABLE = "CARL_WALLET_PASSPHRASE"
 _SECRET_NAME = re.compile(
     r"(?i)TOKEN(?!IZER)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|MNEMONIC|WEBHOOK|ASKPASS"
     r"|(?:KEYS?|PASS|_PWD)(?:_|$)|(?:^|_)(?:AUTH|AUTHORIZATION|PAT|JWT|DSN|HEADERS)(?:_|$)"
@@ -50,7 +51,9 @@ class Inheritance(NamedTuple):
 def for_carl(context: Context) -> Iterator[Inheritance]:
     """For a child that is CARL itself, and needs the keyring and the Hub as this process does."""
     if not context.tokens:
-        yield Inheritance(dict(os.environ))
+        # It runs the user's rewards, and has nothing to pay for.
+        ours = {name: value for name, value in os.environ.items() if name != PASSPHRASE_VARIABLE}
+        yield Inheritance(ours | context.inherited())
         return
     bus = {name: os.environ[name] for name in ["DBUS_SESSION_BUS_ADDRESS"] if name in os.environ}
     kept, token = environment(context) | bus, os.environ.get("HF_TOKEN")

@@ -8,6 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_type_hints
 
+from carl.runtime import command_session
 from carl.runtime.principal import IDENTITY_VARIABLE, Principal, inherited_tokens, person
 from carl_core.errors import CarlError, Interrupted
 from carl_core.steps import Chain, Coherence
@@ -75,6 +76,10 @@ class Context:
     """Puts a request for approval to someone. None, from it or for it, leaves the request open."""
     call_id: str | None = None
     """Stays the same when a call is made again after a crash. Its step and its runs carry it."""
+    ask_secret: Callable[[str], str] | None = None
+    """Has the person type a passphrase, unseen."""
+    confirm: Callable[[dict[str, Any]], bool] | None = None
+    """Has the person say yes or no to a payment."""
 
     # The gate sets these while an operation runs.
     principal: Principal = field(default_factory=person)
@@ -89,9 +94,17 @@ class Context:
     hand_over: Callable[[str, Mapping[str, Any]], None] = lambda name, arguments: None
     """Lets a child process make this one call under the approval that the operation had."""
 
+    def sessions(self) -> list[str]:
+        """The chat, note or command that this is part of. An agent's chat may be in a command."""
+        if self.call_id:
+            # A note is a session of its own, whichever heartbeat works it.
+            return [self.principal.session or self.chain.id]
+        return [*dict.fromkeys(filter(None, [self.principal.session, *command_session.current()]))]
+
     def inherited(self) -> dict[str, str]:
         """What every child process's environment must hold."""
-        return {IDENTITY_VARIABLE: " ".join(self.tokens)} if self.tokens else {}
+        identity = {IDENTITY_VARIABLE: " ".join(self.tokens)} if self.tokens else {}
+        return identity | {command_session.VARIABLE: " ".join(self.sessions())}
 
     def poll(self) -> None:
         if self.stop_requested:

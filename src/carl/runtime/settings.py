@@ -46,6 +46,10 @@ SETTINGS = {
         r"(?=.*[1-9])\d{1,5}(\.\d+)?",
         "a number of minutes above 0",
     ),
+    "x402_daily_cap_usd": Setting("The most that the wallet pays in 24 hours.", "0", *_AMOUNT),
+    "x402_session_cap_usd": Setting(
+        "The most that the wallet pays in one chat, note or command.", "0", *_AMOUNT
+    ),
     "repl_heartbeat": Setting("Whether the REPL works the queue.", "on", "on|off", "on or off"),
     "org_memory": Setting("A shared folder, for memories of the org scope."),
 }
@@ -63,6 +67,11 @@ def with_origin(name: str, cwd: Path, flag: str | None = None) -> tuple[str, str
     for origin, value in given.items():
         if value:
             return checked(name, value, origin), origin
+    return stored(name, cwd)
+
+
+def stored(name: str, cwd: Path) -> tuple[str, str]:
+    """The same, whatever the environment says."""
     for file in _files(cwd, needs_trust=SETTINGS[name].needs_trust):
         if name in (values := read(file)):
             return checked(name, str(values[name]), str(file)), str(file)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from carl.cli.repl.screen import Screen
 from carl.cli.repl.warming import IMPORTING
+from carl.cli.wizards import paying
 from carl.runtime import gate, index
 from carl.runtime.operation import Context
 from carl_core.errors import Interrupted, as_carl_error
@@ -28,6 +29,8 @@ class Job:
     def __init__(self, line: str, screen: Screen, cwd: Path, *, debug: bool) -> None:
         self.line, self.screen, self._debug = line, screen, debug
         self.context = as_person(cwd)
+        self.context.ask_secret = lambda prompt: screen.borrow(lambda: paying.hidden(prompt))
+        self.context.confirm = lambda payment: screen.borrow(lambda: paying.confirm(payment))
         self.display: Display | None = None
         self.began = time.monotonic()
         self.done = threading.Event()

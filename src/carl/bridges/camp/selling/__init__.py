@@ -1,0 +1,1 @@
+"""Selling credits over x402."""

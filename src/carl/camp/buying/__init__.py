@@ -1,0 +1,1 @@
+"""Buying a camp's credits from the wallet."""
