@@ -3,8 +3,8 @@
 from carl.runtime.database import transaction
 
 FLAGS = {
-    "telemetry": "Steps may be sent to another machine: who did what, when, and how it ended.",
-    "telemetry_content": "Steps that are sent may hold their redacted input and output.",
+    "telemetry": "Steps may go to your camp or collector: who did what, when, and how it ended.",
+    "telemetry_content": "Steps and blocks that are sent may hold redacted input and output.",
     "updates": "`carl update` may ask the package index about the packages that CARL uses.",
 }
 

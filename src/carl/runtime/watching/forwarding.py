@@ -1,13 +1,15 @@
-"""Whether steps are exported. With no collector configured, this imports nothing more."""
+"""Where steps are exported: to a collector, and to a camp. With neither, nothing is imported."""
 
 import atexit
 import logging
 import os
 import threading
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from carl.runtime.project import user_state
 from carl_core.errors import as_carl_error
-from carl_core.steps import forward_to
+from carl_core.steps import Forwarder, Step, forward_to
 
 if TYPE_CHECKING:
     from carl.runtime.watching.sender import Sender
@@ -15,10 +17,50 @@ if TYPE_CHECKING:
 _lock = threading.Lock()
 _tried = False
 _sender: "Sender | None" = None
+_to_camp: Forwarder | None = None
+_warned: set[str] = set()
 
 
 def install() -> None:
     """Called at the start of every operation. Whatever goes wrong is one warning."""
+    _install_spans()
+    if (user_state() / "camp" / "session.json").exists():
+        _install_camp()
+
+
+def _install_camp() -> None:
+    global _to_camp
+    try:
+        # By name, since the camp's client is above the runtime.
+        hook = import_module("carl.camp.forwarding.hook")
+        hook.begin()
+    except Exception as cause:  # noqa: BLE001 - watching must never break the work
+        _warn_of_camp(cause)
+        return
+    _to_camp = hook.offer
+    forward_to(_offer)
+
+
+def _offer(step: Step) -> None:
+    if to_camp := _to_camp:
+        try:
+            to_camp(step)
+        except Exception as cause:  # noqa: BLE001 - nor may one exporter break the other
+            _warn_of_camp(cause)
+    if sender := _sender:
+        sender.offer(step)
+
+
+def _warn_of_camp(cause: Exception) -> None:
+    error = as_carl_error(cause)
+    if error.message not in _warned:
+        _warned.add(error.message)
+        logging.getLogger("carl").warning(
+            "Steps aren't sent to the camp. %s %s [%s]", error.message, error.hint, error.code
+        )
+
+
+def _install_spans() -> None:
     global _tried, _sender
     if _tried or not (endpoint := _endpoint()):
         return
@@ -34,17 +76,17 @@ def install() -> None:
                 "No spans are sent. %s %s [%s]", error.message, error.hint, error.code
             )
             return
-        forward_to(_sender.offer)
+        forward_to(_offer)
         atexit.register(stop)
 
 
 def stop() -> None:
-    """Send what is waiting, briefly. After this, `install` reads the environment again."""
+    """Send the spans that wait, briefly. After this, `install` reads the environment again."""
     global _tried, _sender
     sender, _sender, _tried = _sender, None, False
     if sender:
         atexit.unregister(stop)
-        forward_to(None)
+        forward_to(_offer if _to_camp else None)
         sender.close()
 
 

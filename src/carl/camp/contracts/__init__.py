@@ -1,0 +1,1 @@
+"""Agreements, witnessed by their hashes in the ledger."""
