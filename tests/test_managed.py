@@ -16,15 +16,18 @@ from carl.autonomy import once
 from carl.bridges.camp.jobs import confining, pieces, worker
 from carl.camp import client, session
 from carl.handles.processes import sandbox
-from carl.runtime import gate
+from carl.runtime import gate, trace
 from carl.runtime.operation import Answer, Context
 from carl.runtime.runs import Run
-from carl.runtime.sentinels import run_facts
+from carl.runtime.sentinels import case, run_facts
 from carl.train.managed import wire
 from carl_core.errors import CarlError
+from carl_core.files import read_lines
+from carl_core.steps import Chain
 from tests import tiny
 from tests.camping import camp as camp
 from tests.chatting import Chat, last_result
+from tests.journeys.terminal import Terminal
 from tests.provider_server import call, say
 
 slow = pytest.mark.slow
@@ -69,7 +72,7 @@ def until(condition, seconds=120):
 
 
 def stored(camp):
-    return [each for each in camp.folder.glob("pieces/*/*")]
+    return [*camp.folder.glob("pieces/*/*")]
 
 
 def sent_by_hand(http, files, key="k", price=10, **blocks):
@@ -133,12 +136,16 @@ def test_only_chosen_files_go_and_a_large_one_goes_in_pieces(idle, ada, project,
 
 def _workbook(path):
     import openpyxl
+    from pyarrow import parquet, table
 
+    if path.suffix == ".parquet":
+        rows = table({"prompt": ["a"], "answer": ["b"], "meta": [{"note": TOKEN * 9}]})
+        return parquet.write_table(rows, path, compression="zstd", write_statistics=False)
     book = openpyxl.Workbook()
     for row in [("prompt", "answer"), ("a", "b")]:
         book.active.append(row)
     book.create_sheet("unread").append([TOKEN])
-    book.save(path)
+    return book.save(path)
 
 
 def _row(**more):
@@ -155,6 +162,7 @@ HOLDERS = {
     "wide.csv": f"prompt,answer\na,{TOKEN}\n".encode("utf-16"),
     "column.csv": b"prompt,answer,hf_token\na,b,c\n",
     "sheet.xlsx": None,
+    "rows.parquet": None,
 }
 
 
@@ -170,15 +178,16 @@ def test_the_hub_token_never_leaves(idle, ada, project, scratch, monkeypatch, ti
         {"preprocessing": {"system_prompt": f"Use {TOKEN}."}},
         {"training": {"stages": [{"method": "grpo", "rewards": "reward.py:score"}]}},
         {"model": {"base": "./model"}},
+        {"model": {"lora": {"hub": [{"hf_token": "abc"}]}}},
     ]
     for name, content in HOLDERS.items():
         (scratch / name).write_bytes(content) if content else _workbook(scratch / name)
         cases.append({"eval": {"retain": name}})
-    for case in cases:
-        project(**case)
+    for blocks in cases:
+        project(**blocks)
         with pytest.raises(CarlError) as refused:
             submit()
-        assert refused.value.code == "carl.managed.holds_token", case
+        assert refused.value.code == "carl.managed.holds_token", blocks
         assert TOKEN not in refused.value.message
     assert (stored(ada), credits()) == ([], 25)
     project(**cases[1])
@@ -311,6 +320,15 @@ def test_a_grant_that_is_taken_back_fails_the_waiting_job(ada, project, scratch,
     assert (job["failure"]["code"], credits()) == ("carl.gate.tier_required", 25)
 
 
+def test_a_job_really_trains_and_a_failed_gate_is_a_result(ada, project, carl):
+    project(training=BRIEF, eval={"gate": "metric"})
+    done = carl("train", "--managed", "--json")
+    assert (done.code, done.json["status"], credits()) == (3, "gate_failed", 15)
+    assert len(done.history) == 2 and not run_facts.is_untrained(Run(Path(done.json["run_dir"])))
+    assert carl("infer", "last", "sort this plum").code == 0
+
+
+@slow
 def test_a_job_becomes_an_ordinary_run(ada, project, carl, scratch, tiny_model, monkeypatch):
     project(training=LEARNS, data={"eval": "test.jsonl"}, eval={"gate": "metric"})
     done = carl("train", "--managed", "--json")
@@ -380,7 +398,7 @@ def _a_local_scorer(patch):
 
 
 @slow
-def test_a_failed_gate_is_a_result_and_the_same_as_here(ada, project, carl, scratch):
+def test_a_job_trains_as_this_machine_would(ada, project, carl, scratch):
     project(training=BRIEF, eval={"gate": "metric"})
     there, here = carl("train", "--managed", "--json"), carl("train", "--json")
     assert (there.code, there.json["status"], credits()) == (3, "gate_failed", 15)
@@ -395,6 +413,27 @@ def test_a_failed_gate_is_a_result_and_the_same_as_here(ada, project, carl, scra
     assert carl("camp", "job", "status", "--wait").code == 3
     project(training=BRIEF, model={"start_adapter": there.json["adapter_dir"]})
     assert carl("train", "--managed").code == 0
+
+
+@slow
+def test_every_kind_of_input_comes_back_under_its_own_name(ada, project, scratch):
+    rows = tiny.sorting_rows(400)
+    (folder := scratch / "my rows #1").mkdir()
+    for name, some in {"train-é": rows[:99], "test": rows[99:140], "dev": rows[140:160]}.items():
+        tiny.write_rows(folder / f"{name}.jsonl", some)
+    (scratch / "reward.py").write_text(REWARD)
+    ada.admin("grant", org="acme", entitlement="python_rewards")
+    stages = [{"method": "sft", "steps": 2, "data": "train.jsonl"}, GRPO]
+    project(
+        model={"lora": None},
+        data={"train": folder.name, "eval": f"{folder.name}#test", "mix": "train.jsonl"},
+        training={"stages": stages, "rewards": ["exact", "reward.py:score"]},
+        eval={"retain": "test.jsonl"},
+    )
+    here = gate.call("train", dry_run=True, no_estimate=True)
+    run = Run(Path(gate.call("train", managed=True)["run_dir"]))
+    assert (run.config(), run.surface()["data"]) == (here["config"], here["data"])
+    assert run.read()["model_dir"] and gate.call("infer", model=run.id, prompt="sort this plum")
 
 
 @slow
@@ -445,6 +484,22 @@ def test_a_restart_neither_trains_nor_charges_twice(ada, project, kill):
     assert (run["status"], run["step"], credits()) == ("completed", 600, 15)
 
 
+@slow
+def test_a_job_outlasts_the_death_of_the_camp_and_its_child(ada, project):
+    project(training={"steps": 200, "save_every": 5}, eval={"gate": "none"})
+    ada.spawn()
+    job = submit()
+    until(lambda: status(job)["step"] > 5)
+    family = psutil.Process(ada.process.pid).children(recursive=True)
+    ada.stop(kill=True)
+    for each in family:
+        each.kill()
+    ada.spawn()
+    run = gate.call("camp.job.download", job=job, wait=True)
+    history = read_lines(Path(run["run_dir"], "train_history.jsonl"))[0]
+    assert ([it["step"] for it in history], credits()) == ([*range(1, 201)], 15)
+
+
 LOOKS = """
 import json, os
 from pathlib import Path
@@ -488,9 +543,12 @@ def test_a_members_python_is_confined(ada, project, scratch, monkeypatch, sandbo
 
 
 @slow
-def test_a_model_on_the_hub(ada, project, carl):
+def test_a_model_on_the_hub(ada, project, carl, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     project(model={"base": name}, training=BRIEF, eval={"gate": "none"})
+    with monkeypatch.context() as small:
+        small.setenv("CARL_CAMP_JOB_GB", "0.01")
+        assert carl("train", "--managed", "--json").json["failure"]["code"] == "carl.camp.too_large"
     done = carl("train", "--managed", "--json")
     assert (done.code, done.json.get("model")) == (0, name), done.out
     assert carl("infer", "last", "Hello", "--max-new-tokens", "2").code == 0
@@ -505,6 +563,24 @@ def test_the_chat_agent_waits_for_the_run(ada, project, provider):
     chat("Train it at the camp.")
     run = last_result(provider)
     assert (run["status"], len(chat.requests)) == ("completed", 1) and run["session"]
+    steps = trace.steps(chain=run["session"])
+    assert [case.run_id_of(it) for it in steps if it.action == "train"] == [run["run_id"]]
+
+
+@slow
+def test_the_repl_waits_for_the_run(ada, project):
+    project(training=BRIEF)
+    gate.call("init", skip=True)
+    gate.call("trust.acknowledge")
+    terminal = Terminal()
+    try:
+        terminal.see_idle()
+        terminal.enter("/train --managed")
+        terminal.see_idle("Price: 10 credits", "Trained at", "Verdict")
+        terminal.enter("/camp job list")
+        terminal.see_idle("2/2")
+    finally:
+        terminal.close()
 
 
 @slow
@@ -517,8 +593,7 @@ def test_a_note_that_is_cut_off_takes_up_its_job(ada, project, agent, tiny_model
         def hear(event):
             context.stop_requested |= cut_off and "job_id" in event.data
 
-        context = bot.context(call_id="note.1", emit=hear)
-        context.chain.id = bot.session
+        context = bot.context(call_id="note.1", emit=hear, chain=Chain(bot.session))
         return once.once(SimpleNamespace(), "train", {"managed": True}, context).value
 
     with pytest.raises(CarlError, match="goes on at the camp"):

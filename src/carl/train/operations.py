@@ -54,11 +54,12 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
 
 
 def _managed_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-    from carl.train.managed import submitting
+    from carl.train.managed import screening, submitting
 
     submitting.refuse_local_flags(arguments)
     if file := config_file(context.cwd, arguments["config"]):
         yield Use("read", file)
+    screening.refuse_token_as_written(file, _overrides(arguments))
     yield from submitting.uses(_configure(context, arguments)[0], dry_run=arguments["dry_run"])
 
 
@@ -75,7 +76,7 @@ def _preview(context: Context, arguments: Mapping[str, Any], allowed: Callable[[
     if arguments["managed"]:
         from carl.train.managed import submitting
 
-        return f"{submitting.preview(context, allowed)}\n{shown}".rstrip()
+        return f"{submitting.preview(allowed)}\n{shown}".rstrip()
     return shown
 
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from carl.camp.client import Client
 from carl.runtime import registry
@@ -38,6 +38,20 @@ class _Warning(BaseModel):
     message: str
 
 
+class _Gate(BaseModel):
+    """What `carl run list` reads, which one bad run would break for the whole project."""
+
+    model_config = ConfigDict(extra="allow")
+
+    n: int
+    verdict: str
+    baseline: float | None
+    candidate: float | None
+    pass_fail: bool
+    scorer: str
+    test_set: str
+
+
 class _Record(BaseModel):
     """All that is taken from the camp's record. The rest is this machine's to say."""
 
@@ -48,7 +62,7 @@ class _Record(BaseModel):
     step: int
     total_steps: int
     seconds: float
-    gate: dict[str, Any] | None
+    gate: _Gate | None
     stages: list[dict[str, Any]]
     warnings: list[_Warning]
 
@@ -109,8 +123,8 @@ def _make(camp: Client, context: Context, job: Job, run: Run) -> None:
         for name, file in () if receipt else contents.inputs.items():
             if not name.endswith(".py"):
                 _save(camp, context, file, scratch / "inputs" / name)
-    if (gate := record["gate"]) and "test_set" in gate:
-        gate["test_set_uses"] = registry.count_test_set_use(str(gate["test_set"]), run)
+    if gate := record["gate"]:
+        gate["test_set_uses"] = registry.count_test_set_use(gate["test_set"], run)
     run.begin(
         **record,
         finished_at=now(),

@@ -4,12 +4,14 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 from carl.data import readers
 from carl.data.readers.streams import open_bytes
+from carl.runtime.yaml_file import read_yaml
+from carl.train.config import Override
 from carl.train.managed.packing import Parcel
 from carl.train.managed.references import Kind
 from carl_core import redaction
@@ -29,18 +31,24 @@ _QUOTED = re.compile(rf"""{_SET}\\*["'][^\s"'\\$<{{]""")
 _BARE = re.compile(rf"{_SET}[\w-]{{8,}}(?![\w.(\[])")
 
 
+def refuse_token_as_written(file: Path | None, overrides: Sequence[Override]) -> None:
+    """Before the config is checked, or a key such as hf_token would be taken for a misspelling."""
+    given = [read_yaml(file).value if file else None, *({it[0]: it[1]} for it in overrides)]
+    _Screen(lambda: None).value(given, "The config")
+
+
 def refuse_token(config: Mapping[str, Any], parcel: Parcel, poll: Callable[[], None]) -> None:
     screen = _Screen(poll)
     screen.value(config, "The config")
     screen.value([*parcel.paths], "A file's name")
-    for name, path in parcel.paths.items():
-        screen.file(path, parcel.kinds[name], name.rpartition("/")[2])
     for source in sorted(parcel.sources):
         # As rows too: escapes, UTF-16 and Parquet's packing hide text from a look at the bytes.
         for record in readers.Files(source):
             poll()
             if isinstance(record, readers.Record):
-                screen.value(record.value, f"{source}, {record.file or ''} line {record.line},")
+                screen.value(record.value, f"Line {record.line} of {record.file or source}")
+    for name, path in parcel.paths.items():
+        screen.file(path, parcel.kinds[name], name.rpartition("/")[2])
 
 
 class _Screen:
@@ -123,7 +131,6 @@ def _own_tokens() -> Iterator[str]:
 def _refusal(place: str, how: str) -> Refused:
     return Refused(
         "carl.managed.holds_token",
-        f"{redaction.mask(' '.join(place.split()))} holds a Hugging Face token: {how}. "
-        "Nothing was sent.",
+        f"{redaction.mask(place)} holds a Hugging Face token: {how}. Nothing was sent.",
         "Take it out. A camp needs none: give a gated or private model as a folder.",
     )

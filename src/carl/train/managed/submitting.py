@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.camp import session as sessions
-from carl.camp.client import Client
+from carl.camp.client import ONCE, Client
 from carl.data.sources import reading
 from carl.runtime.journal import RESULT_KEYS
 from carl.runtime.operation import Context, Event, Use
@@ -47,13 +47,13 @@ def uses(config: Config, *, dry_run: bool) -> Iterator[Use]:
         yield from (Use("publish", host=camp.host), Use("spend", host=camp.host), Use("write"))
 
 
-def preview(context: Context, allowed: Callable[[Use], bool]) -> str:
+def preview(allowed: Callable[[Use], bool]) -> str:
     session = sessions.require()
     line = f"# Its model, data and code go to {session.url}, to be trained there."
     if not allowed(session.use(entitlement="managed_training")):
         return line
     try:
-        with Client(session, timeout=5, poll=context.poll) as camp:
+        with Client(session, timeout=5, backoff=ONCE) as camp:
             return f"{line}\n# {_price(_terms(camp), session.org)}"
     except CarlError as error:
         return f"{line}\n# The price isn't known: {error.message}"

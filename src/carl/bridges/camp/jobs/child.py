@@ -73,28 +73,32 @@ def _train(context: Context) -> dict[str, Any]:
     return {"status": gate.run("train", arguments, context)["status"]}
 
 
-def _fetch(context: Context, revision: str, base: str, adapter: str) -> dict[str, Any]:
+def _fetch(context: Context, most: str, revision: str, base: str, adapter: str) -> dict[str, Any]:
     """An empty name is of one that came with the job."""
     for name, at in ((base, revision or None), (adapter, None)):
         if name:
             context.emit(Event("activity", f"Fetching {name} from the Hub"))
-            folder = _snapshot(name, at)
-            sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-            read = {name: folder / name for name in sizes}
-            models.vet(sizes, lambda name: read[name].read_bytes(), is_base=name == base)  # noqa: B023
+            _vet(_snapshot(name, at, int(most)), is_base=name == base)
     return {"status": "fetched"}
 
 
-def _snapshot(name: str, revision: str | None) -> Path:
+def _vet(folder: Path, *, is_base: bool) -> None:
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    models.vet(sizes, lambda name: (folder / name).read_bytes(), is_base=is_base)
+
+
+def _snapshot(name: str, revision: str | None, most: int) -> Path:
     from huggingface_hub import snapshot_download
 
     wanted = [f"*{suffix}" for suffix in MODEL_SUFFIXES]
+    how: dict[str, Any] = {"revision": revision, "token": False, "allow_patterns": wanted}
+    how["ignore_patterns"] = ["*/*"]
     try:
-        return Path(
-            snapshot_download(
-                name, revision=revision, token=False, allow_patterns=wanted, ignore_patterns=["*/*"]
-            )
-        )
+        size = sum(it.file_size or 0 for it in snapshot_download(name, dry_run=True, **how))
+        if size > most:
+            message = f"'{name}' holds {size:,} bytes, and the camp takes {most:,}."
+            raise InputError("carl.camp.too_large", message, "Its admin sets CARL_CAMP_JOB_GB.")
+        return Path(snapshot_download(name, **how))
     except (CarlError, MemoryError):
         raise
     except Exception as error:

@@ -141,7 +141,10 @@ class Worker:
         deadline, model = time.monotonic() + limits().seconds, config.model
         names = [it if it and is_hub_id(it) else "" for it in (model.base, model.start_adapter)]
         if any(names):
-            folder, words = place.folder / "fetch", [model.revision or "", *names]
+            folder, words = (
+                place.folder / "fetch",
+                [str(limits().job_bytes), model.revision or "", *names],
+            )
             _status_of(
                 place.outcome(folder)
                 or self._tend(place, confining.fetching(place, folder, words), folder, deadline)
@@ -198,7 +201,7 @@ class Worker:
     def _status(self, id: str) -> str | None:
         with self._camp.transaction() as db:
             row = db.execute("SELECT status FROM jobs WHERE id = ?", (id,)).fetchone()
-        return row and row[0]
+        return str(row[0]) if row else None
 
     def _note_progress(self, place: Workplace) -> None:
         if at := logs.latest(place):

@@ -50,6 +50,10 @@ def terms(camp: ThisCamp, caller: Caller) -> wire.Terms:
 def check(camp: ThisCamp, caller: Caller, submission: Submission) -> wire.Wanted:
     """Whether it would be taken, and which pieces are still to be sent."""
     vetting.vet(caller, submission)
+    return _wanted(camp, caller, submission)
+
+
+def _wanted(camp: ThisCamp, caller: Caller, submission: Submission) -> wire.Wanted:
     with camp.transaction() as db:
         pieces.keep(db, caller.org_id, pieces.digests_of(submission.files), pieces.UPLOAD_DAYS)
         return wire.Wanted(missing=pieces.missing(camp, db, caller.org_id, submission.files))
@@ -78,15 +82,15 @@ def download(camp: ThisCamp, caller: Caller, digest: Digest) -> Response:
 @router.post("")
 def submit(camp: ThisCamp, caller: Caller, key: IdempotencyKey, submission: Submission) -> Job:
     config = vetting.vet(caller, submission)
+    if _wanted(camp, caller, submission).missing:
+        message = "Some of the job's files haven't been uploaded."
+        raise InputError("carl.managed.incomplete", message, "Nothing was charged. Try again.")
+    vetting.vet_models(camp, caller.org_id, config, submission)
 
     def add(db: Connection) -> str:
         if submission.price != (price := limits().price):
             message = f"A job costs {price} credits, not {submission.price}."
             raise InputError("carl.camp.conflict", message, "Nothing was charged. Try again.")
-        if pieces.missing(camp, db, caller.org_id, submission.files):
-            message = "Some of the job's files haven't been uploaded."
-            raise InputError("carl.managed.incomplete", message, "Nothing was charged. Try again.")
-        vetting.vet_models(camp, caller.org_id, config, submission)
         return records.add(db, caller, key, submission, config)
 
     with camp.transaction() as db:
