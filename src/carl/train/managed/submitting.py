@@ -124,7 +124,7 @@ def _dry_run(camp: Client, context: Context, given: Config) -> Result:
         "warnings": [{"code": it.code, "message": f"{it.message} {it.hint}"} for it in objections],
         "summary": [
             *(f"Sends: {each}" for each in parcel.spellings.values()),
-            f"To {camp.url}: {len(parcel.paths)} files, {parcel.size / 1e6:.1f} MB",
+            f"To {camp.url}: {len(parcel.paths)} files, {parcel.size:,} bytes",
             _price(terms, camp.session.org),
             f"Jobs ahead: {terms.ahead}",
         ],
