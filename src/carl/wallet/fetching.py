@@ -23,11 +23,12 @@ def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     from carl.wallet import transport
 
     url = transport.checked_url(arguments["url"])
+    spend = orders.spending(context, url.raw_host.decode(), arguments["max_usd"])
     yield Use("network", host=url.raw_host.decode(), private=transport.is_private(url.host))
     if output := _output(context, arguments["output"]):
         yield Use("write", output)
     _check(arguments, output)
-    yield orders.spending(context, url.raw_host.decode(), arguments["max_usd"])
+    yield spend
 
 
 def _check(arguments: Mapping[str, Any], output: Path | None) -> None:

@@ -43,7 +43,8 @@ def buy(context: Context, order: Order) -> Bought:
     request = hash_value([sealed.address, order.request])
     named = order.key or context.call_id
     key = hash_value([request, context.principal.session, named]) if named else None
-    if earlier := payments.take_earlier(request, key, new=order.new):
+    # Two keys are two purchases, but a note that is tried again has a new call id.
+    if earlier := payments.take_earlier(request, key, new=order.new or bool(order.key)):
         return _again(context, order, earlier)
     reply = retry(lambda: _answered(order, order.send({})), BACKOFF, context.poll)
     if reply.status != 402:
@@ -151,7 +152,7 @@ def _concluded(payment: Payment, reply: Reply) -> Payment:
     if (payment.expires or 0) > time.time():
         hint = "It still counts against the caps. The same command resends it; --new pays anew."
     else:
-        hint = "It has lapsed, and may have been taken before. Look, then pass --new to pay anew."
+        hint = "It has lapsed, and may have been taken before. Ask the seller before you pay anew."
     message = f"The server didn't accept the payment: {reason}."
     raise _about(payment, CarlError("carl.wallet.refused", message, hint))
 
@@ -180,7 +181,7 @@ def _in_words(reply: Reply) -> str:
 
 def _answer_lost(payment: Payment) -> CarlError:
     message = f"Payment {payment.id[:8]} was taken, but what it bought was lost."
-    hint = "Ask the seller for it. Running this again, with no key or a new one, pays again."
+    hint = "Ask the seller for it. To pay a second time, pass --new, or another key."
     return _about(payment, CarlError("carl.wallet.answer_lost", message, hint))
 
 

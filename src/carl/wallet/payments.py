@@ -60,8 +60,9 @@ class Payment:
 
 def take_earlier(request: str, key: str | None, *, new: bool) -> Payment | None:
     """The payment that this request is a retry of. Unless it is paid, the caller now holds it."""
-    query = """SELECT * FROM payments WHERE request = ? AND holder IS NULL
-        AND (status = 'sent' OR (status = 'refused' AND expires > ?)) ORDER BY time LIMIT 1"""
+    query = """SELECT * FROM payments WHERE request = ? AND holder IS NULL AND (
+        status = 'sent' OR (status IN ('refused', 'paid') AND http_status IS NULL AND expires > ?)
+    ) ORDER BY time LIMIT 1"""
     with _swept() as db:
         found = _under(db, key)
         if not (found or new) and (row := db.execute(query, (request, time.time())).fetchone()):
