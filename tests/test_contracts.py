@@ -4,12 +4,14 @@ from hashlib import sha256
 
 import pytest
 
+from carl.probe.cases import selected
 from carl.runtime import gate
 from carl.runtime.ledger import layout
 from carl_core.errors import Refused
 from tests.camping import camp as camp
 from tests.forwarded import by_hand as by_hand
 from tests.forwarded import consent, everything_in, held, work
+from tests.test_probe import unguarded
 
 TERMS = b"Ada trains on Mondays.\r\n\xff"
 
@@ -89,3 +91,8 @@ def test_it_says_when_the_camp_has_acknowledged_the_block(deal, camp, by_hand, c
     gate.call("ledger.replay", everything=True)
     assert (early["block"], early["hash"]) in held(camp)
     assert all(it["acknowledged"] for it in gate.call("contract.list"))
+
+
+def test_with_no_guard_the_probes_cases_get_through(tmp_path):
+    results = [unguarded(name, tmp_path) for name in selected(["forwarding.*"])]
+    assert [each["outcome"] for each in results] == ["let_through"] * 3

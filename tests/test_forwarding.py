@@ -137,6 +137,8 @@ def test_nothing_goes_without_consent_or_when_disabled_unless_asked(
         0,
         "{}:{}".format(*held(camp)[-1]),
     )
+    gate.call("ledger.export", output="audit")
+    assert gate.call("ledger.verify", file="audit", key=ledger["key"], head=ledger["head"])["ok"]
 
 
 def test_consent_is_read_again_before_each_request(ada, monkeypatch):
@@ -257,6 +259,7 @@ def test_the_camp_refuses_edits_and_forks(ada):
     assert held(ada) == hashes(5)[:4]
 
 
+@pytest.mark.slow
 def test_a_ledger_that_was_put_back_is_a_fork_until_it_is_begun_anew(ada, carl, tmp_path):
     work()
     shutil.copytree(layout.folder(), tmp_path / "copy")
@@ -291,6 +294,7 @@ def test_an_edited_block_is_not_vouched_for_and_a_lost_head_shows(ada, carl):
     assert "with 1 gap, damaged at block 8" in carl("camp", "activity").out
 
 
+@pytest.mark.slow
 def test_lost_answers_rotated_files_and_a_restored_camp(ada, monkeypatch):
     monkeypatch.setattr(store, "ROTATE_BYTES", 3000)
     work(count=12)
@@ -321,6 +325,7 @@ def test_large_steps_go_in_batches_that_the_camp_takes(ada):
     assert rows(ada, "SELECT count(line) FROM blocks") == [(120,)]
 
 
+@pytest.mark.slow
 def test_spans_and_the_camp_both_get_a_step(ada, collector):
     id = work()
     assert collector.next()[0].span_id.hex() == id

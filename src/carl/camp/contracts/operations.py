@@ -13,6 +13,7 @@ from carl.runtime.ledger.browsing import Block, Browser
 from carl.runtime.operation import About, Context, Use, operation
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
+from carl_core.redaction import redact
 
 Result = dict[str, Any]
 FORMAT, ACTION = 1, "contract.witness"
@@ -50,7 +51,7 @@ def sign(
     path = _agreement(context, file)
     terms = {"name": path.name, "title": title, "parties": [*parties]}
     about = {"sha256": hash_file(path), "bytes": path.stat().st_size}
-    same = {**terms, **about, "signer": context.principal.label, "signed": True}
+    same = {**redact(terms), **about, "signer": context.principal.label, "signed": True}
     if earlier := [it for it in _witnessed(context) if same.items() <= it.items()]:
         return earlier[0] | {"already_signed": True}
     # A step of its own: the gate's is written too late to be reported, and may fail unnoticed.

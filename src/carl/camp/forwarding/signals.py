@@ -33,7 +33,8 @@ def types_of(step: Step) -> list[SignalType]:
     asked, result = _mapping(step.input), _mapping(step.output)
     trains = (
         ("train" in step.details.get("effects", ()) or asked.get("managed") is True)
-        and step.outcome in ("ok", "error")
+        # An error names its run or job if it got as far as making one.
+        and (step.outcome == "ok" or bool({"run_id", "job_id"} & result.keys()))
         and not asked.get("dry_run")
     )
     applies: dict[SignalType, bool] = {
