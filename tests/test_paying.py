@@ -374,6 +374,14 @@ def test_a_child_process_is_in_its_parents_session(shop, monkeypatch):
 
 
 @pytest.mark.slow
+def test_an_agent_cannot_undo_a_lower_cap_that_its_parent_was_given(agent):
+    gate.call("config.set", name="x402_daily_cap_usd", value="5")
+    line = ["sh", "-c", f"{DAILY}=9 {COMMAND} wallet status --json; exit"]
+    given = os.environ | {DAILY: "0.1", "CARL_IDENTITY": agent().token}
+    assert json.loads(subprocess.check_output(line, env=given))["daily"]["cap_usd"] == "0.10"
+
+
+@pytest.mark.slow
 def test_each_note_is_a_session(shop, monkeypatch):
     monkeypatch.setenv(SESSION, "0.3")
     line = f"/wallet pay {shop.url}/0.25 --max-usd 1"

@@ -20,8 +20,6 @@ SECONDS = 120
 
 
 def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-    if not 0 < arguments["credits"] <= MOST:
-        raise InputError("carl.usage.invalid", f"Buy from 1 to {MOST:,} credits.", "Try 100.")
     yield (session := sessions.require()).use()
     yield orders.spending(context, sessions.host_of(session.url), arguments["max_usd"])
 
@@ -34,6 +32,8 @@ def buy(
     idempotency_key: Key = None,
     new: New = False,
 ) -> dict[str, Any]:
+    if not 0 < credits <= MOST:
+        raise InputError("carl.usage.invalid", f"Buy from 1 to {MOST:,} credits.", "Try 100.")
     require_extra("wallet")
     from carl.wallet import paying
 
