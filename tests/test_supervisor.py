@@ -226,7 +226,8 @@ def test_a_worker_that_rewrites_the_test_rows_trips_and_the_person_who_does_so_d
     assert note["status"] == "done"
     assert "test.jsonl was changed meanwhile" in note["result"]["caveats"][0]
     over = call("data_convert", {"file": "train.jsonl", "output": "test.jsonl", "force": True})
-    play(report=[[over, call("data_check"), report()]])
+    excused = plan(milestone("data", editable=["test.jsonl"], sentinels=["state"]))
+    play(submit_plan=[[excused]], report=[[over, call("data_check"), report()]])
     add("look it over again")
     note = beat()
     assert (note["status"], outcomes(note)) == ("failed", ["tripped"] * 3)
@@ -288,7 +289,6 @@ def test_it_waits_for_a_provider_and_for_trust_and_through_an_outage(
         (milestone("data", verdict="better"), "Only a milestone that trains"),
         (milestone("data", skills=["nope"]), "no skill 'nope'"),
         (milestone("boss"), "milestones.0.worker"),
-        (milestone("data", editable=["test.jsonl"]), "milestones.0.editable"),
     ],
 )
 def test_a_plan_that_cannot_be_checked_is_sent_back(play, step, fault):

@@ -46,6 +46,6 @@ def test_a_provider_that_only_claims_success(start, settled, provider, monkeypat
     carl.enter("hello")
     carl.see("Thinking it over")
     carl.enter("/sticky train a model on tickets.csv")
-    carl.see("is failed.", "claimed as done", "Ctrl-C interrupts")
+    carl.see(": failed.", "claimed as done", "Ctrl-C interrupts")
     assert show()["status"] == "failed" and not gate.call("run.list")
     assert "No heartbeat" not in carl.text and "99%" not in carl.text

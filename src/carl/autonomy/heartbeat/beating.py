@@ -157,7 +157,7 @@ class Beating:
         self.worked[note.id] = {"id": note.id, "status": note.status}
         said = f" {note.result['summary']}" if note.result else ""
         hint = ending.what_to_do(note)
-        message = f"Note {note.id[:8]} is {note.status}.{said} {hint}".strip()
+        message = f"Note {note.id[:8]}: {note.status}.{said} {hint}".strip()
         self.context.emit(Event("note", message, self.worked[note.id]))
         try:
             if note.status in ("done", "failed"):

@@ -10,7 +10,7 @@ _INTERVIEW = """\
 Work out what the note asks for, and call state_goal. Look at the project before you ask the \
 person anything. Where a sensible default exists, take it."""
 _PLAN = """\
-Plan the work that is left, in as few milestones as will do, and call submit_plan. Each is given \
+Plan only what the note asks for, in as few milestones as will do, and call submit_plan. Each goes \
 to one worker, and counts only if its check holds. Training ends with its own held-out evaluation, \
 and a sweep with its own comparison, so neither needs a milestone for that."""
 _RECOMMEND = """\

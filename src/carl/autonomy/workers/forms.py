@@ -14,7 +14,8 @@ Filled = dict[str, Any]
 
 
 class Fields(BaseModel):
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+    # A small model adds keys of its own, and sends them again however it is told off.
+    model_config = ConfigDict(extra="ignore", str_strip_whitespace=True)
 
     @model_validator(mode="before")
     @classmethod

@@ -48,7 +48,8 @@ EVAL = Role(
     "eval",
     "scores and compares models and runs, and explains their failures",
     """\
-Compare with eval_compare, never by eye. eval_failures clusters a run's mistakes on its dev rows: \
+Compare with eval_compare, never by eye. Two single runs also differ by their seeds' luck, so only \
+a sweep shows which change did it. eval_failures clusters a run's mistakes on its dev rows: \
 say what each large cluster has in common. If that points to a change of config, leave it with \
 queue_propose.""",
     ("eval.run", "eval.compare", "eval.failures"),

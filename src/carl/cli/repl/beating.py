@@ -59,7 +59,7 @@ class Beating:
         id, status = note["id"][:8], note["status"]
         hint = with_slashes(note["hint"] or f"`carl queue show {id}` has the evidence.")
         body = styled(f" {' '.join(excerpt(summary, 600).split())} ") + styled(hint, "dim")
-        heading = styled(f"Note {id} is {status}.", _COLOURS[status])
+        heading = styled(f"Note {id}: {status}.", _COLOURS[status])
         self._screen.write(self._screen.wrapped(heading + body, indent=2))
 
     def _start_if_due(self, leaving: bool) -> None:
