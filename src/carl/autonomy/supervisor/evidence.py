@@ -83,7 +83,8 @@ def _search(found: Found) -> tuple[str, str, str]:
 def _speed(found: Found) -> tuple[str, str, str]:
     kept, speedup = " ".join(map(str, found.get("kept") or ())), found.get("speedup") or 1
     text = f"Optimizing kept {kept}: {speedup:.2f} times as fast, in {found.get('config')}."
-    return "optimize", "", text if kept else "Optimizing found no change that is worth keeping."
+    text = text if kept else "Optimizing found no change that is worth keeping."
+    return "optimize", "", text + " It ran out of time." * (found.get("status") == "out_of_time")
 
 
 def _copy(found: Found) -> tuple[str, str, str]:
