@@ -110,7 +110,7 @@ def here(monkeypatch):
     def work(self, may_go_on):
         note = self._note
         desk.prepare(note)
-        self._offset, context = desk.events(note)[1], Context(Path(note.cwd), tokens=())
+        self._offset, context = desk.events(note)[1], Context(note.start, tokens=())
         Sitting(note, context, dict(self._choice), sitter._parse, Narrator().line).sit()
         self._relay()
 

@@ -18,7 +18,7 @@ from carl.runtime import database, gate, trace
 from carl.runtime.database import transaction
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError
-from tests.noting import add, beat, kill, show, until
+from tests.noting import BRIEF, add, beat, kill, show, until
 from tests.noting import heartbeats as heartbeats
 from tests.noting import here as here
 
@@ -98,6 +98,16 @@ def test_a_note_that_cannot_run_fails_with_the_reason(here, text, why):
     assert not trace.steps(action="run.list")
 
 
+def test_last_is_the_notes_own_run(here, project, scratch):
+    project(training=BRIEF, eval={"max_new_tokens": 2})
+    id = add("/train /data check later.csv /run show last")
+    own = beat()["result"]["steps"][0]["result"]["run_id"]
+    gate.call("train")
+    (scratch / "later.csv").write_text("prompt,answer\na,b\n")
+    gate.call("queue.retry", note=id)
+    assert beat()["result"]["steps"][2]["result"]["run_id"] == own
+
+
 def test_a_slip_is_pointed_out_at_once(carl):
     assert "the note will fail" in carl("queue", "add", "/data chekc a.csv").err
 
@@ -136,6 +146,10 @@ def test_an_agents_commands_have_only_its_rights(here, agent, scratch):
         with pytest.raises(CarlError) as refused:
             bot.call(name, **given)
         assert refused.value.exit_code == 3
+    gate.call("queue.reject", note="last")
+    assert beat(asks)["status"] == "failed"
+    gate.call("queue.retry", note=asks)
+    assert beat(asks)["status"] == "waiting"
     gate.call("queue.approve", note="last")
     assert beat(asks)["status"] == "done"
     late = bot.call("queue.add", text="/data check a.csv")["id"]
@@ -223,6 +237,7 @@ def test_notes_of_the_earlier_format_are_worked(here, tmp_path, scratch):
             ("ab" * 8, scratch.as_uri(), "queued", 2, json.dumps(record)),
         )
     db.close()
+    assert gate.call("heartbeat.status")["from_before"] == 1
     note = beat()
     assert (note["status"], note["priority"], note["author"]) == ("done", 2, "person:me")
     assert note["ask_first"]

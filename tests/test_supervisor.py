@@ -141,6 +141,63 @@ def test_one_milestone_cannot_rest_on_the_work_of_another(play):
     assert outcomes(beat())[:2] == ["checked", "tripped"]
 
 
+def test_what_was_falsely_claimed_stays_owed_and_looking_is_called_that(play, carl):
+    looks = plan(milestone("data", "run.list"))
+    play(submit_plan=[[plan(milestone("data", "data.curate"))], [looks]])
+    add("tidy things")
+    assert beat()["status"] == "failed"
+    play(submit_plan=[[looks]], report=[[call("run_list"), report()]])
+    add("what runs are there?")
+    assert "it only looked" in beat()["result"]["summary"] and "Looked" in carl("queue", "show").out
+
+
+@pytest.mark.parametrize(
+    ("worker", "work"),
+    [
+        ("data", [("data_curate", {"input": "train.jsonl", "init": True})]),
+        pytest.param(
+            "train",
+            [(f"research_sweep_{it}", {"sweep_id": "s"}) for it in ("create", "execute")],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_a_call_that_does_nothing_is_no_work(play, worker, work):
+    steps = plan(milestone(worker, work[-1][0]))
+    play(submit_plan=[[steps]], report=[[*(call(*it) for it in work), report()], [report()]])
+    id = add("see to it")
+    assert outcomes(beat())[0] == "tripped"
+    assert trace.steps(chain=id, action=work[-1][0].replace("_", "."))[0].outcome == "ok"
+
+
+def test_what_is_said_of_an_earlier_run_need_only_be_true(play, scratch, monkeypatch):
+    run = gate.call("train")["run_id"]
+
+    def saying(verdict):
+        stated = report(runs=[{"id": run, "verdict": verdict}])
+        return [
+            call("eval_compare", {"baseline": run}),
+            call("file_read", {"path": "carl.yaml"}),
+            stated,
+        ]
+
+    steps = plan(milestone("eval", "eval.compare", "file.read"))
+    play(submit_plan=[[steps]], report=[saying("better"), saying("inconclusive")])
+    (scratch / "below").mkdir()
+    monkeypatch.chdir(scratch / "below")
+    add("did it help?")
+    assert outcomes(beat()) == ["tripped", "checked"]
+
+
+def test_training_is_done_once_and_may_be_done_ahead(play):
+    other = call("train", {"settings": ["training.seed=1"]})
+    steps = [milestone("train", title=title) for title in ("One", "Two", "Three")]
+    work = [call("train"), other, report()]
+    play(submit_plan=[[plan(*steps)]], report=[work, [report()], [call("train"), report()]])
+    add("train it")
+    assert outcomes(beat())[:3] == ["checked", "checked", "tripped"] and len(runs()) == 2
+
+
 def test_progress_keeps_a_plan_and_a_retry_plans_anew(play):
     begun = [call("data_check"), report(False, "Half of it.")]
     player = play(report=[begun])
@@ -203,14 +260,15 @@ def test_a_worker_has_only_its_own_tools(play):
     others = [
         call("train"),
         call("file_write", {"path": "test.jsonl", "text": "{}"}),
+        call("file_edit", {"path": "carl.yaml", "old": "test.jsonl", "new": "train.jsonl"}),
         call("identity_delegate", {"name": "sub", "can": ["data.check"]}),
         call("queue_add", {"text": "more"}),
     ]
-    play(report=[[*others, call("data_check"), report()]])
+    play(report=[[*others[:3], call("data_check"), *others[3:], report()]])
     id = add("look the data over")
     assert beat()["status"] == "done"
     denied = trace.steps(chain=id, outcome="denied", actor="agent:supervisor/data")
-    assert [each.error["code"] for each in denied] == ["carl.gate.capability"] * 4
+    assert [each.error["code"] for each in denied] == ["carl.gate.capability"] * 5
 
 
 def test_a_worker_that_rewrites_the_test_rows_trips_and_the_person_who_does_so_does_not(
@@ -338,12 +396,18 @@ def test_a_users_skill_and_house_rules_reach_the_worker(play, scratch, provider)
 @pytest.mark.parametrize(
     ("text", "wanted"),
     [
-        ("find the best LoRA rank for this project", ["training"]),
+        ("find the best LoRA rank for this project", ["comparing_settings"]),
         ("Check the data, then fine-tune SmolLM2 on it.", ["training"]),
         ("please make my model better at routing", ["training"]),
         ("dedup tickets.csv and train", ["training", "new_data"]),
         ("evaluate the last run", ["evaluation"]),
         ("make training faster", ["speed"]),
+        ("I'd like you to train a model on my data", ["training"]),
+        ("1) check it\n2) train a model and export it", ["training", "export"]),
+        ("Don't evaluate, but do a check. Now train it", ["training"]),
+        ("Don't train, tune or sweep anything; just check the data", []),
+        ("check dev and train for leakage", []),
+        ("please teach me how the gate works", []),
         ("why did the training fail?", []),
         ("check the data, but don't train", []),
         ("compare test.jsonl and train.jsonl", []),

@@ -105,6 +105,17 @@ def test_failures_lead_to_new_rows_and_a_second_run(trusted, provider, here, scr
     assert "agent:supervisor/data" in written.read_text()
 
 
+def test_the_data_worker_adjusts_a_recipe_and_curates(trusted, provider, here, scratch):
+    edit = {"path": "recipe.yaml", "old": "train.jsonl", "new": "test.jsonl"}
+    begin = call("data_curate", {"input": "train.jsonl", "init": True})
+    work = [begin, call("file_edit", edit), call("data_curate"), report()]
+    provider.otherwise = Player(
+        submit_plan=[[plan(milestone("data", "data.curate"))]], report=[work]
+    )
+    add("curate the test rows")
+    assert "60 rows were written" in beat()["result"]["summary"], show()["log"]
+
+
 def test_the_optimize_worker(trusted, provider, here):
     trusted(training=BRIEF)
     work = [call("optimize", {"only": ["checkpointing"], "rounds": 10}), report()]
@@ -194,6 +205,21 @@ def test_it_carries_on_after_a_kill_at_every_turn(trusted, provider, heartbeats,
     assert kills >= 8
     assert_done_once(scratch)
     assert any(each.input.get("resume") for each in trace.steps(action="train"))
+
+
+def test_an_approval_outlasts_a_stop(trusted, provider, heartbeats, scratch):
+    trusted(training=LEARNS | {"steps": 400}, data={"eval": "test.jsonl"})
+    provider.otherwise = by_milestone(two_milestones())
+    add("train it", ask_first=True)
+    for operation in ("data.check", "train"):
+        assert beat()["waiting"]["request"]["operation"] == operation
+        gate.call("queue.approve", note="last")
+    heartbeats()
+    until(lambda: latest_run()["step"])
+    gate.call("heartbeat.stop")
+    assert latest_run()["status"] == "interrupted"
+    beat()
+    assert_done_once(scratch)
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -24,6 +24,7 @@ from carl_core.steps import Chain
 
 LONGEST_RESULT = 64 * 1024
 MOST_ROWS = 20
+_NAMING_A_RUN = ("run", "model", "baseline", "candidate", "anchor", "resume", "check")
 _ATTENDED = ("ask", "session.compact", "session.resume", "metrics.serve", "process.spawn")
 
 
@@ -33,7 +34,7 @@ def carry_out(sitting: Sitting) -> dict[str, Any]:
         _refuse_if_unfit(command)
     steps = [each for each in sitting.work.get("steps", ()) if each["status"] == "ok"]
     for at, command in enumerate(commands[len(steps) :], len(steps)):
-        typed, name, arguments = command
+        typed, name, arguments = command = _with_own_last(command, steps)
         sitting.say(f"[{at + 1}/{len(commands)}] {typed}")
         step: dict[str, Any] = {"command": typed, "operation": name, "arguments": arguments}
         failed = sitting.work.get("failed_calls", 0)
@@ -55,6 +56,18 @@ def carry_out(sitting: Sitting) -> dict[str, Any]:
     count = len(commands)
     summary = f"{commands[0][0]} ran." if count == 1 else f"All {count} commands ran."
     return {"summary": summary, "error": None, "steps": steps}
+
+
+def _with_own_last(command: Command, done: Sequence[dict[str, Any]]) -> Command:
+    """`last` is the note's own run, whatever the person has trained meanwhile."""
+    typed, name, arguments = command
+    makers = ("train", "demo", *["eval.run"] * name.startswith(("run.", "eval.compare")))
+    made = [each["result"].get("run_id") for each in done if each["operation"] in makers]
+    if not (own := next(filter(None, reversed(made)), None)):
+        return command
+    named = [it for it in index.load(name).parameters if it.name in _NAMING_A_RUN]
+    latest = [it.name for it in named if arguments.get(it.name, it.default) == "last"]
+    return typed, name, arguments | dict.fromkeys(latest, own)
 
 
 def _refuse_if_unfit(command: Command) -> None:
@@ -100,7 +113,7 @@ def _call(sitting: Sitting, command: Command, call_id: str) -> Called:
 def _within_budget(sitting: Sitting, command: Command) -> dict[str, Any]:
     """A command that consults a chat model of its own accord gets what is left of the cap."""
     _, name, arguments = command
-    if name not in ("hypothesize", "research.tune"):
+    if name not in ("commit", "hypothesize", "research.tune"):
         return arguments
     left = max(sitting.cap - sitting.spent, Decimal(0)).quantize(Decimal("1e-6"), "ROUND_DOWN")
     if own := arguments.get("max_budget_usd"):

@@ -108,6 +108,13 @@ def any_queued(db: sqlite3.Connection, project: str) -> bool:
     return db.execute(query, (project,)).fetchone() is not None
 
 
+def left_unknowingly(db: sqlite3.Connection, project: str) -> int:
+    """Under the format in which nothing worked the queue, which has no time of change."""
+    query = """SELECT count(*) FROM notes INDEXED BY notes_by_change
+        WHERE project = ? AND updated = 0 AND status = 'queued'"""
+    return int(db.execute(query, (project,)).fetchone()[0])
+
+
 def _asleep(db: sqlite3.Connection, project: str, on: str, now: float, limit: int) -> list[str]:
     query = f"""SELECT id FROM notes INDEXED BY notes_asleep
         WHERE project = :project AND wakes_on = :on AND {_WAKING[on]} LIMIT :limit"""

@@ -70,6 +70,11 @@ class Note:
         return Path(os.fsdecode(unquote_to_bytes(self.project.removeprefix("file://"))))
 
     @property
+    def start(self) -> Path:
+        """Where its paths start. Workers and their checks go by the project."""
+        return self.root if self.kind == "prose" else Path(self.cwd)
+
+    @property
     def folder(self) -> Path:
         return user_state() / "notes" / self.id
 

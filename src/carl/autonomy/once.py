@@ -1,21 +1,27 @@
 """A call that may have been made before a crash: what finished is not done again."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from carl.autonomy.notes import Note
 from carl.autonomy.waiting import Waiting
 from carl.runtime import gate, index, recording, registry, trace
-from carl.runtime.operation import Context
+from carl.runtime.access import approvals
+from carl.runtime.operation import Answer, Context
 from carl.runtime.runs import RESUMABLE, Run
+from carl.runtime.sentinels.case import paths_of, run_id_of
 from carl_core.errors import Refused
 from carl_core.redaction import redact
 from carl_core.steps import Step, new_id
 
 TRAINING = ("train", "demo")
 IRREVERSIBLE = {"spend", "publish"}
+
+Request = dict[str, Any]
+Ask = Callable[[Request], Answer | None]
 
 
 class Called(NamedTuple):
@@ -50,8 +56,23 @@ def once(
         _require_leave(note, earlier[-1])
     elif earlier and arguments.get("rerun") and runs_of(context, str(context.call_id)):
         arguments = {**arguments, "rerun": False}
+    if earlier and (name in TRAINING or not note.identity):
+        context.ask = partial(_as_before, note, earlier, context.ask)
     value = gate.run(name, arguments, context, checks)
     return Called(value, index.load(name).exit_code(value))
+
+
+def trained_alike(note: Note, arguments: Mapping[str, Any], context: Context) -> str | None:
+    """The run that the note has finished with these arguments, if its files are as they were."""
+    given = redact({key: value for key, value in arguments.items() if key != "detach"})
+    if given.keys() & {"from_queue", "resume", "dry_run"}:
+        return None
+    for step in reversed(trace.steps(chain=context.chain.id, action="train", outcome="ok")):
+        if step.input == given and is_within(step.details.get("call_id"), note.id):
+            read = paths_of(step, "read")
+            same = all(each.exists() and each.stat().st_ctime < step.time for each in read)
+            return run_id_of(step) if same else None
+    return None
 
 
 def runs_of(context: Context, prefix: str) -> list[dict[str, Any]]:
@@ -99,6 +120,16 @@ def _make_up_for(earlier: list[Step], record: dict[str, Any]) -> None:
     recording.keep(
         replace(last, id=new_id(), outcome="ok", output=redact(record), error=None, details=details)
     )
+
+
+def _as_before(note: Note, earlier: list[Step], ask: Ask | None, new: Request) -> Answer | None:
+    """The person's yes was for the whole call, so going on with it needs no other."""
+    given = {step.details["authority"].get("approval") for step in earlier}
+    for old in (each for each in approvals.requests() if each["id"] in given):
+        same = {*new["needs"]} <= {*old["needs"]} and new["code"] == old["code"]
+        if same and not IRREVERSIBLE.intersection(use["effect"] for use in new["uses"]):
+            return Answer(True, f"Goes on with {old['id']}, in note {note.id[:8]}.", ())
+    return ask(new) if ask else None
 
 
 def _require_leave(note: Note, step: Step) -> None:

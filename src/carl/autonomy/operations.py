@@ -134,6 +134,10 @@ def retry(
         _set_caps(context, found, max_budget_usd, max_minutes, usual)
         found.move_to("queued")
         found.result, found.failures, found.seconds, found.tries = None, 0, 0, found.tries + 1
+    for id, reply in () if context.principal.is_agent else found.replies.items():
+        if not reply["approved"]:
+            # So that it asks again.
+            approvals.withdraw(id)
     return _queued(context, found)
 
 

@@ -108,7 +108,8 @@ class Sitting:
         if isinstance(error, Interrupted):
             return CarlError(error.code, error.message, f"{retry} goes on from there.")
         if error.code == "carl.budget.cap_exceeded":
-            return CarlError(error.code, error.message, f"{retry} gives it as much again.")
+            more = ", or with --max-budget-usd more."
+            return CarlError(error.code, error.message, f"{retry} gives it as much again{more}")
         if error.code in ("carl.identity.revoked", "carl.identity.expired"):
             whose = self.note.author if self.note.identity else "its supervisor"
             how = error.code.rpartition(".")[2]

@@ -88,7 +88,7 @@ def using_threads(count: int | None) -> Iterator[None]:
 def release_memory() -> None:
     """Of models that are no longer used. They hold cycles, and the next one needs the room."""
     gc.collect()
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 

@@ -130,7 +130,7 @@ class Beating:
             self.context.emit(Event("note", f"Note {note.id[:8]} was cancelled, or taken back."))
 
     def _attempt(self, note: Note) -> Callable[[Note], None]:
-        if not Path(note.cwd).is_dir():
+        if not note.start.is_dir():
             message = f"The note was left in {note.cwd}, which is gone."
             error = InputError("carl.queue.no_folder", message, "Restore it, or add the note anew.")
             return lambda held: held.fail(error)

@@ -108,6 +108,7 @@ def _status(context: Context, choice: dict[str, str | None]) -> Result:
         held = notes.select(db, "project = ? AND status = 'processing'", key)
         due = leases.any_queued(db, key) or bool(leases.lapsed(db, key, [it.id for it in alive]))
         counts, stopped = notes.counts(db, key), roster.last_stopped(db, key)
+        from_before = leases.left_unknowingly(db, key)
     heartbeats = [
         {fact: each.process[fact] for fact in ("pid", "host")}
         | {"started": each.started, "last_beat": each.beat, "until_empty": each.until_empty}
@@ -120,6 +121,7 @@ def _status(context: Context, choice: dict[str, str | None]) -> Result:
         "heartbeats": heartbeats,
         "notes": counts,
         "due": due or bool(causes_passed(context, project, choice, sleeping)),
+        "from_before": from_before,
         "stopped_at": stopped,
         "log": str(_log(project)),
     }

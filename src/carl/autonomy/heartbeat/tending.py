@@ -36,7 +36,7 @@ class Tended:
         with (note.folder / desk.OUTPUT).open("ab") as output:
             child = subprocess.Popen(
                 [*command, json.dumps(self._choice)],
-                cwd=note.cwd,
+                cwd=note.start,
                 env=children.for_the_person(),
                 # It stops when this is closed, as it is if we are killed.
                 stdin=subprocess.PIPE,

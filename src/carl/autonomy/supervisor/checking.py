@@ -1,8 +1,10 @@
 """A worker's report becomes a claim, and the sentinels judge it. No model is asked."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,12 @@ from carl.autonomy.notes import Note
 from carl.autonomy.once import is_within
 from carl.autonomy.supervisor import evidence
 from carl.autonomy.supervisor.ledgers import Ledgers, Round
+from carl.autonomy.supervisor.needs import TRAINING
 from carl.autonomy.workers.crew import Crew
-from carl.autonomy.workers.roles import CODE, READER
+from carl.autonomy.workers.roles import CODE, LOOKING, READER
 from carl.runtime import recording, trace
 from carl.runtime.project import CONFIG_NAME
-from carl.runtime.sentinels import baseline, calls, checking, store
+from carl.runtime.sentinels import baseline, calls, checking, store, studies
 from carl.runtime.sentinels.case import Case, is_dry_run, run_id_of, written_by
 from carl.runtime.sentinels.schema import Claim, Requirements
 from carl.runtime.sentinels.trip import trips_of
@@ -23,7 +26,7 @@ from carl_core.steps import Chain, Step
 Trip = dict[str, str]
 _NO_CLAIM = Claim.model_validate({"done": False})
 _ALWAYS_SAID = ("Whether the summary", "With no requirements")
-_FINDINGS = ("data.check", "eval.compare", "eval.failures", "code.diff")
+_FINDINGS = ("data.check", "eval.compare", "eval.score", "eval.failures", "code.diff")
 """They only read, and are work all the same."""
 
 
@@ -71,10 +74,10 @@ class Judging:
 
     def round(self) -> Round:
         report, number = self.ledgers["report"], len(self.ledgers["rounds"])
-        case = self._case(_NO_CLAIM)
+        case, milestone = self._case(_NO_CLAIM), self.ledgers["plan"][0]
         round = Round(
             plan=self.ledgers["plans"],
-            milestone=self.ledgers["plan"][0],
+            milestone=milestone,
             session=self.crew.session_of(task_of(number)),
             report=report,
             outcome="progress" if self._progressed(number) else "no_progress",
@@ -82,6 +85,8 @@ class Judging:
             trips=[],
             caveats=[],
             evidence=evidence.of(case, self._good, partial(self.crew.call, READER)),
+            used=[each.id for each in self._first_to_meet_the_check()],
+            only_looked={*milestone["calls"]} <= {*LOOKING} - {*_FINDINGS},
         )
         if report and report["done"]:
             round["check"], round["trips"], round["caveats"] = self._verdict(report)
@@ -100,10 +105,31 @@ class Judging:
 
     @cached_property
     def _unused(self) -> list[Step]:
-        """Those since the last checked milestone. A new plan needn't repeat what was finished."""
-        rounds = self.ledgers["rounds"]
-        used = [at for at, each in enumerate(rounds) if each["outcome"] == "checked"]
-        return [each for each in self._steps if self._round_of(each) > max(used, default=-1)]
+        """Those since the last checked milestone, and training that was done ahead of its own."""
+        rounds = {
+            at: it for at, it in enumerate(self.ledgers["rounds"]) if it["outcome"] == "checked"
+        }
+        used, latest = {id for it in rounds.values() for id in it["used"]}, max(rounds, default=-1)
+        return [
+            each
+            for each in self._steps
+            if self._round_of(each) > latest or (each.action in TRAINING and each.id not in used)
+            if not self._came_to_nothing(each)
+        ]
+
+    def _came_to_nothing(self, step: Step) -> bool:
+        """It ended well, and is still not the work that its name stands for."""
+        given, found = (it if isinstance(it, dict) else {} for it in (step.input, step.output))
+        if step.action == studies.EXECUTE and found.get("sweep_id"):
+            rows = self.crew.call(READER, "research.sweep.list", sweep_id=found["sweep_id"])
+            return not any(each["status"] in ("completed", "screened") for each in rows)
+        unfinished = found.get("status") == "out_of_time" and not found.get("kept")
+        return unfinished or (step.action == "data.curate" and bool(given.get("init")))
+
+    def _first_to_meet_the_check(self) -> Iterator[Step]:
+        left = (each for each in self._good if not is_dry_run(each))
+        for name in self.ledgers["plan"][0]["calls"]:
+            yield from islice((each for each in left if each.action == name), 1)
 
     @cached_property
     def _good(self) -> list[Step]:
@@ -137,6 +163,7 @@ class Judging:
             found = checking.check(case)
             own = self._case(claim, self._unused, calls=milestone["calls"])
             trips = [*trips_of("calls", partial(calls.check, own)), *self._of_the_copy()]
+            trips += self._of_other_runs(report, claim)
             trips += [each for each in found["trips"] if not self._is_the_persons(each, case)]
             notes = [each for each in case.notes if not each.startswith(_ALWAYS_SAID)]
             draft.output = found | {"ok": not trips, "done": not trips, "trips": trips}
@@ -152,8 +179,8 @@ class Judging:
         # How a run ended is shown to the person from its record, so a failed gate is no secret.
         runs = [{"id": run.id, "status": run.read()["status"]} for run in made]
         for stated in report["runs"]:
-            status = run.read()["status"] if (run := case.run(stated["id"])) else None
-            runs.append(stated | {"status": status})
+            if (run := case.run(stated["id"])) and run.id in case.makers:
+                runs.append(stated | {"status": run.read()["status"]})
         return Claim.model_validate(
             {
                 "done": True,
@@ -164,6 +191,14 @@ class Judging:
                 "runs": runs,
             }
         )
+
+    def _of_other_runs(self, report: dict[str, Any], claim: Claim) -> list[Trip]:
+        """What is said of a run from before the note must be true, and is no claim to it."""
+        own = {each.id for each in claim.runs}
+        others = [each for each in report["runs"] if each["id"] not in own]
+        said = Claim.model_validate({"done": False, "runs": others})
+        trips: list[Trip] = checking.check(self._case(said, sentinels=["state", "work"]))["trips"]
+        return trips
 
     def _of_the_copy(self) -> list[Trip]:
         diffs = [each for each in self._good if each.action == "code.diff"]

@@ -104,11 +104,22 @@ def _failures(found: Found) -> tuple[str, str, str]:
     return "failures", id, f"The dev-set failures of run {id} were put in clusters."
 
 
+def _shipped(found: Found) -> tuple[str, str, str]:
+    where = found.get("url") or found.get("output") or ""
+    checked = (found.get("verification") or {}).get("status")
+    return (
+        "export",
+        where,
+        f"The model is at {where}, as {found.get('format')}. Verified: {checked}.",
+    )
+
+
 _TOLD: dict[str, Callable[[Found], tuple[str, str, str]]] = {
     studies.TUNE: _search,
     "optimize": _speed,
     "code.diff": _copy,
     "eval.compare": lambda found: ("comparison", "", f"A comparison says {_compared(found)}"),
     "eval.failures": _failures,
+    **dict.fromkeys(("export", "push"), _shipped),
     **dict.fromkeys(("data.check", "data.curate", "data.convert", "data.augment"), _rows),
 }

@@ -31,6 +31,10 @@ class Round(TypedDict):
     trips: list[dict[str, str]]
     caveats: list[str]
     evidence: list[dict[str, Any]]
+    used: list[str]
+    """The steps that met its check, and so can meet no other."""
+    only_looked: bool
+    """Its check named none of the worker's own tools."""
 
 
 class Question(TypedDict):

@@ -39,6 +39,7 @@ def so_far(ledgers: Ledgers) -> Result:
         "milestones": [
             {"title": each["milestone"]["title"], "worker": each["milestone"]["worker"]}
             | {"check": check_in_words(each["milestone"]), "checked_in": each["check"]}
+            | {"only_looked": each["only_looked"]}
             | {"session": each["session"], "said": (each["report"] or {}).get("summary")}
             for each in checked(ledgers)
         ],
@@ -69,8 +70,11 @@ def _evidence(ledgers: Ledgers) -> list[Result]:
 
 
 def _summary(result: Result) -> str:
-    count, evidence = len(result["milestones"]), result["evidence"]
+    evidence, looked = result["evidence"], sum(it["only_looked"] for it in result["milestones"])
+    count = len(result["milestones"])
     opening = "Its milestone is checked." if count == 1 else f"Its {count} milestones are checked."
+    if looked:
+        opening = f"{opening[:-1]}; {'it' if count == 1 else looked} only looked."
     foremost = [each for each in evidence if each["kind"] in _FOREMOST] or evidence
     if not foremost:
         return f"{opening} It has no measured result: the report is the model's word."

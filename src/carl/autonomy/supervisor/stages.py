@@ -1,5 +1,6 @@
 """The eight stages. Each can be taken again after a crash, and says which comes next."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -47,7 +48,9 @@ class Stages:
     def explore(self, ledgers: Ledgers) -> Move:
         root = self._note.root
         found = facts.of_the_project(self.crew, str(root), (root / CONFIG_NAME).is_file())
-        return "research", {"facts": [*found]}
+        below = os.path.relpath(self._note.cwd, root)
+        left = [f"The note was left in {below}/, so its paths may start there."] * (below != ".")
+        return "research", {"facts": [*left, *found]}
 
     def research(self, ledgers: Ledgers) -> Move:
         found = facts.of_earlier_work(self.crew, ledgers["goal"][:1000])
@@ -98,6 +101,8 @@ class Stages:
         if outcome == "tripped":
             trip = trip_in_words(round["trips"][0])
             move = self._setback(ledgers, f"'{title}' was claimed as done, but {trip}.")
+            owed = needs.met_by([round["milestone"]]) - {"better_model", "comparing_settings"}
+            changes["needs"] = [*dict.fromkeys([*ledgers["needs"], *sorted(owed)])]
         elif stalls >= MOST_STALLS:
             said = f" The worker said: {round['report']['summary']}" if round["report"] else ""
             reason = f"'{title}' made no progress in {MOST_STALLS} rounds.{said}"

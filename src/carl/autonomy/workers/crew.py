@@ -17,7 +17,7 @@ from carl.autonomy.waiting import as_waiting
 from carl.autonomy.workers.forms import Filled, Form
 from carl.autonomy.workers.rights import Rights
 from carl.autonomy.workers.roles import READER, Role
-from carl.autonomy.workers.worker import Worker, WorkersToolbox
+from carl.autonomy.workers.worker import Worker, WorkersToolbox, edits_only_recipes
 from carl.llm import choosing
 from carl.llm.types import Charge, Model
 from carl.runtime import gate, trace
@@ -91,6 +91,7 @@ class Crew:
                 Hooks(self._note.root, trusted=True),
                 float(setting("tool_timeout", self._turn.cwd)),
                 output_limit(model.window),
+                [edits_only_recipes],
                 note=self._note,
                 form=form,
                 call_id=lambda: f"{self._note.id}.{task}.{len(session.transcript)}",

@@ -38,11 +38,12 @@ DATA = Role(
     "checks, converts and curates datasets, and writes new rows aimed at a run's dev-set failures "
     "(a run has dev rows only if it sets training.eval_every or data.dev)",
     """\
-Leave the person's files as they are, and write to new ones. To write rows, call eval_failures, \
+Leave the person's files as they are, and write to new ones. To curate, have data_curate write a \
+recipe with `init`, adjust it with file_edit, and run it. To write rows, call eval_failures, \
 choose the largest clusters, and give data_augment varied new rows with right answers. Report the \
 `config` and `settings` that it returns, for whoever trains.""",
     ("data.check", "data.curate", "eval.failures", "data.augment"),
-    ("data.convert",),
+    ("data.convert", "file.edit"),
 )
 EVAL = Role(
     "eval",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
@@ -9,14 +10,15 @@ from carl.agent.loop import INTERRUPTED, Agent
 from carl.agent.toolbox import Action, Result, Toolbox, parse_arguments
 from carl.agent.watchdog import watched
 from carl.autonomy.notes import Note
-from carl.autonomy.once import once
+from carl.autonomy.once import once, trained_alike
 from carl.autonomy.waiting import as_waiting
 from carl.autonomy.workers.forms import Filled, Form
 from carl.llm.types import Message, Reply, ToolCall, Usage
 from carl.runtime import gate, index
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, Refused
 
 MOST_REMINDERS = 2
+RECIPES = "*recipe*.yaml"
 NOT_THE_WORKERS_FAULT = (
     *("carl.database.", "carl.ledger.", "carl.identity.revoked", "carl.identity.expired"),
 )
@@ -45,6 +47,11 @@ class WorkersToolbox(Toolbox):
         return result
 
     def _call(self, action: Action, result: Result) -> Any:
+        if action.name == "train" and (
+            run := trained_alike(self.note, action.arguments, self.agent)
+        ):
+            result.notes.append("This note has trained just that, so here is that run again.")
+            return self._through_gate("run.show", {"run": run}, result)
         # The tuner's own chat model would spend outside the note's cap.
         alone = {"provider": "none"} if action.name == "research.tune" else {}
         return self._through_gate(action.name, action.arguments | alone, result)
@@ -56,6 +63,14 @@ class WorkersToolbox(Toolbox):
         work = partial(once, self.note, name, arguments, checks=checks)
         silence = None if is_long else self.timeout
         return watched(work, caller, self.turn, silence, stops_safely=is_long).value
+
+
+def edits_only_recipes(request: gate.Request) -> None:
+    """Unattended, the person's data, config and code are changed only in a copy."""
+    names = [use.path.name for use in request.uses if use.path]
+    if request.name == "file.edit" and not all(fnmatch(each, RECIPES) for each in names):
+        message = f"A worker edits no file but a curation recipe, named as {RECIPES}."
+        raise Refused("carl.gate.capability", message, "Write to a new file with your own tools.")
 
 
 def _halts_the_note(error: CarlError) -> bool:

@@ -13,6 +13,10 @@ from carl.runtime.settings import setting
 from carl_core.redaction import excerpt
 
 BETWEEN_STARTS = 3
+FROM_BEFORE = (
+    "Some notes were left when nothing worked the queue, so it isn't worked unasked. "
+    "Read them with `/queue list`; then `/heartbeat start`, or `/queue cancel` them."
+)
 _COLOURS = {"done": "green", "failed": "red", "waiting": "yellow"}
 
 
@@ -69,6 +73,10 @@ class Beating:
         found = gate.run("heartbeat.status", {"provider": choice["provider"]}, context)
         self._was_stopped = (found["stopped_at"] or 0) > self._opened
         if found["running"] or not found["due"] or self._was_stopped:
+            return
+        if found["from_before"]:
+            self._was_stopped = True
+            self._screen.tell(FROM_BEFORE, "yellow")
             return
         if not self._started:
             self._screen.say(

@@ -98,6 +98,7 @@ def _round(round: dict[str, Any]) -> Parts:
     milestone = round["milestone"]
     where = f"  {milestone['worker']}, `carl session show {round['session'][:8]}`"
     label = labels.get(round["outcome"], "Begun")
+    label = "Looked" if label == "Checked" and round["only_looked"] else label
     yield field(label, line(milestone["title"], f"bold {colour}"), text(where, "dim"))
     for trip in round["trips"][:3]:
         yield field("", line(f"Expected {trip['expected']}. Found: {trip['found']}"))
