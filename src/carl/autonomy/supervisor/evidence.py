@@ -83,7 +83,8 @@ def _search(found: Found) -> tuple[str, str, str]:
 def _speed(found: Found) -> tuple[str, str, str]:
     kept, speedup = " ".join(map(str, found.get("kept") or ())), found.get("speedup") or 1
     text = f"Optimizing kept {kept}: {speedup:.2f} times as fast, in {found.get('config')}."
-    return "optimize", "", text if kept else "Optimizing found no change that is worth keeping."
+    text = text if kept else "Optimizing found no change that is worth keeping."
+    return "optimize", "", text + " It ran out of time." * (found.get("status") == "out_of_time")
 
 
 def _copy(found: Found) -> tuple[str, str, str]:
@@ -103,11 +104,22 @@ def _failures(found: Found) -> tuple[str, str, str]:
     return "failures", id, f"The dev-set failures of run {id} were put in clusters."
 
 
+def _shipped(found: Found) -> tuple[str, str, str]:
+    where = found.get("url") or found.get("output") or ""
+    checked = (found.get("verification") or {}).get("status")
+    return (
+        "export",
+        where,
+        f"The model is at {where}, as {found.get('format')}. Verified: {checked}.",
+    )
+
+
 _TOLD: dict[str, Callable[[Found], tuple[str, str, str]]] = {
     studies.TUNE: _search,
     "optimize": _speed,
     "code.diff": _copy,
     "eval.compare": lambda found: ("comparison", "", f"A comparison says {_compared(found)}"),
     "eval.failures": _failures,
+    **dict.fromkeys(("export", "push"), _shipped),
     **dict.fromkeys(("data.check", "data.curate", "data.convert", "data.augment"), _rows),
 }

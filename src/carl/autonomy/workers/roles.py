@@ -38,17 +38,19 @@ DATA = Role(
     "checks, converts and curates datasets, and writes new rows aimed at a run's dev-set failures "
     "(a run has dev rows only if it sets training.eval_every or data.dev)",
     """\
-Leave the person's files as they are, and write to new ones. To write rows, call eval_failures, \
+Leave the person's files as they are, and write to new ones. To curate, have data_curate write a \
+recipe with `init`, adjust it with file_edit, and run it. To write rows, call eval_failures, \
 choose the largest clusters, and give data_augment varied new rows with right answers. Report the \
 `config` and `settings` that it returns, for whoever trains.""",
     ("data.check", "data.curate", "eval.failures", "data.augment"),
-    ("data.convert",),
+    ("data.convert", "file.edit"),
 )
 EVAL = Role(
     "eval",
     "scores and compares models and runs, and explains their failures",
     """\
-Compare with eval_compare, never by eye. eval_failures clusters a run's mistakes on its dev rows: \
+Compare with eval_compare, never by eye. Two single runs also differ by their seeds' luck, so only \
+a sweep shows which change did it. eval_failures clusters a run's mistakes on its dev rows: \
 say what each large cluster has in common. If that points to a change of config, leave it with \
 queue_propose.""",
     ("eval.run", "eval.compare", "eval.failures"),

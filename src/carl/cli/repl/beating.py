@@ -13,6 +13,10 @@ from carl.runtime.settings import setting
 from carl_core.redaction import excerpt
 
 BETWEEN_STARTS = 3
+FROM_BEFORE = (
+    "Some notes were left when nothing worked the queue, so it isn't worked unasked. "
+    "Read them with `/queue list`; then `/heartbeat start`, or `/queue cancel` them."
+)
 _COLOURS = {"done": "green", "failed": "red", "waiting": "yellow"}
 
 
@@ -59,7 +63,7 @@ class Beating:
         id, status = note["id"][:8], note["status"]
         hint = with_slashes(note["hint"] or f"`carl queue show {id}` has the evidence.")
         body = styled(f" {' '.join(excerpt(summary, 600).split())} ") + styled(hint, "dim")
-        heading = styled(f"Note {id} is {status}.", _COLOURS[status])
+        heading = styled(f"Note {id}: {status}.", _COLOURS[status])
         self._screen.write(self._screen.wrapped(heading + body, indent=2))
 
     def _start_if_due(self, leaving: bool) -> None:
@@ -69,6 +73,10 @@ class Beating:
         found = gate.run("heartbeat.status", {"provider": choice["provider"]}, context)
         self._was_stopped = (found["stopped_at"] or 0) > self._opened
         if found["running"] or not found["due"] or self._was_stopped:
+            return
+        if found["from_before"]:
+            self._was_stopped = True
+            self._screen.tell(FROM_BEFORE, "yellow")
             return
         if not self._started:
             self._screen.say(
