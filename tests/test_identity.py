@@ -35,7 +35,7 @@ def child_of(parent, **arguments):
 def test_an_agent_sees_and_calls_only_its_tools(carl, agent, monkeypatch):
     bot = agent(can=["data.*", "identity.show", "consent.set"])
     tools = bot.call("identity.show")["tools"]
-    assert tools == ["data.check", "data.convert", "data.curate", "identity.show"]
+    assert tools == ["data.check", "data.convert", "data.curate", "data.augment", "identity.show"]
     assert refusal(bot.call, "run.list") == "carl.gate.capability"
     assert refusal(bot.call, "consent.set", flag="telemetry", value="on") == "carl.gate.capability"
     monkeypatch.setenv("CARL_IDENTITY", bot.token)

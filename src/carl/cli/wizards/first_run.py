@@ -32,6 +32,7 @@ PURPOSES = {
     "gguf": "Export for llama.cpp and Ollama",
     "quantize": "Training on 4-bit weights",
     "research": "The tuner, and a sweep's plot as an image; part of train",
+    "autonomy": "Sticky notes in prose; part of train",
     "watch": "OpenTelemetry and Prometheus",
 }
 _KEPT = "What you answered is kept. `carl init` goes on from there."
