@@ -11,6 +11,7 @@ import pytest
 from cryptography.fernet import Fernet
 from keyring.backend import KeyringBackend
 
+from carl.cli.repl.history import SavedHistory
 from carl.runtime import children, gate
 from carl.runtime.operation import Context
 from carl.wallet import store
@@ -165,3 +166,10 @@ def test_the_breaker_counts_only_network_faults_and_closes_again():
     # While one call tries, others are still turned away.
     assert breaker.call(lambda: fail(CarlError)) == "carl.network.circuit_open"
     assert breaker.call(lambda: "closed") == "closed"
+
+
+def test_a_key_typed_in_the_repl_stays_out_of_its_history():
+    history = SavedHistory(pytest.fail)
+    for line in ("/wallet import " + "ab" * 32, "/wallet.unlock hunter2 again", "/wallet status"):
+        history.append_string(line)
+    assert [*history.load_history_strings()] == ["/wallet status"]

@@ -25,7 +25,11 @@ from carl_core.steps import Chain
 LONGEST_RESULT = 64 * 1024
 MOST_ROWS = 20
 _NAMING_A_RUN = ("run", "model", "baseline", "candidate", "anchor", "resume", "check")
-_ATTENDED = ("ask", "session.compact", "session.resume", "metrics.serve", "process.spawn")
+_ATTENDED = (
+    *("ask", "session.compact", "session.resume", "process.spawn", "camp.login"),
+    *("metrics.serve", "camp.serve", "heartbeat.run", "heartbeat.stop"),
+)
+"""They need a person, or never end."""
 
 
 def carry_out(sitting: Sitting) -> dict[str, Any]:
@@ -77,7 +81,7 @@ def _refuse_if_unfit(command: Command) -> None:
         (it.about.secret and it.required) or (it.about.piped and arguments.get(it.name) == "-")
         for it in operation.parameters
     )
-    if needs_a_person or name in _ATTENDED or name in ("heartbeat.run", "heartbeat.stop"):
+    if needs_a_person or name in _ATTENDED:
         hint = "Write the note in prose." if name == "ask" else "Run it yourself."
         message = f"{typed} can't run unattended, so nothing in the note was run."
         raise InputError("carl.queue.unfit", message, hint)

@@ -14,7 +14,10 @@ from carl_core.errors import CarlError, as_carl_error
 
 FORMAT = 1
 LONGEST_ENTRY, MOST_READ = 16 << 10, 512 << 10
-_SETS_SECRET = re.compile(r"""(?:^\s*/|\bcarl\s|\s/)[^\n]*?\bsecret["']?[\s.]+["']?set\b""")
+_SETS_SECRET = re.compile(
+    r"""(?:^\s*/|\bcarl\s|\s/)[^\n]*?\b"""
+    r"""(?:secret["']?[\s.]+["']?set|wallet["']?[\s.]+["']?(?:import|create|unlock))\b"""
+)
 
 
 def sets_secret(line: str) -> bool:

@@ -34,6 +34,8 @@ PURPOSES = {
     "research": "The tuner, and a sweep's plot as an image; part of train",
     "autonomy": "Sticky notes in prose; part of train",
     "watch": "OpenTelemetry and Prometheus",
+    "camp": "Serving a team's camp; signing in to one needs no extra",
+    "wallet": "Paying over x402",
 }
 _KEPT = "What you answered is kept. `carl init` goes on from there."
 
