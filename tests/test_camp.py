@@ -140,6 +140,19 @@ def test_each_caller_has_a_rate_and_a_size(camp):
         assert [bob.get(guard.HEALTH).status_code for _ in range(30)][-1] == 429
 
 
+def test_strangers_at_a_members_address_neither_lock_them_out_nor_keep_them_in(camp, carl):
+    camp.stop()
+    camp.start(rate_limit=19).login()
+    with camp.store.transaction() as db:
+        db.execute("UPDATE tokens SET expires = 0 WHERE kind = 'access'")
+    with camp.http() as stranger:
+        posing = ({"X-Forwarded-For": f"10.0.0.{at}"} for at in range(3))
+        assert [stranger.get("/x", headers=it).status_code for it in posing] == [401, 429, 429]
+    assert carl("camp", "account").code == 0
+    camp.admin("member", org="acme", name="ada", remove=True)
+    assert carl("camp", "account", "--json").code == 3
+
+
 def test_credits_and_keys_are_the_orgs_own(camp):
     camp.member(credits=5)
     with camp.http(camp.member("eve", org="other")) as eve:
@@ -190,6 +203,8 @@ def test_tls_with_the_camps_own_certificate(tmp_path, carl):
     try:
         login = ("camp", "login", secure.url, "--token", secure.member(), "--json")
         assert carl(*login).error["code"] == "carl.camp.tls_failed"
+        shouted = ("camp", "login", secure.url.upper(), *login[3:])
+        assert carl(*shouted).error["code"] == "carl.camp.tls_failed"
         assert carl(*login, "--ca", pem).code == carl("camp", "account").code == 0
         assert "PRIVATE" not in session.file().read_text()
     finally:
@@ -220,7 +235,10 @@ def test_the_command_serves_until_it_is_stopped_and_only_once(camp, carl):
         ("member", "acme", "bob", "--remove"),
         ("grant", "acme", "everything"),
         ("grant", "acme", "managed_training", "--revoke"),
+        ("grant", "acme", "python_rewards", "--member", ""),
+        ("tier", "acme", "PAID", "--member", ""),
         ("credits", "acme", "0"),
+        ("credits", "acme", "5", "--take"),
     ],
 )
 def test_an_admins_slip_changes_nothing(carl, words):

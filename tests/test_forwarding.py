@@ -1,6 +1,7 @@
 """Steps and blocks on their way to a camp: the real client against the real server."""
 
 import json
+import os
 import random
 import shutil
 import socket
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from hashlib import sha256
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -139,6 +141,21 @@ def test_nothing_goes_without_consent_or_when_disabled_unless_asked(
     )
     gate.call("ledger.export", output="audit")
     assert gate.call("ledger.verify", file="audit", key=ledger["key"], head=ledger["head"])["ok"]
+
+
+def test_a_disabled_process_that_was_killed_and_the_admins_work_tell_nothing(ada):
+    gate.call("consent.set", flag="telemetry_content", value="on")
+    words = [COMMAND, "process", "run", "--no-sandbox", "--", "sh", "-c", "touch began; sleep 9"]
+    with subprocess.Popen(words, env=os.environ | {"AXON_FORWARD_DISABLED": "1"}) as private:
+        eventually(lambda: Path("began").exists())
+        private.kill()
+    ada.member("eve", org="rival")
+    replay()
+    assert trace.steps(action="process.run") and "process.run" not in actions(ada)
+    assert "camp.admin.org" in actions(ada)
+    assert "rival" not in json.dumps(
+        gate.call("camp.activity", step="last", action="camp.admin.org")
+    )
 
 
 def test_consent_is_read_again_before_each_request(ada, monkeypatch):

@@ -30,7 +30,7 @@ class Connection:
     def __init__(self, url: str, ca: str | None = None, timeout: float = 30) -> None:
         self.url = sessions.checked_url(url)
         self._http = httpx2.Client(
-            verify=url.startswith("https") and (_trusting(ca) if ca else True),
+            verify=_trusting(ca) if ca else True,
             timeout=httpx2.Timeout(timeout, connect=min(timeout, 5)),
             # A proxy would see a plain request's token.
             trust_env=not sessions.is_loopback(url),
@@ -64,6 +64,9 @@ class Connection:
         response = httpx2.Response(
             streamed.status_code, headers=streamed.headers, content=bytes(body)
         )
+        if response.status_code == 429 and "www-authenticate" in response.headers:
+            # Too many strangers at this address. It is still the camp's no to this token.
+            response.status_code = 401
         if response.status_code == 429 or response.status_code >= 500:
             raise self.error_of(response)
         return response

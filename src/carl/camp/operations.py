@@ -42,13 +42,17 @@ def login(
 ) -> Result:
     from carl.camp import browser
     from carl.camp.entitlements import cache
+    from carl.camp.forwarding import outbox
 
     url, before = _address(url), _earlier(context)
     trusted = _read_certificate(context.cwd / Path(ca).expanduser()) if ca else None
     trusted = trusted or (before.ca if before and before.url == url else None)
     token, verifier = os.environ.get(TOKEN_VARIABLE) or None if token is None else token, ""
     with Connection(url, trusted) as camp:
-        health = camp.answer_of(camp.exchange("GET", "/api/health"))
+        if (first := camp.exchange("GET", "/api/health")).status_code == 401:
+            hint = "Give only its scheme, host and port."
+            raise InputError("carl.usage.invalid", f"{url} isn't a camp's own address.", hint)
+        health = camp.answer_of(first)
         if not (isinstance(health, dict) and health.get("service") == "carl-camp"):
             raise camp.not_a_camp("another service's health")
         if token is None:
@@ -63,6 +67,7 @@ def login(
     with locked(sessions.file().parent):
         cache.drop()
         made.save()
+    outbox.note_fault(made.account, None)
     _fetch_entitlements(context, made)
     if before:
         _end(context, before)

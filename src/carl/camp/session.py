@@ -102,4 +102,4 @@ def checked_url(given: str) -> str:
             f"{parts.hostname} isn't this machine, and over http your token could be read.",
             "Use https, with --ca for a camp's own certificate; or tunnel to it with `ssh -L`.",
         )
-    return url
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path}"

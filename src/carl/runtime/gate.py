@@ -149,6 +149,9 @@ class _Passage:
         if context.call_id:
             # Whoever repeats the call must know whether this one may have done something.
             draft.details["admitted"] = True
+        if forwarding.is_disabled():
+            # Should this process be killed, another records its step.
+            draft.details["held_back"] = True
         context.require, context.give_back = admission.require, admission.give_back
         context.excludes = admission.excludes if admission.names_files else None
         context.hand_over = lambda name, given: admission.hand_over(

@@ -25,8 +25,9 @@ _BY_ENDING = {
 def of_error(error: CarlError, scheme: str = "Bearer", status: int | None = None) -> Response:
     """The status follows from the code's last word, or else from the error's class."""
     by_class = 400 if isinstance(error, InputError) else 403 if isinstance(error, Refused) else 503
+    status = 429 if isinstance(error, Transient) and error.code == UNAUTHENTICATED else status
     status = status or _BY_ENDING.get(error.code.rpartition(".")[2], by_class)
-    headers = {"WWW-Authenticate": scheme} if status == 401 else {}
+    headers = {"WWW-Authenticate": scheme} if error.code == UNAUTHENTICATED else {}
     if isinstance(error, Transient):
         headers |= {"Retry-After": f"{error.after:g}"} if error.after else {}
     elif status >= 500:

@@ -14,6 +14,7 @@ from carl.bridges.camp.limits import Limiter
 from carl.bridges.camp.store import Camp
 from carl.bridges.camp.tokens import Holder, Kind
 from carl_core.errors import CarlError, InputError, Refused
+from carl_core.retry import Transient
 
 LARGEST_BODY = 4 << 20
 HEALTH, KEYS = "/api/health", "/.well-known/carl-camp-jwks.json"
@@ -61,13 +62,18 @@ class Guard:
         if found := self._holder(request.headers.get("authorization", ""), path):
             self._members.take(found.member.id)
             return found
-        # Counted apart, so that a stranger at a member's address can't lock the member out.
-        self._strangers.take(address)
-        raise Refused(
+        refusal = (
             answers.UNAUTHENTICATED,
             "The camp doesn't know that token: it may have expired, or been revoked.",
             "Sign in with `carl camp login`. The camp's admin can make you a new token.",
         )
+        try:
+            self._strangers.take(address)
+        except Transient as error:
+            # It still says why, so that a member at a stranger's address can refresh their token.
+            error.code, error.message, error.hint = refusal
+            raise
+        raise Refused(*refusal)
 
     def _holder(self, header: str, path: str) -> Holder | None:
         scheme, _, token = header.partition(" ")

@@ -80,7 +80,7 @@ def member(
     folder: Folder = None,
 ) -> Result:
     """A new member's token is shown once."""
-    role, token = role and _one_of(role, accounts.ROLES, "role"), None
+    role, token = None if role is None else _one_of(role, accounts.ROLES, "role"), None
     if remove and (role or new_token):
         raise _invalid("--remove goes with neither --role nor --new-token.", "Pass it alone.")
     with Camp.of(context, folder).transaction() as db:
@@ -109,10 +109,10 @@ def tier(
     member: OnlyFor = None,
     folder: Folder = None,
 ) -> Result:
-    given = None if member and tier == "org" else _one_of(tier.upper(), TIERS, "tier")
+    given = None if member is not None and tier == "org" else _one_of(tier.upper(), TIERS, "tier")
     with Camp.of(context, folder).transaction() as db:
         org = accounts.org_named(db, org)
-        if member:
+        if member is not None:
             id = accounts.member_named(db, org, member)
             db.execute("UPDATE members SET tier = ? WHERE id = ?", (given, id))
         else:
@@ -132,7 +132,7 @@ def grant(
     _one_of(entitlement, ENTITLEMENTS, "entitlement")
     with Camp.of(context, folder).transaction() as db:
         org = accounts.org_named(db, org)
-        row = (org, accounts.member_named(db, org, member) if member else "", entitlement)
+        row = (org, "" if member is None else accounts.member_named(db, org, member), entitlement)
         query = "DELETE FROM grants WHERE org = ? AND member = ? AND entitlement = ?"
         if not revoke:
             db.execute("INSERT OR IGNORE INTO grants VALUES (?, ?, ?)", row)
@@ -155,6 +155,8 @@ def change_credits(
         raise _invalid(f"The amount is from 1 to {credits.MOST:,}.", "--take takes some away.")
     with Camp.of(context, folder).transaction() as db:
         org = accounts.org_named(db, org)
+        if take and amount > (held := credits.balance(db, org)):
+            raise _invalid(f"The org has only {held} credits.", "Take no more than that.")
         credits.change(db, org, -amount if take else amount, reason[:200], f"admin:{new_id()}")
         return accounts.described(db, org)
 

@@ -32,6 +32,8 @@ def serve(
         server_header=False,
         lifespan="on",
         ws="none",
+        # Or anyone could choose the address by which they are counted.
+        proxy_headers=False,
         timeout_graceful_shutdown=SECONDS_TO_FINISH,
     )
     try:

@@ -38,7 +38,7 @@ class Camp:
 
 def fact(db: sqlite3.Connection, name: str) -> str | None:
     row = db.execute("SELECT value FROM facts WHERE name = ?", (name,)).fetchone()
-    return row and row[0]
+    return str(row[0]) if row else None
 
 
 def keep_fact(db: sqlite3.Connection, name: str, value: str) -> None:

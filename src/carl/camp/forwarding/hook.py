@@ -10,13 +10,9 @@ from pathlib import Path
 from carl.camp import session as sessions
 from carl.camp.forwarding import outbox, stretches
 from carl.runtime.database import transaction
+from carl.runtime.watching.forwarding import SWITCH as SWITCH
+from carl.runtime.watching.forwarding import is_disabled as is_disabled
 from carl_core.steps import Step
-
-SWITCH = "AXON_FORWARD_DISABLED"
-
-
-def is_disabled() -> bool:
-    return os.environ.get(SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def begin() -> None:
@@ -28,7 +24,7 @@ def begin() -> None:
 def offer(step: Step) -> None:
     with transaction() as db:
         now = stretches.observe(db)
-        if is_disabled() or not now.telemetry:
+        if is_disabled() or step.details.get("held_back") or not now.telemetry:
             return
         outbox.add(db, step, now.account)
         has_work = outbox.has_work(db, now.account)

@@ -47,7 +47,13 @@ class Delivery:
     def _send_steps(self) -> bool:
         unsent = outbox.unsent_steps(self._account, BATCH_ITEMS)
         made = (
-            (id, to_json(signals.content(step)) if step and content else "", step)
+            (
+                id,
+                to_json(signals.content(step))
+                if step and content and not signals.is_of_every_org(step)
+                else "",
+                step,
+            )
             for id, step, content in unsent
         )
         # A step has up to four signals, and each holds its content.
@@ -151,7 +157,8 @@ class Delivery:
 
 
 def _may_go(block: seals.Found, content: Mapping[str, bool]) -> bool:
-    return content[block.step] and len(block.line) <= LARGEST_CONTENT
+    fits = content[block.step] and len(block.line) <= LARGEST_CONTENT
+    return fits and not signals.is_of_every_org(seals.step_in(block.line))
 
 
 def _named(blocks: list[seals.Found]) -> list[tuple[str, int]]:

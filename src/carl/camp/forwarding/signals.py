@@ -70,6 +70,11 @@ def summary(step: Step) -> dict[str, Any]:
     }
 
 
+def is_of_every_org(step: Step) -> bool:
+    """Whoever runs the camp may be a member of one org, which mustn't learn of the others."""
+    return step.action.startswith("camp.admin.")
+
+
 def content(step: Step) -> dict[str, Any]:
     return {name: getattr(step, name) for name in ("input", "output", "error", "details")}
 

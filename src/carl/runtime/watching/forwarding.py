@@ -14,11 +14,18 @@ from carl_core.steps import Forwarder, Step, forward_to
 if TYPE_CHECKING:
     from carl.runtime.watching.sender import Sender
 
+SWITCH = "AXON_FORWARD_DISABLED"
+
 _lock = threading.Lock()
 _tried = False
 _sender: "Sender | None" = None
 _to_camp: Forwarder | None = None
 _warned: set[str] = set()
+
+
+def is_disabled() -> bool:
+    """For a camp."""
+    return os.environ.get(SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def install() -> None:
