@@ -29,8 +29,10 @@ class Connection:
 
     def __init__(self, url: str, ca: str | None = None, timeout: float = 30) -> None:
         self.url = sessions.checked_url(url)
+        # Plain http has no use for the system's certificates, which are slow to load.
+        usual = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT) if self.url.startswith("http:") else True
         self._http = httpx2.Client(
-            verify=_trusting(ca) if ca else True,
+            verify=_trusting(ca) if ca else usual,
             timeout=httpx2.Timeout(timeout, connect=min(timeout, 5)),
             # A proxy would see a plain request's token.
             trust_env=not sessions.is_loopback(url),
