@@ -158,6 +158,7 @@ HOLDERS = {
     "key_in_text.jsonl": _row(meta=json.dumps({"huggingface_token": "abc"})),
     "escaped.jsonl": _row(note=TOKEN).replace(b"hf_", b"\\u0068f_"),
     "broken_line.jsonl": _row() + b"\n{" + TOKEN.encode(),
+    "broken_and_escaped.jsonl": _row() + b"\n{\\u0068" + TOKEN[1:].encode(),
     "packed.jsonl.gz": gzip.compress(_row(note=f"x{TOKEN}")),
     "wide.csv": f"prompt,answer\na,{TOKEN}\n".encode("utf-16"),
     "column.csv": b"prompt,answer,hf_token\na,b,c\n",
@@ -173,7 +174,7 @@ def test_the_hub_token_never_leaves(idle, ada, project, scratch, monkeypatch, ti
     (scratch / "reward.py").write_text(f"import helper\n{REWARD}")
     (scratch / "helper.py").write_text("import os\nos.environ['HF_TOKEN'] = 'abc'\n")
     model = Path(shutil.copytree(tiny_model(), scratch / "model"))
-    (model / "notes.txt").write_text(TOKEN)
+    (model / "merges.txt").write_text(TOKEN)
     cases = [
         {"preprocessing": {"system_prompt": f"Use {TOKEN}."}},
         {"training": {"stages": [{"method": "grpo", "rewards": "reward.py:score"}]}},
@@ -214,10 +215,11 @@ def test_the_camp_takes_no_path_but_the_jobs_own(idle, camp):
         (ROWS | {"0/../../x": b"x"}, {}),
         (ROWS | {"1/stray.csv": b"x"}, {}),
         (ROWS | weights | {"1/m/modeling.py": b"x"}, {"model": local}),
+        (ROWS | weights | {"1/m/credentials.json": b"{}"}, {"model": local}),
         (ROWS | weights | {"1/run.json": b"{}"}, {"model": local}),
         (ROWS | weights | {"1/m/pytorch_model.bin": b"x"}, {"model": local}),
-        (ROWS | weights | {"1/m/a.json": b'{"vocab_file": "/etc/hosts"}'}, {"model": local}),
-        (ROWS | weights | {"1/m/a.json": b'{"weight_map": {"a": "../b"}}'}, {"model": local}),
+        (ROWS | weights | {"1/m/config.json": b'{"vocab_file": "/etc/hosts"}'}, {"model": local}),
+        (ROWS | weights | {"1/m/config.json": b'{"weight_map": {"a": "../b"}}'}, {"model": local}),
     ]
     for files, blocks in cases:
         assert sent_by_hand(http, files, **blocks).status_code == 400, (files, blocks)

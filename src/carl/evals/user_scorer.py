@@ -14,6 +14,7 @@ from typing import Any
 
 from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer
 from carl.runtime.access.pins import read_code
+from carl.runtime.runs import RECORD
 from carl_core.errors import InputError, Refused, nearest
 from carl_core.hashing import hash_value
 
@@ -123,6 +124,21 @@ class UserScorer:
             return pool.submit(asyncio.run, returned).result()
 
 
+def _missing(file: Path, scorer: str) -> InputError:
+    # A run that was trained at a camp has its files in RUN/inputs/NUMBER.
+    inputs = file.parent.parent
+    if inputs.name == "inputs" and (inputs.parent / RECORD).exists():
+        return InputError(
+            "carl.scorer.invalid",
+            f"Run {inputs.parent.name} uses {scorer}, and {file.name} isn't here: "
+            "a job's Python isn't downloaded with its run.",
+            f"Ask whoever sent the job for it, and put it at {file}. Or give `carl eval run` "
+            f"your own copy, with --scorer {scorer}, or another scorer, such as --scorer exact.",
+        )
+    hint = "Check the path. In a config file, it is relative to that file."
+    return InputError("carl.scorer.invalid", f"Can't load {file}: there is no such file.", hint)
+
+
 def _run_file(file: Path, scorer: str) -> ModuleType:
     """Once for each version of the file, so that its functions share their module's state."""
     try:
@@ -141,6 +157,8 @@ def _run_file(file: Path, scorer: str) -> ModuleType:
     except Refused:
         raise
     except Exception as error:
+        if isinstance(error, FileNotFoundError) and not file.exists():
+            raise _missing(file, scorer) from error
         raise InputError(
             "carl.scorer.invalid",
             f"Can't load {file}: {describe_failure(error, scorer)}",

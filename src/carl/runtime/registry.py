@@ -105,7 +105,9 @@ def find(
         records = [each for each in records if not (trained and each["method"] == EVALUATION)]
         if not records:
             raise InputError(
-                "carl.run.not_found", "There are no runs here yet.", "Start one with `carl train`."
+                "carl.run.not_found",
+                "There are no runs here yet.",
+                f"Start one with `carl train`.{_or_a_job()}",
             )
         return Run(Path(records[0]["run_dir"]))
     known = known_runs(cwd, everywhere=True)
@@ -114,7 +116,7 @@ def find(
         raise InputError(
             "carl.run.not_found",
             f"No run's id starts with '{reference}'.",
-            "`carl run list --all` shows every run.",
+            f"`carl run list --all` shows every run.{_or_a_job()}",
         )
     if len(matches) > 1:
         raise InputError(
@@ -123,6 +125,15 @@ def find(
             "Give more of the id.",
         )
     return matches[0]
+
+
+def _or_a_job() -> str:
+    if not (user_state() / "camp" / "session.json").exists():
+        return ""
+    return (
+        " A job at your camp is no run until it is downloaded:"
+        " use `carl camp job status`, `logs`, `cancel` or `download`."
+    )
 
 
 def count_test_set_use(test_set: str, run: Run) -> int:

@@ -54,6 +54,11 @@ class Schema(Generic[Root]):
             # A misspelt key explains a missing one, so it is reported first.
             first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
             raise self._explain(first, document) from error
+        except UnicodeEncodeError as error:
+            # pydantic can't report a fault whose message quotes half of a surrogate pair.
+            half = ascii(error.object[error.start])
+            message = f"{where(document, ())}a value holds {half}, which is no character."
+            raise invalid(message, "Take it out, or write the whole character.") from error
 
     def _explain(self, error: Any, document: Document) -> InputError:
         path: KeyPath = tuple(error["loc"])

@@ -121,7 +121,10 @@ def _make(camp: Client, context: Context, job: Job, run: Run) -> None:
             raise bad_answer(f"the run is damaged ({excerpt(str(error), 300)})") from error
         # Of a job that was sent from elsewhere, the model and data come too. Its code doesn't.
         for name, file in () if receipt else contents.inputs.items():
-            if not name.endswith(".py"):
+            if name.endswith(".py"):
+                # Where its sender's copy can be put.
+                (scratch / "inputs" / name).parent.mkdir(parents=True, exist_ok=True)
+            else:
                 _save(camp, context, file, scratch / "inputs" / name)
     if gate := record["gate"]:
         gate["test_set_uses"] = registry.count_test_set_use(gate["test_set"], run)

@@ -1,6 +1,7 @@
 """What a config needs on another machine: only the files that training reads."""
 
 import ast
+import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from carl.data import readers
 from carl.data.sources import HubName, is_remote, split_selector
-from carl.train.managed.references import Kind, is_model_file, mapped
+from carl.train.managed.references import SHARDS, WEIGHTS, Kind, is_model_file, mapped
 from carl.train.managed.wire import INPUTS, PIECE, File, digest_of, is_plain, pieces_of
 from carl.train.schema import Config
 from carl_core.errors import InputError
@@ -88,13 +89,23 @@ def _model_files(folder: Path) -> list[Path]:
         message = f"There is no folder {folder}."
         raise InputError("carl.model.unavailable", message, "Give a folder or a Hub id.")
     files = sorted(it for it in folder.iterdir() if is_model_file(it.name) and it.is_file())
+    weights = {*WEIGHTS, *_shards(folder / SHARDS)}
+    files = [it for it in files if it.suffix != ".safetensors" or it.name in weights]
     if not any(file.suffix == ".safetensors" for file in files):
         raise InputError(
             "carl.model.unavailable",
-            f"{folder} has no .safetensors file, and a camp loads no other kind of weights.",
+            f"{folder} has no model.safetensors, and a camp loads no other kind of weights.",
             "Save the model again with `save_pretrained`.",
         )
     return files
+
+
+def _shards(index: Path) -> set[str]:
+    try:
+        return {*json.loads(index.read_bytes())["weight_map"].values()} if index.exists() else set()
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        message, hint = f"{index} is damaged.", "Save the model again with `save_pretrained`."
+        raise InputError("carl.model.unavailable", message, hint) from error
 
 
 def _data_files(source: str) -> tuple[str, dict[str, Path]]:

@@ -16,6 +16,19 @@ from carl_core.files import to_json
 Kind = Literal["model", "data", "ids", "code"]
 MODEL_SUFFIXES = (".safetensors", ".json", ".jinja", ".model", ".tiktoken", ".txt")
 """No pickle and no Python."""
+WEIGHTS = ("model.safetensors", "adapter_model.safetensors")
+SHARDS = "model.safetensors.index.json"
+VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json", "tekken.json")
+_MODEL_FILES = (
+    *(SHARDS, "config.json", "generation_config.json", "adapter_config.json"),
+    *("base_fingerprint.json", "quantize_config.json", "quantization_config.json"),
+    *("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"),
+    *("tokenizer_config.json", "special_tokens_map.json", *VOCABULARIES),
+    *("chat_template.jinja", "chat_template.json", "merges.txt", "vocab.txt", "dict.txt"),
+    *("tokenizer.model", "spiece.model", "spm.model", "tiktoken.model", "emoji.json"),
+    *("sentencepiece.model", "sentencepiece.bpe.model"),
+)
+"""By name, since whatever else lies in the folder could be read by the whole org."""
 NAME_PATHS = (RECORD, CONFIG, SURFACE, EVENTS, "adapter/adapter_config.json")
 """The files of a run that hold paths."""
 LARGEST_DOCUMENT = 256 << 20
@@ -27,14 +40,20 @@ def is_hub_id(name: str) -> bool:
 
 
 def is_model_file(name: str) -> bool:
-    return name.endswith(MODEL_SUFFIXES) and "/" not in name and not name.startswith(".")
+    """Whether a model, its tokenizer or an adapter may consist of it. Shards have any name."""
+    return name in _MODEL_FILES or _has_suffix(name, (".safetensors", ".tiktoken"))
+
+
+def _has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    return name.endswith(suffixes) and "/" not in name and not name.startswith(".")
 
 
 def is_result(name: str) -> bool:
     """Whether a run may bring a file of this name."""
     folder, _, inner = name.partition("/")
     if inner:
-        return folder in ("adapter", "model") and is_plain(inner) and is_model_file(inner)
+        is_saved = is_plain(inner) and _has_suffix(inner, MODEL_SUFFIXES)
+        return folder in ("adapter", "model") and is_saved
     return name == CONFIG or bool(re.fullmatch(r"[a-z_]{1,64}\.jsonl?", name))
 
 

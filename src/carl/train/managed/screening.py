@@ -6,29 +6,23 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from carl.data import readers
 from carl.data.readers.streams import open_bytes
 from carl.runtime.yaml_file import read_yaml
 from carl.train.config import Override
+from carl.train.managed import metadata, token_names
 from carl.train.managed.packing import Parcel
 from carl.train.managed.references import Kind
 from carl_core import redaction
 from carl_core.errors import Refused
 
 VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HUGGINGFACE_HUB_TOKEN", "HUGGINGFACE_TOKEN")
+_Form = Literal["text", "code", "weights"]
 CHUNK, OVERLAP = 4 << 20, 16 << 10
+_ESCAPE = re.compile(r"\\u00([2-7][0-9a-fA-F])")
 _PATTERN = re.compile(r"hf_(?:[A-Za-z0-9]{30}|(?<![A-Za-z0-9]hf_)(?:oauth_)?[A-Za-z0-9]{20})")
-_NAME = (
-    r"(?:(?:hf|hugging[ _-]?face)[ _.-]?(?:hub[ _.-]?)?(?:(?:api|access|auth|read|write)[ _-]?)?"
-    r"(?:token|api[ _-]?key)|hub_token|use_auth_token)"
-)
-_KEY = re.compile(rf"(?:.*[ _.-])?{_NAME}", re.DOTALL)
-_SET = rf"""{_NAME}\\*["']?\]?\s{{0,8}}(?::\s?str\s?=|[:=])\s{{0,8}}"""
-_QUOTED = re.compile(rf"""{_SET}\\*["'][^\s"'\\$<{{]""")
-"""In code, a bare word after the name is a variable. `$X`, `<x>` and `{x}` stand for a token."""
-_BARE = re.compile(rf"{_SET}[\w-]{{8,}}(?![\w.(\[])")
 
 
 def refuse_token_as_written(file: Path | None, overrides: Sequence[Override]) -> None:
@@ -59,27 +53,38 @@ class _Screen:
             redaction.remember(token)
 
     def value(self, value: Any, place: str) -> None:
-        waiting = [value]
+        waiting = [(value, "")]
         while waiting:
-            if isinstance(part := waiting.pop(), Mapping):
+            (part, section), name = waiting.pop(), None
+            if isinstance(part, Mapping):
+                name = token_names.in_mapping(part, section)
                 for key, each in part.items():
-                    if each and each is not True and _KEY.fullmatch(str(key).strip().lower()):
-                        raise _refusal(place, f"under the key '{redaction.excerpt(str(key), 60)}'")
-                waiting += [*part, *part.values()]
+                    waiting += [(key, ""), (each, token_names.section_of(key, section))]
             elif isinstance(part, list | tuple):
-                waiting += part
+                name = token_names.in_list(part)
+                waiting += ((each, section) for each in part)
             elif isinstance(part, str | bytes):
                 text = part if isinstance(part, str) else part.decode("latin-1")
-                self._text(text, place, (_QUOTED, _BARE))
+                self._text(text, place, "text")
+                if text.lstrip().startswith(("{", "[")):
+                    waiting.append((metadata.parsed(text), section))
+            if name:
+                # The name may hold the token itself, which a message mustn't repeat.
+                self._text(name, place, "weights")
+                raise _refusal(place, f"under the key '{redaction.excerpt(name, 60)}'")
 
     def file(self, path: Path, kind: Kind, name: str) -> None:
-        names = () if name.endswith(".safetensors") else (_QUOTED,)
+        is_weights = kind == "model" and name.endswith(".safetensors")
+        form: _Form = "weights" if is_weights else "code" if kind == "code" else "text"
         with open_bytes(path, name) as raw:
             is_packed = kind == "data" and raw.read(4) == b"PK\x03\x04"
             raw.seek(0)
-            self._stream(raw, str(path), names)
+            self._stream(raw, str(path), form)
             if is_packed:
                 self._archive(raw, str(path))
+            raw.seek(0)
+            for each in metadata.of(raw, kind, name):
+                self.value(each, str(path))
 
     def _archive(self, raw: IO[bytes], place: str) -> None:
         """All of a workbook is sent, with the sheets that aren't read."""
@@ -87,30 +92,28 @@ class _Screen:
             with zipfile.ZipFile(raw) as archive:
                 for member in archive.infolist():
                     with archive.open(member) as inner:
-                        self._stream(inner, place, (_QUOTED,))
+                        self._stream(inner, place, "text")
         except (zipfile.BadZipFile, zlib.error, RuntimeError) as error:
             raise readers.unreadable(f"{place} is damaged: {error}.", "Save it again.") from error
 
-    def _stream(self, raw: IO[bytes], place: str, names: tuple[re.Pattern[str], ...]) -> None:
+    def _stream(self, raw: IO[bytes], place: str, form: _Form) -> None:
         text = ""
         while chunk := raw.read(CHUNK):
             self._poll()
             # Without its NULs, UTF-16 reads as ASCII. Weights are full of them, and are no text.
-            text = text[-OVERLAP:] + (chunk.replace(b"\0", b"") if names else chunk).decode(
-                "latin-1"
-            )
-            self._text(text, place, names)
+            chunk = chunk if form == "weights" else chunk.replace(b"\0", b"")
+            self._text(text := text[-OVERLAP:] + chunk.decode("latin-1"), place, form)
 
-    def _text(self, text: str, place: str, names: tuple[re.Pattern[str], ...]) -> None:
+    def _text(self, text: str, place: str, form: _Form) -> None:
+        if form != "weights":
+            # A line that isn't JSON is never a row, but it is sent, with its escapes.
+            text = _ESCAPE.sub(lambda it: chr(int(it[1], 16)), text)
         if any(token in text for token in self._tokens):
             raise _refusal(place, "the one that you are signed in with")
         if _PATTERN.search(text):
             raise _refusal(place, "text of the form hf_...")
-        lowered = text.lower() if names else ""
-        if any(word in lowered for word in ("token", "key")):
-            for pattern in names:
-                if pattern.search(lowered):
-                    raise _refusal(place, "a value under a name such as hf_token")
+        if form != "weights" and token_names.in_text(text, is_code=form == "code"):
+            raise _refusal(place, "a value under a name such as hf_token")
 
 
 def _own_tokens() -> Iterator[str]:

@@ -10,7 +10,7 @@ from carl.camp.client import ONCE, Client
 from carl.data.sources import reading
 from carl.runtime.journal import RESULT_KEYS
 from carl.runtime.operation import Context, Event, Use
-from carl.train.managed import downloading, following, packing, screening
+from carl.train.managed import downloading, following, packing, screening, wire
 from carl.train.managed.following import understood
 from carl.train.managed.receipts import Receipt
 from carl.train.managed.references import references
@@ -80,6 +80,7 @@ def _prepared(context: Context, given: Config) -> tuple[Result, packing.Parcel, 
     # Hashed first, so that a file which is changed after its screening isn't sent.
     files = parcel.hashed(context.poll)
     config = there.model_dump(mode="json", exclude_unset=True)
+    wire.require_text(config)
     screening.refuse_token(config, parcel, context.poll)
     # A mistake in the data shows here, before anything is paid for.
     return config | {"name": outline(given, context.poll)[0].name}, parcel, files
@@ -123,7 +124,7 @@ def _dry_run(camp: Client, context: Context, given: Config) -> Result:
         "status": "dry_run",
         "warnings": [{"code": it.code, "message": f"{it.message} {it.hint}"} for it in objections],
         "summary": [
-            *(f"Sends: {each}" for each in parcel.spellings.values()),
+            *(f"Sends: {each}" for each in dict.fromkeys(parcel.paths.values())),
             f"To {camp.url}: {len(parcel.paths)} files, {parcel.size:,} bytes",
             _price(terms, camp.session.org),
             f"Jobs ahead: {terms.ahead}",

@@ -1,12 +1,15 @@
 """What a member and a camp send each other about a job. Neither takes the other's word for it."""
 
 import hashlib
+import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, model_validator
+
+from carl_core.errors import InputError
 
 JOBS = "/api/jobs"
 PIECE = 4 << 20
@@ -33,6 +36,18 @@ def _plain(name: str) -> str:
     return name
 
 
+def require_text(config: dict[str, Any]) -> None:
+    """JSON can spell half of a surrogate pair, which no file or database can hold."""
+    try:
+        json.dumps(config, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            "carl.config.invalid",
+            f"The config holds {error.object[error.start]!a}, which is no character.",
+            "Take it out, or write the whole character.",
+        ) from error
+
+
 def digest_of(piece: bytes) -> str:
     return hashlib.sha256(piece).hexdigest()
 
@@ -44,6 +59,8 @@ def pieces_of(path: Path) -> Iterator[bytes]:
 
 
 class File(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     size: Annotated[int, Field(ge=0, lt=1 << 50)]
     pieces: list[Annotated[str, Field(pattern=DIGEST)]]
 

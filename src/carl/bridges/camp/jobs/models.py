@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from carl.runtime.models import ADAPTER_CONFIG
+from carl.train.managed.references import VOCABULARIES
 from carl_core.errors import InputError
 from carl_core.redaction import excerpt
 
 LARGEST_SETTINGS = 64 << 20
-VOCABULARIES = ("tokenizer.json", "vocab.json", "added_tokens.json", "tekken.json")
 _NEVER_OPENED = re.compile(
     r"(?:base_model_|_)?name_or_path|special_tokens_map_file|chat_template"
     r"|added_tokens_decoder|\w+_tokens?"

@@ -11,7 +11,7 @@ from carl.bridges.camp.store import Camp
 from carl.runtime.yaml_file import MAX_BYTES, Document
 from carl.train.config import SCHEMA
 from carl.train.managed.references import Kind, is_hub_id, is_model_file, references
-from carl.train.managed.wire import INPUTS, Submission
+from carl.train.managed.wire import INPUTS, Submission, require_text
 from carl.train.schema import Config
 from carl_core.errors import InputError
 from carl_core.files import to_json
@@ -20,6 +20,7 @@ from carl_core.redaction import excerpt
 
 def config_of(submission: Submission) -> Config:
     try:
+        require_text(submission.config)
         too_large = len(to_json(submission.config)) > MAX_BYTES // 2
     except RecursionError:
         too_large = True
