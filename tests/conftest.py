@@ -29,6 +29,8 @@ def scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("CARL_HOME", str(tmp_path / "state"))
     monkeypatch.setenv("CARL_DEVICE", "cpu")
+    # Or every command of every test would be within the session that `import carl` began.
+    monkeypatch.delenv("CARL_SESSION", raising=False)
     monkeypatch.setenv("CARL_REPL_HEARTBEAT", "off")
     for name in ("ANTHROPIC", "OPENAI", "OPENROUTER"):
         monkeypatch.delenv(f"{name}_API_KEY", raising=False)

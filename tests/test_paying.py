@@ -190,7 +190,7 @@ def test_a_refused_signature_still_counts_and_is_resent(shop):
     assert refusal(pay, shop) == refusal(pay, shop, new=True) == "wallet.refused"
     assert used() == "0.50"
     shop.chain.balances[BUYER.lower()] = 10**6
-    assert pay(shop)["repeated"] and shop.signatures[2] == shop.signatures[0] != shop.signatures[1]
+    assert pay(shop)["repeated"] and shop.signatures[2] == shop.signatures[1] != shop.signatures[0]
 
 
 def test_a_call_id_pays_once(shop):

@@ -2,8 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from carl.runtime import command_session as _command_session
 from carl_core import __version__
 from carl_core.errors import CarlError
+
+# Not at the first call: a program may start its workers before it makes one.
+_command_session.export()
 
 if TYPE_CHECKING:
     from carl.runtime.confirming import confirm_payments

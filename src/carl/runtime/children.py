@@ -29,6 +29,7 @@ _HARMLESS = re.compile(
     r"|[A-Z]+_NUM_THREADS|CUDA_VISIBLE_DEVICES|CARL_DEVICE|HF_HUB_OFFLINE"
     r"|SSL_CERT_(?:FILE|DIR)|(?:REQUESTS|CURL)_CA_BUNDLE|(?i:(?:https?|no)_proxy)"
 )
+_FOR_AN_ERRAND = re.compile(r"(?i:all_proxy)|PYTHON(?:PATH|HOME|USERBASE|NOUSERSITE)")
 
 
 def environment(context: Context | None = None, *, strict: bool = False) -> dict[str, str]:
@@ -72,6 +73,16 @@ def for_the_person() -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if name != IDENTITY_VARIABLE}
     # It may be relative, and the child starts in another folder.
     return kept | ({"CARL_HOME": str(user_state())} if kept.get("CARL_HOME") else {})
+
+
+def for_an_errand() -> dict[str, str]:
+    """For a part of CARL that outlives the command, to talk to a camp. A proxy keeps its login."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if _HARMLESS.fullmatch(name) or _FOR_AN_ERRAND.fullmatch(name)
+    }
+    return kept | {"CARL_HOME": str(user_state())}
 
 
 def _is_secret(name: str, value: str) -> bool:

@@ -1,32 +1,33 @@
-"""One command, with the processes that it starts, is one session for the wallet's cap."""
+"""One command or program, with the processes that it starts, is one session for the wallet's cap.
+
+`import carl` loads this, so it imports nothing slow.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-
-from carl_core.steps import new_id
 
 VARIABLE = "CARL_SESSION"
+_OF_THIS_PROGRAM = os.urandom(8).hex()
 
 
 def current() -> list[str]:
-    """Those that this process is within. A program that uses `carl.call` is one."""
-    return os.environ.get(VARIABLE, "").split() or [_of_this_program()]
+    """Those that this process is within."""
+    return os.environ.get(VARIABLE, "").split() or [_OF_THIS_PROGRAM]
 
 
-@cache
-def _of_this_program() -> str:
-    return new_id()
+def export() -> None:
+    """In the environment, so that it reaches a child that the user's own code starts."""
+    os.environ[VARIABLE] = " ".join(current())
 
 
 @contextmanager
 def begun() -> Iterator[None]:
-    """In the environment, so that it reaches a child that the user's own code starts."""
+    """A command has a session of its own, unless it is within one."""
     if os.environ.get(VARIABLE, "").strip():
         yield
         return
-    os.environ[VARIABLE] = new_id()
+    os.environ[VARIABLE] = os.urandom(8).hex()
     try:
         yield
     finally:

@@ -75,12 +75,15 @@ def pay(
     order = Order(
         str(address), host, [str(address), data], send, max_usd, idempotency_key, new, network
     )
-    payment, reply, repeated = paying.buy(context, order)
     if file := _output(context, output):
-        with atomic_path(file) as scratch:
-            scratch.write_bytes(reply.body)
+        _try_writing(file)
+    payment, reply, repeated = paying.buy(context, order)
+    with paying.handing_over(payment):
+        if file:
+            with atomic_path(file) as scratch:
+                scratch.write_bytes(reply.body)
     return {
-        "payment": payment and payment.described(),
+        "payment": payment and payment.described() | {"reason": None},
         "repeated": repeated,
         "http_status": reply.status,
         "bytes": len(reply.body),
@@ -88,6 +91,20 @@ def pay(
         "file": str(file) if file else payment and str(paying.answer_file(payment)),
         "body": None if file else _as_text(reply.body),
     }
+
+
+def _try_writing(file: Path) -> None:
+    """Only the file system knows which names it takes."""
+    try:
+        file.touch(exist_ok=False)
+        try:
+            with atomic_path(file) as scratch:
+                scratch.touch()
+        finally:
+            file.unlink()
+    except OSError as error:
+        message = f"--output can't be written: {error.strerror}. Nothing was paid."
+        raise _invalid(message, "Choose another name or folder.") from error
 
 
 def _as_text(body: bytes) -> str | None:

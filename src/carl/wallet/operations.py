@@ -39,13 +39,18 @@ def _made(context: Context, contents: store.Contents) -> Result:
 @operation({"read"})
 def status(context: Context) -> Result:
     sealed = store.read() if os.path.lexists(store.file()) else None
-    sources = passphrases.at_hand(context)
-    source = sealed and next((it for it in sources if sealed.opened(it.passphrase)), None)
+    source, wrong = None, []
+    for each in passphrases.at_hand(context):
+        if sealed and sealed.opened(each.passphrase):
+            source = each
+            break
+        wrong += [each.name] if sealed else []
     limits, used = caps.in_force(context.cwd), payments.used(context.sessions())
     return {
         "address": sealed and sealed.address,
         "file": str(store.file()),
         "locked": not source,
+        "wrong_passphrase_in": wrong,
         "unlocked_by": source and source.name,
         "unlocked_until": source and source.until,
         **{

@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +18,7 @@ from carl.wallet import caps, orders, passphrases, payments, protocol, store
 from carl.wallet.orders import Order
 from carl.wallet.payments import Payment
 from carl.wallet.transport import Reply, Unsent
-from carl_core.errors import CarlError, InputError, Refused
+from carl_core.errors import CarlError, InputError, Refused, as_carl_error
 from carl_core.files import atomic_path
 from carl_core.hashing import hash_value
 from carl_core.redaction import excerpt
@@ -24,6 +26,8 @@ from carl_core.retry import Backoff, Transient, retry, retry_after
 from carl_core.steps import new_id
 
 BACKOFF = Backoff(attempts=4, first=0.5, longest=10)
+_UNKNOWN = "The payment may or may not have been taken."
+_RESEND = "Run the same command again: it resends this authorisation, and can't pay twice."
 
 
 class Bought(NamedTuple):
@@ -42,9 +46,9 @@ def buy(context: Context, order: Order) -> Bought:
     sealed = store.read()
     request = hash_value([sealed.address, order.request])
     named = order.key or context.call_id
-    key = hash_value([request, context.principal.session, named]) if named else None
-    # Two keys are two purchases, but a note that is tried again has a new call id.
-    if earlier := payments.take_earlier(request, key, new=order.new or bool(order.key)):
+    kind = payments.CHOSEN if order.key else ""
+    key = kind + hash_value([request, context.principal.session, named]) if named else None
+    if earlier := payments.take_earlier(request, key, new=order.new):
         return _again(context, order, earlier)
     reply = retry(lambda: _answered(order, order.send({})), BACKOFF, context.poll)
     if reply.status != 402:
@@ -53,9 +57,7 @@ def buy(context: Context, order: Order) -> Bought:
     payment = _priced(context, order, request, offer)
     try:
         payments.reserve(payment, key, caps.in_force(context.cwd))
-        confirming.confirm(context, payment.described(), within_max_usd=order.max_usd is not None)
-        contents, _ = passphrases.open_wallet(context, sealed)
-        header, expires = offer.signed(contents.key)
+        header, expires = offer.signed(_agreed(context, order, payment).key)
         context.poll()
         payment = payments.change(
             payment, status="sent", authorization=header, expires=expires, time=time.time()
@@ -65,11 +67,34 @@ def buy(context: Context, order: Order) -> Bought:
         payments.let_go(payment.id)
 
 
+@contextmanager
+def handing_over(payment: Payment | None) -> Iterator[None]:
+    """Around what is done with the answer. If that fails, a retry gets it and pays nothing."""
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as cause:
+        if not payment:
+            raise
+        error, paid = as_carl_error(cause), caps.dollars(payment.microdollars)
+        fact = f"${paid} was paid, and the answer is kept in {answer_file(payment)}."
+        hint = "The same request gets that answer without paying; --new pays anew."
+        try:
+            payments.withhold(payment, error.message)
+        except (CarlError, OSError):
+            hint = "This fault couldn't be recorded, so the same command would pay again."
+        raise _with(payment, error, fact, hint) from (None if error is cause else cause)
+    if payment and payment.reason:
+        payments.withhold(payment, None)
+
+
+def _agreed(context: Context, order: Order, payment: Payment) -> store.Contents:
+    confirming.confirm(context, payment.described(), within_max_usd=order.max_usd is not None)
+    return passphrases.open_wallet(context, store.read())[0]
+
+
 def _priced(context: Context, order: Order, request: str, offer: protocol.Offer) -> Payment:
     terms, amount = offer.terms, int(offer.terms.amount)
-    _require_within(order, amount)
-    if order.max_usd is None:
-        context.require(Use("spend", host=order.host, dollars=Decimal(caps.dollars(amount))))
+    _require_allowed(context, order, amount)
     return Payment(
         id=new_id(),
         time=time.time(),
@@ -85,13 +110,15 @@ def _priced(context: Context, order: Order, request: str, offer: protocol.Offer)
     )
 
 
-def _require_within(order: Order, amount: int) -> None:
+def _require_allowed(context: Context, order: Order, amount: int) -> None:
     if (most := orders.limit(order.max_usd)) is not None and amount > in_micro(most):
         raise Refused(
             "carl.budget.price_too_high",
             f"It costs ${caps.dollars(amount)}, which is above --max-usd {most}.",
             "If that price is right, raise --max-usd.",
         )
+    if most is None:
+        context.require(Use("spend", host=order.host, dollars=Decimal(caps.dollars(amount))))
 
 
 def _again(context: Context, order: Order, payment: Payment) -> Bought:
@@ -101,15 +128,31 @@ def _again(context: Context, order: Order, payment: Payment) -> Bought:
         reply = Reply(payment.http_status, {}, file.read_bytes(), bool(payment.truncated))
         return Bought(payment, reply, repeated=True)
     try:
-        _require_within(order, payment.microdollars)
+        payment = _cleared(context, order, payment)
         context.emit(Event("info", f"Sending payment {payment.id[:8]} again. Nothing is signed."))
         return _deliver(context, order, payment, repeated=True)
     finally:
         payments.let_go(payment.id)
 
 
+def _cleared(context: Context, order: Order, payment: Payment) -> Payment:
+    """After a refusal, the user takes it that nothing was bought. So they are asked again."""
+    try:
+        _require_allowed(context, order, payment.microdollars)
+        if payment.status != "refused":
+            return payment
+        payment = payments.reserve_again(payment, context.sessions(), caps.in_force(context.cwd))
+        _agreed(context, order, payment)
+    except CarlError as error:
+        fact = f"This would resend payment {payment.id[:8]}, which is `{payment.status}`."
+        raise _with(payment, error, fact, "--new pays anew, at today's price.") from None
+    # Recorded as sent, in case of a kill; the caller still sees that it had been refused.
+    payments.change(payment, status="sent")
+    return payment
+
+
 def _deliver(context: Context, order: Order, payment: Payment, *, repeated: bool) -> Bought:
-    may_have_left = int(repeated)
+    may_have_left, was_refused = int(repeated), payment.status == "refused"
 
     def send() -> Reply:
         nonlocal may_have_left
@@ -123,18 +166,25 @@ def _deliver(context: Context, order: Order, payment: Payment, *, repeated: bool
 
     try:
         reply = retry(send, BACKOFF, context.poll)
+        return Bought(_concluded(payment, reply), reply, repeated)
     except Transient as error:
         if not may_have_left:
             payments.change(payment, status="released", authorization=None, reason=error.message)
             raise
         payment = payments.change(payment, status="sent", reason=error.message)
-        message = f"{error.message} The payment may or may not have been taken."
-        hint = "Run the same command again: it resends this authorisation, and can't pay twice."
-        raise _about(payment, Transient("carl.wallet.unconfirmed", message, hint)) from error
+        unconfirmed = Transient("carl.wallet.unconfirmed", error.message)
+        raise _with(payment, unconfirmed, _UNKNOWN, _RESEND) from error
     except (InputError, Refused) as error:
-        error.hint = f"{error.hint} The same command resends this payment; --new pays anew."
-        raise _about(payments.change(payment, reason=error.message), error) from None
-    return Bought(_concluded(payment, reply), reply, repeated)
+        # A no to a later try says nothing of an earlier one.
+        is_no = may_have_left == 1 + was_refused and error.code != "carl.camp.sale_doubtful"
+        status = "refused" if is_no else "sent"
+        payment = payments.change(payment, status=status, reason=error.message)
+        hint = "The same command resends this payment; --new pays anew."
+        raise _with(payment, error, f"Payment {payment.id[:8]} is `{status}`.", hint) from None
+    except (Exception, KeyboardInterrupt) as cause:
+        if "payment" in (fault := as_carl_error(cause)).context:
+            raise
+        raise _with(payment, fault, _UNKNOWN, _RESEND) from (None if fault is cause else cause)
 
 
 def _concluded(payment: Payment, reply: Reply) -> Payment:
@@ -181,8 +231,14 @@ def _in_words(reply: Reply) -> str:
 
 def _answer_lost(payment: Payment) -> CarlError:
     message = f"Payment {payment.id[:8]} was taken, but what it bought was lost."
-    hint = "Ask the seller for it. To pay a second time, pass --new, or another key."
+    hint = "Ask the seller for it. To pay a second time, pass --new, and no key that it had."
     return _about(payment, CarlError("carl.wallet.answer_lost", message, hint))
+
+
+def _with(payment: Payment, error: CarlError, fact: str, hint: str) -> CarlError:
+    error.message = f"{error.message.rstrip('.')}. {fact}"
+    error.hint = " ".join(filter(None, (error.hint, hint)))
+    return _about(payment, error)
 
 
 def _about(payment: Payment, error: CarlError) -> CarlError:

@@ -3,6 +3,7 @@
 reserved → released     no signature left the machine, so it doesn't count
 reserved → sent         written before the signature leaves
 sent → paid | refused   a refused one counts too: whoever holds a signature can still use it
+refused → sent          only after all that a new payment needs
 """
 
 import json
@@ -22,6 +23,8 @@ from carl_core.errors import CarlError
 from carl_core.retry import Transient
 
 DAY = 24 * 3600
+CHOSEN = "chosen:"
+"""Begins a key that the user gave, as against one made from a call's id."""
 _IN_SESSION = "EXISTS (SELECT 1 FROM json_each(sessions) WHERE value = :session)"
 
 
@@ -60,20 +63,38 @@ class Payment:
 
 def take_earlier(request: str, key: str | None, *, new: bool) -> Payment | None:
     """The payment that this request is a retry of. Unless it is paid, the caller now holds it."""
-    query = """SELECT * FROM payments WHERE request = ? AND holder IS NULL AND (
-        status = 'sent' OR (status IN ('refused', 'paid') AND http_status IS NULL AND expires > ?)
-    ) ORDER BY time LIMIT 1"""
     with _swept() as db:
-        found = _under(db, key)
-        if not (found or new) and (row := db.execute(query, (request, time.time())).fetchone()):
-            found = Payment(*row)
+        found = _under(db, key) or (None if new else _unresolved(db, request, key))
+        if found and found.status == "paid" and found.http_status:
+            _bind(db, key, found)
         if not found or found.status == "paid":
             return found
         if found.holder:
             raise _busy()
         _bind(db, key, found)
-        db.execute("UPDATE payments SET holder = ? WHERE id = ?", (_this_process(), found.id))
+        query = "UPDATE payments SET holder = ?, reason = coalesce(reason, ?) WHERE id = ?"
+        db.execute(query, (_this_process(), "No answer came.", found.id))
         return found
+
+
+def _unresolved(db: Connection, request: str, key: str | None) -> Payment | None:
+    query = """SELECT * FROM payments AS it WHERE request = :request
+        -- One on its first way out has no reason yet: a command beside it is another purchase.
+        AND (reason IS NOT NULL OR (status = 'sent' AND holder IS NULL))
+        AND (status = 'sent' OR (status IN ('refused', 'paid') AND (expires > :now OR http_status)))
+        -- A later payment takes its place, unless it may be on its way to the chain.
+        AND ((status = 'sent' AND expires > :now) OR NOT EXISTS (
+            SELECT 1 FROM payments WHERE request = :request AND time > it.time
+                AND status IN ('sent', 'refused', 'paid')
+        ))
+        -- Two keys that were chosen are two purchases.
+        AND NOT (coalesce(:key, '') LIKE :chosen AND id IN (
+            SELECT payment FROM payment_keys WHERE key LIKE :chosen
+        ))
+        ORDER BY time LIMIT 1"""
+    given = {"request": request, "now": time.time(), "key": key, "chosen": f"{CHOSEN}%"}
+    row = db.execute(query, given).fetchone()
+    return row and Payment(*row)
 
 
 def reserve(payment: Payment, key: str | None, limits: Amounts) -> None:
@@ -85,6 +106,21 @@ def reserve(payment: Payment, key: str | None, limits: Amounts) -> None:
         row = asdict(replace(payment, holder=_this_process()))
         db.execute(f"INSERT INTO payments VALUES ({', '.join(f':{it}' for it in row)})", row)
         _bind(db, key, payment)
+
+
+def reserve_again(payment: Payment, sessions: Sequence[str], limits: Amounts) -> Payment:
+    """A refused payment must fit today's caps, and counts in the session that resends it too."""
+    with _swept() as db:
+        caps.require_room(payment.microdollars, _used(db, sessions, but=payment.id), limits)
+        all_of = json.dumps([*dict.fromkeys([*json.loads(payment.sessions), *sessions])])
+        db.execute("UPDATE payments SET sessions = ? WHERE id = ?", (all_of, payment.id))
+    return replace(payment, sessions=all_of)
+
+
+def withhold(payment: Payment, reason: str | None) -> None:
+    """Why what was paid for hasn't reached the buyer. While there is a reason, a retry gets it."""
+    with transaction() as db:
+        db.execute("UPDATE payments SET reason = ? WHERE id = ?", (reason, payment.id))
 
 
 def change(payment: Payment, **changes: Any) -> Payment:
@@ -114,10 +150,11 @@ def newest_first(limit: int, session: str | None = None) -> list[Payment]:
         return [Payment(*row) for row in db.execute(query, {"session": session, "limit": limit})]
 
 
-def _used(db: Connection, sessions: Sequence[str]) -> Amounts:
+def _used(db: Connection, sessions: Sequence[str], but: str = "") -> Amounts:
     def total(condition: str, **given: object) -> int:
         query = "SELECT coalesce(sum(microdollars), 0) FROM payments WHERE status != 'released'"
-        return int(db.execute(f"{query} AND ({condition})", given).fetchone()[0])
+        query += f" AND id != :but AND ({condition})"
+        return int(db.execute(query, given | {"but": but}).fetchone()[0])
 
     daily = total("time > :since OR status = 'reserved'", since=time.time() - DAY)
     return Amounts(daily, max(total(_IN_SESSION, session=each) for each in sessions))
@@ -156,5 +193,7 @@ def _this_process() -> str:
 
 
 def _busy() -> Transient:
-    message = "Another process is making the payment that has this key."
-    return Transient("carl.wallet.busy", message, "Run this again to get its result.")
+    message = "Another process is sending this payment."
+    return Transient(
+        "carl.wallet.busy", message, "Wait for it: `carl wallet history` shows its end."
+    )

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -52,7 +53,9 @@ def retry(
             failures += 1
             if (delay := backoff.delay(failures, error.after)) is None:
                 if failures > 1:
-                    error.message += f" (tried {failures} times)"
+                    # An inner loop, or the server, may have counted its own tries.
+                    plain = re.sub(r" \(tried \d+ times\)", "", error.message)
+                    error.message = f"{plain} (tried {failures} times)"
                 raise
             tell(error, delay)
         until = time.monotonic() + delay

@@ -48,11 +48,16 @@ def buy(
         host, request = sessions.host_of(camp.url), [camp.session.account, credits]
         order = Order(camp.url + PATH, host, request, send, max_usd, idempotency_key, new)
         payment, reply, repeated = paying.buy(context, order)
+    with paying.handing_over(payment):
+        sold = _sold(reply)
+    shown = payment and payment.described() | {"reason": None}
+    return sold | {"payment": shown, "repeated": repeated}
+
+
+def _sold(reply: Reply) -> dict[str, Any]:
     try:
         answer = json.loads(reply.body)
-        sold = {name: answer[name] for name in ("org", "bought", "credits")}
+        return {name: answer[name] for name in ("org", "bought", "credits")}
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         message = "The camp's answer doesn't say what was bought."
-        hint = "Look at `carl camp credits` and `carl wallet history` before you buy again."
-        raise CarlError("carl.camp.bad_answer", message, hint) from error
-    return sold | {"payment": payment and payment.described(), "repeated": repeated}
+        raise CarlError("carl.camp.bad_answer", message, "See `carl camp credits`.") from error

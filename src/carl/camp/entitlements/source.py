@@ -14,7 +14,6 @@ from carl.camp.session import Session
 from carl.runtime import children
 from carl.runtime.access.tiers import Held
 from carl.runtime.operation import Context
-from carl.runtime.project import user_state
 from carl_core.errors import CarlError, Refused
 from carl_core.retry import Transient
 
@@ -82,16 +81,15 @@ def _refresh_behind(session: Session, context: Context) -> None:
                 return
             notes.started = time.time()
             notes.save()
-        with children.for_carl(context) as inherited:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "carl.camp.entitlements"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                cwd="/",
-                env=inherited.environment | {"CARL_HOME": str(user_state())},
-                start_new_session=True,
-            )
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "carl.camp.entitlements"],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env=children.for_an_errand(),
+            start_new_session=True,
+        )
     except OSError as error:
         message = f"Your entitlements can't be refreshed in the background: {error}."
         context.warn_of(CarlError("carl.io.failed", message, "The cached ones are used."))

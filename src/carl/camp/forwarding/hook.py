@@ -65,7 +65,7 @@ def start_sender() -> None:
         child = subprocess.Popen(
             [sys.executable, "-P", "-m", "carl.camp.forwarding", str(descriptor)],
             cwd="/",
-            env=children.for_the_person(),
+            env=children.for_an_errand(),
             pass_fds=[descriptor],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -28,6 +28,9 @@ def _status(found: Result, arguments: Arguments) -> Parts:
         until = f", until {moment(found['unlocked_until'])}" if found["unlocked_until"] else ""
         opened = f"unlocked by the {found['unlocked_by']}{until}"
         yield field("Wallet", "locked" if found["locked"] else opened)
+        for where in found["wrong_passphrase_in"]:
+            name = "CARL_WALLET_PASSPHRASE" if where == "environment" else f"the {where}"
+            yield field("", text(f"The passphrase in {name} is wrong.", "yellow"))
     for label, it in (("24 hours", found["daily"]), ("Session", found["session"])):
         yield field(label, f"${it['left_usd']} left of ${it['cap_usd']}")
     if "0.00" in (found["daily"]["cap_usd"], found["session"]["cap_usd"]):

@@ -45,7 +45,7 @@ def buy(
     if not signature:
         return _payment_required(camp, credits, None)
     if (sale := till.sell(caller, credits, signature)).status == "doubtful":
-        message = "The payment lapsed before the camp could learn whether it was taken."
+        message = "The camp can't tell whether the payment was taken."
         raise Refused("carl.camp.sale_doubtful", message, "The camp's admin can look it up.")
     if sale.status != "credited":
         return _payment_required(camp, credits, sale.reason)

@@ -2,7 +2,8 @@
 
 settling → credited     written before the facilitator is asked to settle, so a kill loses nothing
 settling → failed       the facilitator said that no money moved
-settling → doubtful     it lapsed before anyone could tell; the admin looks at the chain
+settling → doubtful     it lapsed, or was used, and nobody can tell; the admin looks at the chain
+failed → doubtful       it was used after all
 """
 
 import json

@@ -25,6 +25,13 @@ from carl_core.retry import Backoff, Transient, retry
 BACKOFF = Backoff(attempts=3, first=0.25, longest=2)
 MOST_MICRODOLLARS = 10**15 - 1
 _NONCE = re.compile(r"0x[0-9a-fA-F]{64}")
+_NOTHING_MOVED = (
+    constants.ERR_INSUFFICIENT_BALANCE,
+    constants.ERR_INVALID_SIGNATURE,
+    constants.ERR_VALID_AFTER_FUTURE,
+    constants.ERR_VALID_BEFORE_EXPIRED,
+)
+"""Any other failure to settle may have come after the transfer was broadcast."""
 
 
 def requirements(selling: Terms | None, credits: int) -> PaymentRequirements:
@@ -96,13 +103,20 @@ class Till:
         if settled.success:
             return self._keep(sale, status="credited", receipt=settled.transaction[:100], reason="")
         reason = (settled.error_reason or "not settled")[:200]
-        # An earlier request to settle may be what made this one fail.
-        if sale.status == "settling" or reason == constants.ERR_SETTLEMENT_PENDING:
-            raise _undecided(reason)
-        return self._keep(sale, status="failed", reason=reason)
+        # If it was settling already, an earlier request may be what made this one fail.
+        if sale.status == "new" and reason in _NOTHING_MOVED:
+            return self._keep(sale, status="failed", reason=reason)
+        if sale.status == "new" and reason == constants.ERR_NONCE_ALREADY_USED:
+            # Not by us: someone else sent the transfer, or the payer cancelled it.
+            return self._keep(sale, status="doubtful", reason=reason)
+        raise _undecided(reason)
 
     def _invalid(self, sale: Sale, reason: str) -> Sale:
         if sale.status == "new":
+            with self._camp.transaction() as db:
+                failed = sales.find(db, sale.id)
+            if failed and reason == constants.ERR_NONCE_ALREADY_USED:
+                return self._keep(failed, status="doubtful", reason=reason)
             # Not kept: a forged signature mustn't take the place of the real one.
             return replace(sale, status="failed", reason=reason)
         if reason == constants.ERR_NONCE_ALREADY_USED:
