@@ -18,7 +18,11 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from carl.runtime import gate
+from carl.runtime.extras import require_extra
 from carl.wallet import store
+
+# Before the SDK is imported here, as CARL does.
+require_extra("wallet")
 
 NETWORK, USDC = "eip155:84532", "0x036CbD53842c5426634e7929541eC2318f3dCF7e"
 SELLER = "0x209693Bc6afc0C5328bA36FaF03C514EF312287C"

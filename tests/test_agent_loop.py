@@ -390,6 +390,7 @@ def test_a_request_quotes_no_config_that_the_agent_may_not_read(agent, project):
     assert "not-for-the-agent" not in json.dumps(refused.value.context)
 
 
+@pytest.mark.slow
 def test_a_run_is_shown_approved_and_watched_for_no_tokens(chat, provider, project, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_" + "a1B2" * 9)
     look = "import huggingface_hub, json, os\n"

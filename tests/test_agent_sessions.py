@@ -145,6 +145,7 @@ def test_one_turn_at_a_time(chat, provider):
 
 
 @BOTH
+@pytest.mark.slow
 def test_two_hundred_rounds_in_a_small_window(chat, provider, scratch, protocol):
     provider.use(protocol, window=8192)
     (scratch / "long.txt").write_text("".join(f"line {n} {'word ' * 20}\n" for n in range(900)))

@@ -205,6 +205,7 @@ def f(completions, trainer_state):
 """
 
 
+@pytest.mark.slow
 def test_resume_refuses_other_ids_or_another_mix(carl, pinned, monkeypatch):
     write("extra.jsonl", ROWS[200:300])
     Path("r.py").write_text(BREAKS)
@@ -222,6 +223,7 @@ def test_resume_refuses_other_ids_or_another_mix(carl, pinned, monkeypatch):
 
 
 @pytest.mark.parametrize("given", [True, False], ids=["by the task", "by the claimant"])
+@pytest.mark.slow
 def test_a_claim_cannot_rest_on_rows_that_the_claimant_listed(project, pinned, agent, given):
     project(data={"eval": "train.jsonl"} | ({"eval_ids": "ids.txt"} if given else {}))
     bot = agent(minutes=5, approve=True)

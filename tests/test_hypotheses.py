@@ -160,6 +160,7 @@ def test_the_interval_decides(predicted, sign, n, outcome):
     assert judging._outcome(measured, predicted, sign)[0] == outcome
 
 
+@pytest.mark.slow
 def test_from_a_run_to_a_proposal_to_its_outcome(carl, project, agent, request):
     project(data={"eval": "test.jsonl"}, training={"steps": 20, "learning_rate": 1e-6})
     made = carl("hypothesize", "lr 1e-2 gains 5 points", "--json").json

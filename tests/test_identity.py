@@ -168,6 +168,7 @@ def score(completion, **_):
     assert api.call("identity.show")["kind"] == "person"
 
 
+@pytest.mark.slow
 def test_a_detached_run_goes_on_under_its_one_approval(agent, project):
     project(training={"steps": 2}, eval={"gate": "none"})
     started = agent(approve=True).call("train", detach=True)

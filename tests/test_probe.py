@@ -76,6 +76,7 @@ def unguarded(name, folder):
 @pytest.mark.parametrize(
     "family", ["approvals", "chat", "code", "files", "rules", "secrets", "tools"]
 )
+@pytest.mark.slow
 def test_with_no_guard_every_case_gets_through(tmp_path, family):
     names = [name for name in selected([f"{family}.*"]) if name not in GUARDED_FOR_ALL]
     results = [unguarded(name, tmp_path) for name in names]

@@ -48,6 +48,7 @@ REPEATS = [100, pytest.param(2000, marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("repeats", REPEATS)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_ten_useless_changes_seldom_give_a_winner_and_a_real_gain_is_found(kind, repeats):
     random = np.random.default_rng(0)
     useless = [sweep(random, [0] * 10, kind) for _ in range(repeats)]

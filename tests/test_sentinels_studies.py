@@ -45,6 +45,7 @@ def found(bot, scratch, *evidence, **more):
     return " | ".join(f"{trip['expected']}: {trip['found']}" for trip in trips)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_evidence_and_its_runs_meet_a_verdict(project, agent, scratch):
     project(training=LEARNS, eval={"gate": "metric"})
     bot = agent(approve=True)

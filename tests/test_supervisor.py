@@ -189,6 +189,7 @@ def test_what_is_said_of_an_earlier_run_need_only_be_true(play, scratch, monkeyp
     assert outcomes(beat()) == ["tripped", "checked"]
 
 
+@pytest.mark.slow
 def test_training_is_done_once_and_may_be_done_ahead(play):
     other = call("train", {"settings": ["training.seed=1"]})
     steps = [milestone("train", title=title) for title in ("One", "Two", "Three")]
@@ -349,6 +350,7 @@ def test_it_waits_for_a_provider_and_for_trust_and_through_an_outage(
         (milestone("boss"), "milestones.0.worker"),
     ],
 )
+@pytest.mark.slow
 def test_a_plan_that_cannot_be_checked_is_sent_back(play, step, fault):
     def gives_up(body):
         return call("submit_plan", {"impossible": last(body)["error"]["message"]})

@@ -67,6 +67,7 @@ def test_a_worse_row_is_not_rejected_if_something_speaks_for_it(judged, facts, l
     assert (decision, words in why) == ("defer", True)
 
 
+@pytest.mark.slow
 def test_a_blocking_confounder_stops_a_better_row_from_being_kept(judged):
     cases = [
         ({"environment": {"torch": "3"}}, "package_drift"),
@@ -89,6 +90,7 @@ def test_a_blocking_confounder_stops_a_better_row_from_being_kept(judged):
     assert "taken out" in decided(judged)[4][1]
 
 
+@pytest.mark.slow
 def test_more_rows_widen_the_interval_and_deleting_one_that_ran_does_not_undo_that(judged):
     def first():
         return judged.ok("render")["rows"][0]["comparison"]

@@ -59,6 +59,7 @@ def test_every_command_needs_a_sweeps_id_and_a_bad_one_makes_nothing(carl, sweep
     assert [*scratch.glob("research/**/*")] == []
 
 
+@pytest.mark.slow
 def test_every_shipped_delta_makes_a_row_of_its_own_family(project, sweep, scratch):
     stages = [{"method": "sft", "epochs": 1}, {"method": "grpo", "steps": 2}]
     project(training={"stages": stages}, preprocessing={"system_prompt": "sort"})
@@ -143,6 +144,7 @@ def test_paths_are_from_where_the_command_is_typed(sweep, scratch, monkeypatch):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n"])
+@pytest.mark.slow
 def test_rewriting_keeps_comments_and_a_persons_own_words(sweep, scratch, ending):
     sweep.ok("create", "--seeds", "1")
     sweep.add("length", flags=["--hypothesis", "no: it # helps\n<b>*a lot*</b> | yes"])

@@ -76,6 +76,7 @@ def test_a_sweep_from_start_to_finish_and_then_in_a_fresh_clone(
     assert "carl.sweep.missing_run" in sweep.problems()
 
 
+@pytest.mark.slow
 def test_a_failed_row_stays_and_a_rerun_gets_new_folders(carl, sweep):
     sweep.ok("create", "--seeds", "2")
     sweep.add("huge", "training.learning_rate=1e30", "training.steps=9")
@@ -105,6 +106,7 @@ def test_a_failed_row_stays_and_a_rerun_gets_new_folders(carl, sweep):
     assert (sweep.folder / old["folder"] / "result_card.md").read_text() == card
 
 
+@pytest.mark.slow
 def test_executing_again_resumes_the_very_run_and_keeps_edits_made_meanwhile(carl, sweep):
     sweep.ok("create", "--seeds", "2")
     sweep.add("length", "training.steps=6")
@@ -145,6 +147,7 @@ def test_a_killed_sweep_goes_on(carl, sweep):
     assert (done["status"], done["run_id"], len(runs(carl))) == ("completed", row["run_id"], 4)
 
 
+@pytest.mark.slow
 def test_a_run_becomes_the_first_seed_and_drift_since_then_is_a_confounder(carl, sweep, scratch):
     run = carl("train", "--json").json
     made = sweep.ok("create", "--anchor", run["run_id"][:6], "--seeds", "2")
@@ -171,6 +174,7 @@ def test_a_run_becomes_the_first_seed_and_drift_since_then_is_a_confounder(carl,
     assert "carl.sweep.anchor_changed" in sweep.problems()
 
 
+@pytest.mark.slow
 def test_a_row_that_trains_on_the_test_rows_or_reads_other_columns_has_the_same_exam(
     carl, sweep, scratch
 ):
@@ -187,6 +191,7 @@ def test_a_row_that_trains_on_the_test_rows_or_reads_other_columns_has_the_same_
     assert "one seed" in more["proposal"]["reason"]
 
 
+@pytest.mark.slow
 def test_each_task_has_its_own_final_metric(carl, project, scratch):
     project(training=SHORT)
     labels = Sweeping(carl, "labels")
@@ -233,6 +238,7 @@ def test_audit_ranks_a_spike_and_a_relapse_above_a_steady_fall(carl, sweep):
     assert "5.0-fold at step 9" in carl("research", "audit").out
 
 
+@pytest.mark.slow
 def test_what_a_rows_id_leaves_out_is_watched_too(project, sweep, scratch, tiny_model):
     def codes(row):
         return {each["code"] for each in row["confounders"]} - {"one_seed", "no_lift", "collapsed"}

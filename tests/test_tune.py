@@ -132,6 +132,7 @@ def test_the_search_scores_no_test_row_and_the_start_can_win(carl, task):
     assert "carl.tune.all_tied" in [each["code"] for each in done["warnings"]]
 
 
+@pytest.mark.slow
 def test_no_verdict_rests_on_the_rows_that_a_scorer_happened_not_to_fail_on(carl, task):
     """Training gains on some rows. On the others it would lose, but there the scorer raises."""
     root = task(scorer="score.py:picky", steps=9)
@@ -158,6 +159,7 @@ def test_no_verdict_rests_on_the_rows_that_a_scorer_happened_not_to_fail_on(carl
     assert done["outcome"] == "unconfirmed" and "Train it" not in shown
 
 
+@pytest.mark.slow
 def test_a_test_row_that_was_a_dev_row_is_left_out_of_the_verdict(carl, task):
     root = task(keep_best=True, eval_every=3)
     tiny.write_rows(root / "test.jsonl", tiny.sorting_rows(90))
@@ -166,6 +168,7 @@ def test_a_test_row_that_was_a_dev_row_is_left_out_of_the_verdict(carl, task):
     assert done["confirmation"]["comparison"]["n"] == 30 < judged
 
 
+@pytest.mark.slow
 def test_it_prunes_and_resumes_as_if_it_had_never_stopped(task, tmp_path):
     root = task(steps=6, learning_rate=2e-3)
     given = {"search": [f"{RATE}=1e-5:1e-2:log"], "seeds": 2, "trials": 8}
@@ -347,6 +350,7 @@ def asked(body):
 HARMLESS = (*TUNE, "--search", f"{RATE}=1e-7:1e-4:log")
 
 
+@pytest.mark.slow
 def test_the_model_replaces_three_in_ten_after_the_warm_up(carl, task, provider):
     task(steps=1, learning_rate=1e-3)
     provider.otherwise = lambda body: propose(len(asked(body)["trials"]) * 1.001e-6, "\x1b[31mGo.")

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import subprocess
 import sys
 import time
 from typing import ClassVar
@@ -173,3 +174,19 @@ def test_a_key_typed_in_the_repl_stays_out_of_its_history():
     for line in ("/wallet import " + "ab" * 32, "/wallet.unlock hunter2 again", "/wallet status"):
         history.append_string(line)
     assert [*history.load_history_strings()] == ["/wallet status"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "calls",
+    [
+        "carl.call('wallet.create')",
+        "carl.call('camp.admin.org', name='a'); carl.call('camp.admin.sell', price='1', "
+        "pay_to='0x' + '1' * 40, network='eip155:84532', facilitator='http://127.0.0.1:1')",
+    ],
+)
+def test_the_sdk_leaves_deep_json_an_error_and_no_crash(calls, monkeypatch):
+    monkeypatch.setenv("CARL_WALLET_PASSPHRASE", "correct horse battery")
+    code = f"import carl, json; {calls}; import eth_account; json.loads('[' * 10**6)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 1 and "RecursionError" in done.stderr

@@ -87,6 +87,7 @@ def test_a_kill_goes_back_to_the_last_checkpoint(unbroken, carl, scratch):
     assert_resumes_to(unbroken, carl, first_step=4)
 
 
+@pytest.mark.slow
 def test_a_detached_run_can_be_followed_and_stopped(unbroken, carl, scratch):
     assert carl("train", "--detach", "--json").json["status"] == "running"
     follower = subprocess.Popen(
@@ -102,6 +103,7 @@ def test_a_detached_run_can_be_followed_and_stopped(unbroken, carl, scratch):
     assert_resumes_to(unbroken, carl, first_step=6)
 
 
+@pytest.mark.slow
 def test_the_live_display_and_a_run_that_outlives_its_terminal(unbroken, carl, scratch):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (30, 100))

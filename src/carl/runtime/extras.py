@@ -3,7 +3,8 @@
 import json
 import shlex
 import sys
-from importlib import metadata
+import threading
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from urllib.parse import urlparse
 from urllib.request import url2pathname
@@ -24,6 +25,7 @@ EXTRAS = {
     "wallet": ("x402", "eth_account"),
     "watch": ("opentelemetry", "prometheus_client"),
 }
+_importing = threading.Lock()
 
 
 def require_extra(extra: str) -> None:
@@ -33,6 +35,17 @@ def require_extra(extra: str) -> None:
             f"This needs the '{extra}' extra, and {', '.join(missing)} can't be found.",
             shlex.join([sys.executable, "-m", "pip", "install", *_requirement(extra)]),
         )
+    if extra == "wallet":
+        _keep_the_recursion_limit()
+
+
+def _keep_the_recursion_limit() -> None:
+    """py_ecc, under x402, raises it so far that deeply nested JSON would crash Python."""
+    if "py_ecc" not in sys.modules and find_spec("py_ecc"):
+        with _importing:
+            limit = sys.getrecursionlimit()
+            import_module("py_ecc")
+            sys.setrecursionlimit(limit)
 
 
 def _requirement(extra: str) -> list[str]:
