@@ -15,7 +15,7 @@ test: $(VENV)/.dev  ## Tiny random models and one real one
 	@$(COMPILE)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
-test-slow: $(VENV)/.dev $(VENV)/.bench  ## Larger real models, TRL, and installs from wheels
+test-slow: $(VENV)/.dev $(VENV)/.slow  ## Larger real models, TRL, and installs from wheels
 	$(BIN)/pytest -m slow
 
 lint: $(VENV)/.dev  ## ruff on all code, mypy (strict) on the source, import-linter
@@ -46,6 +46,6 @@ $(VENV)/.train: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[train]'
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: $(VENV)/.train
+$(VENV)/.dev $(VENV)/.bench $(VENV)/.slow: $(VENV)/.%: $(VENV)/.train
 	$(INSTALL) --editable '.[$*]'
 	@touch $@

@@ -61,7 +61,7 @@ def every_interview(answers):
 
 def plan(model, file="carl.yaml"):
     config = load_config(Path(file), [("model.base", model, "--model")], Path.cwd())
-    return make_plan(config, lambda: None)
+    return make_plan(config, Context())
 
 
 def check_all(answers, model):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from carl.data.encoding import Encoder
 from carl.data.rows import Row
@@ -26,6 +26,7 @@ LOSS_SAMPLE_ROWS = 16
 LOSS_SAMPLE_TOKENS = 48
 DOCUMENT_OPENING = 16
 TRIAL_TOKENS = 5
+PROMPT_KEPT = 1000
 
 
 @dataclass
@@ -51,11 +52,34 @@ class Result:
     probabilities: dict[str, float] | None = None
     label: str | None = None
     """Which of `probabilities` is the right one."""
+    prompt: str | None = None
+    """The end of it, to know the row by."""
+    pieces: list[str] | None = None
+    """The text of each token of `completion`, and its stop token."""
+    phis: list[float] | None = None
+    """One for each piece."""
+    multiscale: float | None = None
+    cloud: float | None = None
+    crystallizations: int | None = None
+    details: dict[str, Any] | None = None
+    """The scorer's."""
+    transcript: list[dict[str, Any]] | None = None
+    """Of an episode: the messages after its opening. `completion` is then the last reply."""
+
+
+def phis_of(completion: Completion, vocabulary: int) -> list[float]:
+    return [coherence.phi_of(entropy, vocabulary) for entropy in completion.entropies]
 
 
 def trace_of(completion: Completion, vocabulary: int) -> coherence.Trace:
-    phi = [coherence.phi_of(entropy, vocabulary) for entropy in completion.entropies]
+    phi = phis_of(completion, vocabulary)
     return coherence.trace(phi, [math.exp(logprob) for logprob in completion.logprobs])
+
+
+def _asked(row: Row) -> str:
+    if row.text is not None:
+        return row.text[:PROMPT_KEPT]
+    return str(row.prompt[-1]["content"])[-PROMPT_KEPT:] if row.prompt else ""
 
 
 def mean_score(results: Sequence[Result]) -> float | None:
@@ -86,7 +110,7 @@ class Evaluator:
     def __call__(
         self, rows: Sequence[Row], on_progress: Callable[[int], None] = lambda done: None
     ) -> list[Result]:
-        results = [Result(row.id, row.line, answer=row.gold) for row in rows]
+        results = [Result(row.id, row.line, answer=row.gold, prompt=_asked(row)) for row in rows]
         for start in range(0, len(rows), self._batch_size):
             on_progress(start)
             span = slice(start, start + self._batch_size)
@@ -94,6 +118,7 @@ class Evaluator:
             self.policy.poll()
             for result, score in zip(results[span], scores, strict=True):
                 result.score, result.status = score.value, score.status
+                result.details = score.details
                 if score.error:
                     result.error = describe_failure(score.error, name_of(self.measure))
         if isinstance(self.measure, str):
@@ -162,7 +187,10 @@ class Evaluator:
             result.completion = self.encoder.chat.text(completion.tokens)
             result.stopped = completion.stopped
             result.phi, result.discontinuity = trace.phi, trace.discontinuity
-            result.kuramoto_r = trace.kuramoto_r
+            result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
+            result.multiscale, result.cloud = trace.multiscale, trace.cloud
+            result.pieces = self.encoder.chat.pieces(completion.tokens)
+            result.phis = [round(phi, 3) for phi in phis_of(completion, self.policy.vocabulary)]
             attempts.append(Attempt(self.encoder.shown(row), result.completion, completion.tokens))
         return attempts
 

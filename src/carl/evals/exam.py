@@ -12,6 +12,7 @@ from carl.data.rows import Row
 from carl.evals import measures
 from carl.evals.evaluate import Evaluator
 from carl.evals.labels import Labels
+from carl.evals.making import Means
 from carl.evals.scorers import LOG_LOSS, LOWER_IS_BETTER
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
@@ -33,11 +34,11 @@ class Exam:
         dataset: Dataset,
         encoder: Encoder,
         scorer: str,
-        pattern: str | None,
+        means: Means,
         max_new_tokens: int | None,
     ) -> "Exam":
         room = measures.eval_room(scorer, measures.reply_room(dataset.rows, encoder))
-        return cls(dataset, encoder, measures.load_measure(scorer, pattern), max_new_tokens or room)
+        return cls(dataset, encoder, measures.load_measure(scorer, means), max_new_tokens or room)
 
     @property
     def rows(self) -> list[Row]:

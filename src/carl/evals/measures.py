@@ -7,6 +7,7 @@ from itertools import islice
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.evals import characters
+from carl.evals.making import Means, make_scorer
 from carl.evals.numbers import is_number
 from carl.evals.scorers import (
     BITS,
@@ -19,7 +20,7 @@ from carl.evals.scorers import (
     Scorer,
     score_each,
 )
-from carl.evals.user_scorer import describe_failure, load_scorer
+from carl.evals.user_scorer import describe_failure
 from carl_core.errors import CarlError
 
 Measure = Scorer | str
@@ -32,8 +33,8 @@ ROWS_FOR_LENGTHS = 2000
 GOLD_ROWS = 32
 
 
-def load_measure(name: str, pattern: str | None = None) -> Measure:
-    return name if name in LIKELIHOODS else load_scorer(name, pattern)
+def load_measure(name: str, means: Means) -> Measure:
+    return name if name in LIKELIHOODS else make_scorer(name, means)
 
 
 def name_of(measure: Measure) -> str:

@@ -11,8 +11,9 @@ from carl.data.shapes import parse_columns
 from carl.data.sources import locate, reading
 from carl.evals import comparing, lineage, score_files, standalone
 from carl.evals.gate import measured_coherence
-from carl.evals.scorers import CHECKS, LIKELIHOODS
-from carl.evals.user_scorer import load_scorer, split_reference
+from carl.evals.making import Means, make_scorer, scorer_uses
+from carl.evals.scorers import CHECKS, CODE, JUDGE, LIKELIHOODS, OF_TEXT
+from carl.evals.user_scorer import split_reference
 from carl.runtime import gate, registry, uses
 from carl.runtime.models import ancestry, as_it_began, find_model
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
@@ -39,7 +40,7 @@ def _scorer(name: str, pattern: str | None, cwd: Path) -> str:
             raise _usage(f"The scorer {name} takes no --pattern.", "Pass --scorer regex.")
     if reference := split_reference(name):
         return f"{(cwd / reference[0].expanduser()).resolve()}:{reference[1]}"
-    if name not in (known := [*CHECKS, *LIKELIHOODS]):
+    if name not in (known := [*OF_TEXT, *LIKELIHOODS]):
         close = nearest(name, known)
         raise _usage(
             f"There is no scorer '{name}'." + f" Did you mean '{close}'?" * bool(close),
@@ -85,8 +86,7 @@ def _run_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use
     yield from lineage.reads(
         ancestry(context.cwd, request.source.adapter, request.source.base, like)
     )
-    if reference := split_reference(request.scorer or ""):
-        yield from uses.running(reference[0])
+    yield from scorer_uses(request.scorer or "", Means(context, request.pattern))
 
 
 @operation(_run_effects, stops_safely=True, coherence=measured_coherence)
@@ -144,8 +144,8 @@ def _score_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
     yield from reading(locate(arguments["file"], context.cwd))
     if arguments["output"]:
         yield Use("write", context.cwd / Path(arguments["output"]).expanduser())
-    if reference := split_reference(arguments["scorer"]):
-        yield from uses.running(context.cwd / reference[0].expanduser())
+    name = _scorer(arguments["scorer"], arguments["pattern"], context.cwd)
+    yield from scorer_uses(name, Means(context, arguments["pattern"]))
 
 
 @operation(_score_effects, exit_code=lambda result: 1 if result["mean"] is None else 0)
@@ -153,7 +153,7 @@ def score(
     context: Context,
     file: Annotated[str, About("Rows that hold `completion` and `answer`.", positional=True)],
     scorer: Annotated[
-        str, About(f"{', '.join(CHECKS)} or file.py:function.", metavar="SCORER")
+        str, About(f"{', '.join([*CHECKS, CODE, JUDGE])} or file.py:function.", metavar="SCORER")
     ] = "exact",
     columns: Annotated[
         str | None, About("Other names: completion=a,answer=b.", metavar="PART=COLUMN,...")
@@ -171,7 +171,8 @@ def score(
         )
     target = context.cwd / Path(output).expanduser() if output else None
     source = locate(file, context.cwd)
-    return score_files.score(source, load_scorer(name, pattern), parse_columns(columns), target)
+    made = make_scorer(name, Means(context, pattern))
+    return score_files.score(source, made, parse_columns(columns), target)
 
 
 def _compare_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

@@ -16,6 +16,7 @@ LOG_LOSS, BITS = "log_loss", "bits_per_character"
 LIKELIHOODS = (LOSS, PREFERENCE, LOG_LOSS, BITS)
 """These are measured on the model rather than on its text, so none is a `Scorer`."""
 LOWER_IS_BETTER = (LOSS, LOG_LOSS, BITS)
+JUDGE, CODE, CALCULATOR = "judge", "code", "calculator"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Score:
     value: float | None
     status: Literal["scored", "unparsed", "missing", "error"] = "scored"
     error: Exception | None = None
+    details: dict[str, Any] | None = None
+    """How it came about, as JSON. It is kept with the row."""
 
 
 class Scorer(Protocol):
@@ -138,6 +141,8 @@ CHECKS: dict[str, Check] = {
     "regex": _regex,
     "json": _json,
 }
+OF_TEXT = (*CHECKS, CODE, JUDGE, CALCULATOR)
+"""Every built-in name for a scorer of what a model writes."""
 
 
 @dataclass(frozen=True)

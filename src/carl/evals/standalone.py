@@ -15,6 +15,7 @@ from carl.evals import lineage, measures
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam, describe_rows, rows_hash
 from carl.evals.gate import cut_off_warning, profile
+from carl.evals.making import Means
 from carl.runtime import registry
 from carl.runtime.extras import require_extra
 from carl.runtime.journal import Journal
@@ -86,7 +87,8 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
 
     began, source = time.monotonic(), resolved(request.source)
     encoder = Encoder(open_chat(source), request.system_prompt)
-    exam = Exam.of(dataset, encoder, scorer, request.pattern, request.max_new_tokens)
+    means = Means(context, request.pattern)
+    exam = Exam.of(dataset, encoder, scorer, means, request.max_new_tokens)
     exam = exam.fitted("eval", context.poll)
     if exam.dataset.dropped:
         doubts.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))

@@ -37,7 +37,7 @@ class Runner:
 
     def plan(self, config: Config, *, tested: bool = True) -> Plan:
         """What only steers isn't `tested`: its test rows stay held out, and are never scored."""
-        for use in plan_uses(config, self.context.cwd):
+        for use in plan_uses(config, self.context):
             self.context.require(use)
         plan = launch.plan_for(config, self.context)
         if not tested:

@@ -18,11 +18,15 @@ EXTRAS = {
     "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "gguf": ("gguf",),
+    "inspect": ("inspect_ai",),
     "pdf": ("pypdf",),
     "quantize": ("bitsandbytes",),
     "research": ("cmaes", "matplotlib", "optuna"),
+    "tensorboard": ("tensorboard",),
+    "trackio": ("trackio",),
     "train": ("torch", "transformers", "peft", "accelerate", "safetensors"),
     "wallet": ("x402", "eth_account"),
+    "wandb": ("wandb",),
     "watch": ("opentelemetry", "prometheus_client"),
 }
 _importing = threading.Lock()

@@ -27,7 +27,7 @@ NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
 
 def plan_for(config: Config, context: Context) -> Plan:
     context.emit(Event("activity", "Reading the data"))
-    plan = make_plan(config, context.poll)
+    plan = make_plan(config, context)
     found = list(cautions(config, plan))
     if "test" in plan.sets:
         earlier = ancestry(context.cwd, config.model.base, config.model.start_adapter)

@@ -1,14 +1,12 @@
 """What it takes to plan or train a config, for an operation to declare."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from carl.data.sources import reading
 from carl.evals import lineage
-from carl.evals.user_scorer import split_reference
-from carl.runtime import uses
+from carl.evals.making import Means, scorer_uses
 from carl.runtime.models import ancestry
-from carl.runtime.operation import Use
+from carl.runtime.operation import Context, Use
 from carl.train.schema import Config
 
 
@@ -18,8 +16,8 @@ def data_uses(config: Config) -> Iterator[Use]:
     return reading(*(each for each in config.sources() if each not in models))
 
 
-def plan_uses(config: Config, cwd: Path) -> Iterator[Use]:
+def plan_uses(config: Config, context: Context) -> Iterator[Use]:
     yield from reading(*config.sources())
-    yield from lineage.reads(ancestry(cwd, config.model.base, config.model.start_adapter))
-    for reference in filter(None, map(split_reference, config.scorer_names())):
-        yield from uses.running(reference[0])
+    yield from lineage.reads(ancestry(context.cwd, config.model.base, config.model.start_adapter))
+    for name in config.scorer_names():
+        yield from scorer_uses(name, Means(context, config.eval.pattern, config.eval.judge))

@@ -45,7 +45,7 @@ def _train_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
         yield uses.of_run(context, arguments["resume"], trained=True)
     elif file := config_file(context.cwd, arguments["config"]):
         yield Use("read", file)
-    yield from plan_uses(_configure(context, arguments)[0], context.cwd)
+    yield from plan_uses(_configure(context, arguments)[0], context)
     # A dry run saves nothing, but its estimate comes from real steps.
     if not (arguments["dry_run"] and arguments["no_estimate"]):
         yield Use("train")
@@ -140,7 +140,7 @@ def _demo_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Us
     if folder := arguments["copy_to"]:
         yield from (Use("write", context.cwd / folder / file.name) for file in DEMO.iterdir())
         return
-    yield from plan_uses(_demo_config(context, arguments["settings"]), context.cwd)
+    yield from plan_uses(_demo_config(context, arguments["settings"]), context)
     yield from (Use("train"), Use("write"))
 
 

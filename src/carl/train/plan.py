@@ -13,12 +13,14 @@ from carl.data.rows import BadRow, Row
 from carl.data.splits import some_of
 from carl.evals import measures
 from carl.evals.exam import Exam, describe_rows, keeping_enough
+from carl.evals.making import Means, make_scorer
 from carl.evals.scorers import LIKELIHOODS, LOG_LOSS, LOSS, PREFERENCE, Scorer
-from carl.evals.user_scorer import load_scorer
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ADAPTER_CONFIG
+from carl.runtime.operation import Context
 from carl.runtime.validation import invalid
 from carl.train import defaults, sets
+from carl.train.resonants.pinning import pin
 from carl.train.schema import Config, Controls, Lora, Stage
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
@@ -96,13 +98,17 @@ def outline(
     return config, stages, gathered
 
 
-def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
+def make_plan(given: Config, context: Context) -> Plan:
+    poll = context.poll
     config, stages, gathered = outline(given, poll, whole_mix=True)
+    means = Means(context, config.eval.pattern, config.eval.judge)
     scorers = {
-        name: load_scorer(name, config.eval.pattern)
+        name: make_scorer(name, means)
         for name in _scorers_used(config, stages)
         if name not in LIKELIHOODS
     }
+    for stage in stages:
+        pin(stage.coherence, context)
 
     # Only now, so that a mistake in the config or the data is reported without waiting for torch.
     require_extra("train")
@@ -115,7 +121,7 @@ def make_plan(given: Config, poll: Callable[[], None]) -> Plan:
     _resolve_lora(config)
     _fit_training_rows(plan, poll)
     _resolve_stages(plan)
-    _set_exams(plan, poll)
+    _set_exams(plan, means)
     for name, rows in plan.sets.items():
         if count := rows.model_written:
             note = f"Model-written: {count} of the {len(rows.rows)} {name} rows, in {rows.name}."
@@ -249,7 +255,7 @@ def _resolve_stages(plan: Plan) -> None:
         config.training = config.training.model_copy(update=resolved | {"stages": None})
 
 
-def _set_exams(plan: Plan, poll: Callable[[], None]) -> None:
+def _set_exams(plan: Plan, means: Means) -> None:
     settings, scorer = plan.config.eval, str(plan.config.eval.scorer)
     if not settings.max_new_tokens:
         room = measures.eval_room(
@@ -267,8 +273,9 @@ def _set_exams(plan: Plan, poll: Callable[[], None]) -> None:
         own = measures.scorer_for(rows.rows) if rows.rows else None
         retain.scorer = retain.scorer or own or scorer
         retain.pattern = retain.pattern or settings.pattern
-        exam = Exam.of(rows, encoder, retain.scorer, retain.pattern, retain.max_new_tokens)
+        theirs = replace(means, pattern=retain.pattern)
+        exam = Exam.of(rows, encoder, retain.scorer, theirs, retain.max_new_tokens)
         plan.exams["retain"], retain.max_new_tokens = exam, exam.max_new_tokens
     for name, exam in plan.exams.items():
-        plan.exams[name] = exam.fitted(name, poll)
+        plan.exams[name] = exam.fitted(name, means.context.poll)
         plan.sets[name] = plan.exams[name].dataset

@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from carl.evals.scorers import CHECKS, LIKELIHOODS
+from carl.evals.judging.settings import Judge
+from carl.evals.scorers import LIKELIHOODS, OF_TEXT
 from carl.evals.user_scorer import split_reference
 
 DEFAULT_PATIENCE = 3
@@ -61,9 +62,10 @@ def _targets(value: Any) -> Any:
 Text = Annotated[str, Field(min_length=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 ProperShare = Annotated[float, Field(gt=0, lt=1)]
-Reward = Annotated[str, _scorer_among(*CHECKS)]
-ScorerName = Annotated[str, _scorer_among(*CHECKS, *LIKELIHOODS)]
+Reward = Annotated[str, _scorer_among(*OF_TEXT)]
+ScorerName = Annotated[str, _scorer_among(*OF_TEXT, *LIKELIHOODS)]
 Pattern = Annotated[str, AfterValidator(_compiles)]
+Tracker = Literal["trackio", "tensorboard", "wandb"]
 
 
 class Block(BaseModel):
@@ -161,13 +163,14 @@ class Coherence(Block):
     ramp_steps: PositiveInt = 10
     liquid_from: Share = 0.3
     crystalline_from: Share = 0.7
+    resonant: Text | None = Field(default=None, exclude_if=_absent)
 
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, value: Any) -> Any:
         # Someone who writes a block of settings wants the reward on.
         if isinstance(value, dict) and value:
-            return {"kind": "static", **value}
+            return {"kind": "eml" if value.get("resonant") else "static", **value}
         return {"kind": value or "none"} if isinstance(value, str | None) else value
 
     @model_validator(mode="after")
@@ -231,6 +234,9 @@ class Training(Controls):
     threads: int | None = Field(default=None, ge=1, le=1024, exclude_if=_absent)
     compile: bool | None = Field(default=None, exclude_if=_absent)
     gradient_checkpointing: bool | None = Field(default=None, exclude_if=_absent)
+    log_to: Annotated[list[Tracker] | None, BeforeValidator(_listed)] = Field(
+        default=None, exclude_if=_absent
+    )
 
 
 class Retain(Block):
@@ -257,6 +263,7 @@ class Eval(Block):
     pattern: Pattern | None = None
     max_new_tokens: PositiveInt | None = None
     discontinuity: tuple[Share, Share] = (0.3, 0.7)
+    judge: Judge | None = Field(default=None, exclude_if=_absent)
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -297,6 +304,7 @@ class Config(Block):
         blocks = [self.training, *(self.training.stages or [])]
         names = [*(name for block in blocks for name in block.rewards or []), self.eval.scorer]
         names += [self.eval.retain.scorer] if self.eval.retain else []
+        names += self.eval.judge.scorer_names() if self.eval.judge else []
         return list(dict.fromkeys(filter(None, names)))
 
     def sources(self) -> list[str]:

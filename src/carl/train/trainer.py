@@ -14,6 +14,7 @@ from carl.engine.learner import Learner
 from carl.engine.policy import Policy
 from carl.evals.evaluate import mean_score, strict_score
 from carl.runtime.journal import Journal
+from carl.runtime.runs import COMPLETIONS, GRADIENTS, HISTORY, VALIDATIONS
 from carl.train import schedule
 from carl.train.methods import METHODS
 from carl.train.methods.step import Method, Outcome, Step
@@ -25,9 +26,6 @@ from carl_core.files import append_line, read_lines, write_lines
 from carl_core.hashing import derive_seed
 
 CHECKPOINT = "checkpoint.safetensors"
-HISTORY = "train_history.jsonl"
-GRADIENTS = "gradient_history.jsonl"
-VALIDATIONS = "validation_history.jsonl"
 BEST = "best"
 SHOWN = ("loss", "margin", "accuracy", "reward", "phi")
 SAVE_SECONDS = 60
@@ -81,6 +79,8 @@ class Trainer:
         step, validations = self.progress.step, self.progress.validations
         for name, lines in ((HISTORY, step), (GRADIENTS, step), (VALIDATIONS, validations)):
             write_lines(self._folder / name, read_lines(self._folder / name)[0][:lines])
+        if (path := self._folder / COMPLETIONS).exists():
+            write_lines(path, [line for line in read_lines(path)[0] if line["step"] <= step])
         self._journal.run.update(step=step)
 
     def _save(self) -> None:
@@ -145,6 +145,8 @@ class Trainer:
         line |= {"step_seconds": seconds, "tokens_computed": tokens}
         append_line(self._folder / HISTORY, line)
         append_line(self._folder / GRADIENTS, place | norms)
+        if outcome.completions:
+            append_line(self._folder / COMPLETIONS, place | {"groups": outcome.completions})
         progress.step += 1
         current.step += 1
         progress.train_seconds += seconds

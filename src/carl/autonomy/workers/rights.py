@@ -95,7 +95,7 @@ class Rights:
         if "named_by_config" in self._sitting.work or not (file := config_file(root, None)):
             return
         try:
-            uses = [*plan_uses(load_config(file, [], root), root)]
+            uses = [*plan_uses(load_config(file, [], root), Context(root))]
         except InputError as error:
             hint = "Until it is mended, what it names needs approval."
             self._sitting.context.warn_of(CarlError(error.code, error.message, hint))

@@ -12,6 +12,7 @@ from carl.data.sources import reading
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam
 from carl.evals.lineage import HELD_OUT
+from carl.evals.making import Means
 from carl.evals.user_scorer import split_reference
 from carl.research.failures import again, dev, known, store
 from carl.research.failures.answers import labels_of
@@ -136,9 +137,9 @@ def _exam(
     from carl.engine.opening import open_chat
 
     settings, encoder = rows.config.eval, Encoder(open_chat(source), system_prompt)
-    exam = Exam.of(
-        dataset, encoder, str(settings.scorer), settings.pattern, settings.max_new_tokens
-    ).fitted("dev", context.poll)
+    means = Means(context, settings.pattern, settings.judge)
+    exam = Exam.of(dataset, encoder, str(settings.scorer), means, settings.max_new_tokens)
+    exam = exam.fitted("dev", context.poll)
     warnings += [(DOUBTFUL, doubt) for doubt in dataset.doubts]
     if exam.dataset.dropped:
         warnings.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))

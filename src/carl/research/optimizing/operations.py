@@ -52,7 +52,7 @@ def _effects(context: Context, given: Arguments) -> Iterator[Use]:
             "Pass --config FILE, or get an example with `carl demo --copy-to FOLDER`.",
         )
     _asked(context, given)
-    yield from plan_uses(_config(context, given), context.cwd)
+    yield from plan_uses(_config(context, given), context)
     # A dry run saves nothing, but its profile comes from real steps.
     yield Use("train")
     if not given["dry_run"]:

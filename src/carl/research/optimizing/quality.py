@@ -20,9 +20,8 @@ from carl.evals.scorers import LOSS, PREFERENCE, BuiltIn
 from carl.research.optimizing.record import Trained
 from carl.research.running import Runner
 from carl.runtime.models import trained_by
-from carl.runtime.runs import Run
+from carl.runtime.runs import HISTORY, Run
 from carl.train.plan import Plan
-from carl.train.trainer import HISTORY
 from carl_core.comparison import MIN_ROWS
 from carl_core.files import read_lines
 from carl_core.hashing import hash_file, hash_value

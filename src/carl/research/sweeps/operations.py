@@ -110,7 +110,7 @@ def _create_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
         yield uses.of_run(context, arguments["anchor"], trained=True)
     elif not arguments["parent"]:
         yield Use("read", _config_file(context, arguments))
-    yield from plan_uses(_origin(context, arguments).config, context.cwd)
+    yield from plan_uses(_origin(context, arguments).config, context)
 
 
 @operation(_create_effects)
@@ -200,7 +200,7 @@ def _execute_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
     yield from _writes(context, arguments)
     sweep, due = _due(context, arguments)
     for task in [tasks.Task(None), *due] if due else []:
-        yield from plan_uses(task.config(sweep, 0), context.cwd)
+        yield from plan_uses(task.config(sweep, 0), context)
     yield from (Use("train"), Use("write")) if due else ()
 
 
@@ -305,7 +305,7 @@ def _promote_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
     config = sweep.config(deciding.promotable(sweep, arguments["row"]))
     yield from data_uses(config)
     if arguments["into"] is not None:
-        yield from plan_uses(config, context.cwd)
+        yield from plan_uses(config, context)
 
 
 @operation(_promote_effects)

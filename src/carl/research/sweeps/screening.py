@@ -11,6 +11,7 @@ from carl.research.running import Runner, raise_if_not_its_fault
 from carl.research.sweeps.matrix import document
 from carl.research.sweeps.schema import Row
 from carl.runtime.project import runs_folder
+from carl.runtime.runs import HISTORY
 from carl.ship.markdown import plain, table
 from carl.train.schema import Config
 from carl_core.files import read_lines
@@ -32,7 +33,7 @@ def screen(runner: Runner, config: Config, root: Path) -> Screen:
     (beside := runs_folder(runner.context.cwd).parent).mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix="screen-", dir=beside) as folder:
         run = runner.train(plan, apart=Path(folder, "screen"))
-        failure, history = run.read()["failure"], read_lines(run.path / "train_history.jsonl")[0]
+        failure, history = run.read()["failure"], read_lines(run.path / HISTORY)[0]
         if failure:
             raise_if_not_its_fault(failure)
         return {

@@ -38,10 +38,10 @@ def _effects(context: Context, given: Arguments) -> Iterator[Use]:
         )
     if file:
         yield Use("read", file)
-    yield from plan_uses(_config(context, given), context.cwd)
+    yield from plan_uses(_config(context, given), context)
     for each in asked:
         for value in each.given if each.names_files else ():
-            yield from plan_uses(_config(context, given, (each.key, value, each.flag)), context.cwd)
+            yield from plan_uses(_config(context, given, (each.key, value, each.flag)), context)
     if given["dry_run"]:
         return
     yield from (Use("train"), Use("write"), Use("write", project_of(context) / CONFIGS))

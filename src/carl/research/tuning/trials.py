@@ -10,9 +10,9 @@ from carl.research.running import raise_if_not_its_fault
 from carl.research.tuning.record import Trial
 from carl.research.tuning.start import MARKS, Start
 from carl.runtime.operation import Event
-from carl.runtime.runs import RECORD, Run
+from carl.runtime.runs import RECORD, VALIDATIONS, Run
 from carl.train.plan import Plan
-from carl.train.trainer import CHECKPOINT, VALIDATIONS
+from carl.train.trainer import CHECKPOINT
 from carl_core.errors import CarlError, InputError
 from carl_core.files import read_lines
 

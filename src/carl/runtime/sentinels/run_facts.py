@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from carl.runtime.runs import BASELINE, CANDIDATE, EVALUATION, Run
+from carl.runtime.runs import BASELINE, CANDIDATE, EVALUATION, HISTORY, Run
 from carl.runtime.sentinels.trip import Fault
 from carl_core.files import read_lines
 
@@ -44,7 +44,7 @@ def missing_work(run: Run, record: dict[str, Any]) -> Iterator[Fault]:
         if not read_lines(run.path / CANDIDATE)[0]:
             yield Fault("a score for each row", f"no rows in {CANDIDATE}", where)
         return
-    logged = len(read_lines(run.path / "train_history.jsonl")[0])
+    logged = len(read_lines(run.path / HISTORY)[0])
     if not record["step"] or logged < record["step"]:
         found = f"{record['step']} steps recorded, and {logged} in its history"
         yield Fault("training steps in a finished run", found, where)

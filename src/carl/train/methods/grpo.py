@@ -90,6 +90,7 @@ class Grpo:
             },
             warning=warning,
             trapped=health.trapped_steps >= (stage.trap_patience or float("inf")),
+            completions=[_facts(group) for group in groups],
         )
 
     def _reward_gold(self, rows: Sequence[Row]) -> list[float]:
@@ -147,6 +148,14 @@ class Grpo:
         # Only the first pass is on-policy, and only later ones can be clipped.
         clipped = {"clipped": passes[-1]["clipped"]} if "clipped" in passes[-1] else {}
         return passes[0] | clipped
+
+
+def _facts(group: Group) -> list[dict[str, float | None]]:
+    parts = ("multiscale", "cloud", "discontinuity")
+    return [
+        {"reward": reward, **{part: round(getattr(trace, part), 6) for part in parts}}
+        for reward, trace in zip(group.rewards, group.traces, strict=True)
+    ]
 
 
 def _measure(groups: Sequence[Group]) -> dict[str, Any]:

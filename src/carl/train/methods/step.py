@@ -27,6 +27,8 @@ class Outcome:
     sample: dict[str, Any] | None = None
     warning: tuple[str, str] | None = None
     trapped: bool = False
+    completions: Sequence[Sequence[dict[str, float | None]]] = ()
+    """By group: each one's reward, and the parts of its coherence."""
 
 
 class Method(Protocol):

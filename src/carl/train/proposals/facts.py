@@ -4,7 +4,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from carl.runtime.runs import Run
+from carl.runtime.runs import HISTORY, VALIDATIONS, Run
 from carl_core.errors import InputError
 from carl_core.files import read_lines
 
@@ -37,9 +37,9 @@ def facts_of(run: Run) -> dict[str, Any]:
 def so_far(run: Run) -> dict[str, Any]:
     record = run.read()
     gate, failure = record["gate"], (record["failure"] or {}).get("code")
-    history = read_lines(run.path / "train_history.jsonl")[0]
+    history = read_lines(run.path / HISTORY)[0]
     stages = groupby(history, lambda line: (line.get("stage_index"), line["stage"]))
-    dev = read_lines(run.path / "validation_history.jsonl")[0]
+    dev = read_lines(run.path / VALIDATIONS)[0]
     return {
         "run_id": run.id,
         "status": record["status"],

@@ -1,0 +1,1 @@
+"""Resonants: fitted, signed heads that predict task reward from coherence."""
