@@ -1,0 +1,1 @@
+"""Inspect AI's tasks, run on our engine."""
