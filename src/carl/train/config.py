@@ -39,6 +39,7 @@ _PATHS = {
     "mix",
     "data",
     "scorer",
+    "sentinel",
     "rewards",
 }
 
@@ -181,6 +182,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         (inside(values.get("data"), "mix"), {"data": data}),
         (evaluation, {"scorer": scorer, "retain": data}),
         (inside(evaluation, "retain"), {"scorer": scorer, "data": data}),
+        (inside(evaluation, "judge"), {"sentinel": scorer}),
         (training, {"rewards": scorer}),
     ]
     for stage in stages if isinstance(stages, list) else []:
