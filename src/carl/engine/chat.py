@@ -1,5 +1,6 @@
 """The one way that messages become tokens, for training, sampling and evaluation alike."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -164,6 +165,18 @@ class Chat:
         """What the model said, without its stop token."""
         said = tokens[:-1] if tokens and tokens[-1] in self.stop_ids else tokens
         return str(self._tokenizer.decode(list(said), skip_special_tokens=True))
+
+    def verbatim(self, tokens: Sequence[int]) -> str:
+        """With special tokens, which some models mark their calls with."""
+        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
+
+    def inert(self, text: str) -> str:
+        """A file that quotes a control token must not end a turn, or open one as the system."""
+        special = [str(it) for it in self._tokenizer.added_tokens_decoder.values() if it.special]
+        if not (found := [each for each in special if len(each) > 1 and each in text]):
+            return text
+        pattern = "|".join(map(re.escape, found))
+        return re.sub(pattern, lambda it: f"{it[0][0]}\N{ZERO WIDTH SPACE}{it[0][1:]}", text)
 
     def save(self, folder: Path) -> None:
         self._tokenizer.save_pretrained(folder)

@@ -1,6 +1,5 @@
 """A model that holds one long conversation, and computes each part of it once."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ PREFILL_TOKENS = 256
 class AgentChat(Chat):
     def asking(self, turns: Sequence[Message], tools: Any) -> Tokens:
         first, *rest = turns = [
-            turn | {"content": self._inert(turn["content"])} for turn in map(dict, turns)
+            turn | {"content": self.inert(turn["content"])} for turn in map(dict, turns)
         ]
         try:
             try:
@@ -49,18 +48,6 @@ class AgentChat(Chat):
             return self.verbatim(self.turn(turns, tools).tokens[asked:-1])
         except Unrenderable:
             return None
-
-    def verbatim(self, tokens: Sequence[int]) -> str:
-        """With special tokens, which some models mark their calls with."""
-        return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
-
-    def _inert(self, text: str) -> str:
-        """A file that quotes a control token must not end a turn, or open one as the system."""
-        special = [str(it) for it in self._tokenizer.added_tokens_decoder.values() if it.special]
-        if not (found := [each for each in special if len(each) > 1 and each in text]):
-            return text
-        pattern = "|".join(map(re.escape, found))
-        return re.sub(pattern, lambda it: f"{it[0][0]}\N{ZERO WIDTH SPACE}{it[0][1:]}", text)
 
 
 class Speaker:

@@ -12,6 +12,8 @@ from carl.data.encoding import Encoder
 from carl.data.rows import Row
 from carl.engine.types import Completion, Example, Sampling, Tokens
 from carl.evals import characters
+from carl.evals.environments.environment import Environment
+from carl.evals.environments.episodes import Episode, one_reply, play
 from carl.evals.labels import CHOSEN, Labels, surprises
 from carl.evals.measures import Measure, name_of
 from carl.evals.scorers import BITS, LOG_LOSS, LOSS, PREFERENCE, Attempt, Score, score_each
@@ -64,7 +66,7 @@ class Result:
     details: dict[str, Any] | None = None
     """The scorer's."""
     transcript: list[dict[str, Any]] | None = None
-    """Of an episode: the messages after its opening. `completion` is then the last reply."""
+    """Of an episode: the messages after its opening. `completion` is all of its replies."""
 
 
 def phis_of(completion: Completion, vocabulary: int) -> list[float]:
@@ -131,7 +133,9 @@ class Evaluator:
         """How long these rows would take if every reply ran to the limit, from a short trial."""
         if not isinstance(self.measure, str):
             some = rows[: self._batch_size]
-            return self._generation_seconds(some, self.max_new_tokens) * len(rows) / len(some)
+            turns = self.measure.max_turns if isinstance(self.measure, Environment) else 1
+            seconds = turns * self._generation_seconds(some, self.max_new_tokens)
+            return seconds * len(rows) / len(some)
         some, began = rows[:LOSS_SAMPLE_ROWS], time.perf_counter()
         self._score(some, [Result(row.id, row.line) for row in some])
         scoring = (time.perf_counter() - began) * len(rows) / len(some)
@@ -180,19 +184,26 @@ class Evaluator:
         return tokens[: min(DOCUMENT_OPENING, max(1, len(tokens) // 2))]
 
     def _generate(self, rows: Sequence[Row], results: list[Result], limit: int) -> list[Attempt]:
-        attempts = []
-        completions = self.policy.sample([self._prompt(row) for row in rows], Sampling(limit))
-        for row, result, completion in zip(rows, results, completions, strict=True):
-            trace = trace_of(completion, self.policy.vocabulary)
-            result.completion = self.encoder.chat.text(completion.tokens)
-            result.stopped = completion.stopped
-            result.phi, result.discontinuity = trace.phi, trace.discontinuity
-            result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
-            result.multiscale, result.cloud = trace.multiscale, trace.cloud
-            result.pieces = self.encoder.chat.pieces(completion.tokens)
-            result.phis = [round(phi, 3) for phi in phis_of(completion, self.policy.vocabulary)]
-            attempts.append(Attempt(self.encoder.shown(row), result.completion, completion.tokens))
-        return attempts
+        encoder, policy, sampling = self.encoder, self.policy, Sampling(limit)
+        if isinstance(self.measure, Environment):
+            episodes = play(self.measure, rows, encoder, policy, sampling)
+        else:
+            episodes = one_reply(rows, [*map(self._prompt, rows)], encoder, policy, sampling)
+        for result, episode in zip(results, episodes, strict=True):
+            if episode.turns:
+                self._note(episode, result)
+        return [episode.attempt for episode in episodes]
+
+    def _note(self, episode: Episode, result: Result) -> None:
+        chat, whole = self.encoder.chat, episode.whole
+        trace = trace_of(whole, self.policy.vocabulary)
+        result.completion = "\n".join(chat.text(each.tokens) for _, each in episode.turns)
+        result.stopped, result.transcript = whole.stopped, episode.transcript or None
+        result.phi, result.discontinuity = trace.phi, trace.discontinuity
+        result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
+        result.multiscale, result.cloud = trace.multiscale, trace.cloud
+        result.pieces = chat.pieces(whole.tokens)
+        result.phis = [round(phi, 3) for phi in phis_of(whole, self.policy.vocabulary)]
 
     def _losses(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
         """Each row's mean loss on the tokens that training would cover."""

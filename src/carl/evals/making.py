@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from carl.evals.scorers import JUDGE, Scorer
+from carl.evals.scorers import CODE, JUDGE, Scorer
 from carl.evals.user_scorer import load_scorer, split_reference
 from carl.runtime import uses
 from carl.runtime.operation import Context, Use
@@ -27,6 +27,10 @@ def make_scorer(name: str, means: Means) -> Scorer:
         from carl.evals.judging import panel
 
         return panel.make(means)
+    if name == CODE:
+        from carl.evals.coding.scorer import CodeScorer
+
+        return CodeScorer(means.context)
     return load_scorer(name, means.pattern)
 
 
@@ -36,5 +40,9 @@ def scorer_uses(name: str, means: Means) -> Iterator[Use]:
         from carl.evals.judging import panel
 
         yield from panel.uses(means)
+    elif name == CODE:
+        from carl.evals.coding import scorer
+
+        yield from scorer.uses(means.context)
     elif reference := split_reference(name):
         yield from uses.running(reference[0])

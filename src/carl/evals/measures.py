@@ -7,11 +7,16 @@ from itertools import islice
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.evals import characters
+from carl.evals.coding.tasks import has_solution
+from carl.evals.environments.environment import Environment
+from carl.evals.environments.episodes import try_opening
 from carl.evals.making import Means, make_scorer
 from carl.evals.numbers import is_number
 from carl.evals.scorers import (
     BITS,
+    CALCULATOR,
     CHECKS,
+    CODE,
     LIKELIHOODS,
     LOSS,
     PREFERENCE,
@@ -70,8 +75,13 @@ def eval_room(scorer: str, fitting: int) -> int:
 
 
 def check_gold(row: Row, scorer: Scorer) -> None:
-    if isinstance(scorer, BuiltIn) and (error := scorer([Attempt(row, "")])[0].error):
-        raise BadRow(f"{error}, which the {scorer.name} scorer needs")
+    name = scorer.name
+    scorer = BuiltIn.named("numeric") if name == CALCULATOR else scorer
+    # Neither runs anything for an empty reply.
+    checks = isinstance(scorer, BuiltIn) or name == CODE
+    if checks and (error := scorer([Attempt(row, "")])[0].error):
+        fault = "which the {} scorer can't run" if name == CODE else "which the {} scorer needs"
+        raise BadRow(f"{error}, {fault.format(name)}")
 
 
 def check_measurable(row: Row, encoder: Encoder, measure: Measure) -> None:
@@ -94,6 +104,12 @@ def doubt_about_gold(rows: Sequence[Row], encoder: Encoder, scorer: Scorer) -> s
     if isinstance(scorer, BuiltIn) and scorer.check is CHECKS["regex"]:
         # The answers are patterns, which need not match themselves.
         return None
+    if isinstance(scorer, Environment):
+        # One gold reply is no episode.
+        try_opening(scorer, rows[0], encoder)
+        return None
+    if scorer.name == CODE:
+        rows = [*islice(filter(has_solution, rows), GOLD_ROWS)]
     shown = [encoder.shown(row) for row in rows[: None if scorer.best else GOLD_ROWS]]
     attempts = [
         Attempt(row, reply, () if scorer.best else encoder.chat.reply(reply))

@@ -24,6 +24,8 @@ class Attempt:
     row: Row
     text: str
     tokens: Sequence[int] = ()
+    played: "Score | None" = None
+    """For the last reply of an episode: what its environment gave."""
 
 
 @dataclass(frozen=True)

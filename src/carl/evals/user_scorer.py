@@ -1,18 +1,19 @@
 """`file.py:function` as a scorer, in TRL's reward signature or one row at a time."""
 
-import asyncio
 import inspect
 import math
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer
+from carl.evals.calling import call_with
+from carl.evals.environments.calculator import Calculator
+from carl.evals.environments.environment import METHODS, Environment
+from carl.evals.scorers import CALCULATOR, Attempt, BuiltIn, Score, Scorer
 from carl.runtime.access.pins import read_code
 from carl.runtime.runs import RECORD
 from carl_core.errors import InputError, Refused, nearest
@@ -27,7 +28,20 @@ def split_reference(name: str) -> tuple[Path, str] | None:
 
 def load_scorer(name: str, pattern: str | None = None) -> Scorer:
     reference = split_reference(name)
-    return UserScorer(*reference) if reference else BuiltIn.named(name, pattern)
+    if not reference:
+        is_calculator = name == CALCULATOR
+        return Environment(name, Calculator) if is_calculator else BuiltIn.named(name, pattern)
+    file, attribute = reference
+    module = _run_file(file, name := f"{file.name}:{attribute}")
+    if not callable(found := getattr(module, attribute, None)):
+        close = nearest(attribute, (k for k, v in vars(module).items() if callable(v)))
+        raise InputError(
+            "carl.scorer.invalid",
+            f"{file} has no function '{attribute}'.",
+            f"Did you mean '{close}'?" if close else "Write it as file.py:function.",
+        )
+    is_environment = isinstance(found, type) and any(hasattr(found, each) for each in METHODS)
+    return Environment(name, found) if is_environment else UserScorer(name, found)
 
 
 def describe_failure(error: Exception, scorer: str) -> str:
@@ -41,18 +55,9 @@ def describe_failure(error: Exception, scorer: str) -> str:
 class UserScorer:
     best = None
 
-    def __init__(self, file: Path, function: str) -> None:
-        self.name = f"{file.name}:{function}"
-        module = _run_file(file, self.name)
-        if not callable(found := getattr(module, function, None)):
-            close = nearest(function, (k for k, v in vars(module).items() if callable(v)))
-            raise InputError(
-                "carl.scorer.invalid",
-                f"{file} has no function '{function}'.",
-                f"Did you mean '{close}'?" if close else "Write it as file.py:function.",
-            )
-        self._function: Callable[..., Any] = found
-        self._parameters = inspect.signature(found).parameters
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self.name, self._function = name, function
+        self._parameters = inspect.signature(function).parameters
         self.logged: dict[str, float] = {}
         """What the function passed to `log_metric` in its last call."""
 
@@ -88,13 +93,14 @@ class UserScorer:
         (attempt,) = attempts
         row = attempt.row
         given = {"prompt": row.prompt[-1]["content"], "completion": attempt.text}
-        return [self._call({"answer": row.gold, **row.columns, **given})]
+        return [call_with(self._function, {"answer": row.gold, **row.columns, **given})]
 
     def _call_batch(self, attempts: Sequence[Attempt], step: int) -> Any:
         rows = [attempt.row for attempt in attempts]
         names = dict.fromkeys(name for row in rows for name in row.columns)
         self.logged = {}
-        return self._call(
+        return call_with(
+            self._function,
             {
                 "answer": [row.gold for row in rows],
                 **{name: [row.columns.get(name) for row in rows] for name in names},
@@ -110,18 +116,8 @@ class UserScorer:
                 "trainer_state": SimpleNamespace(global_step=step),
                 "log_metric": lambda name, value: self.logged.update({str(name): float(value)}),
                 "log_extra": lambda column, values: None,
-            }
+            },
         )
-
-    def _call(self, offered: dict[str, Any]) -> Any:
-        if not any(each.kind is each.VAR_KEYWORD for each in self._parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in self._parameters}
-        returned = self._function(**offered)
-        if not inspect.iscoroutine(returned):
-            return returned
-        # In a thread of its own, since the caller's may already run a loop, as a notebook's does.
-        with ThreadPoolExecutor(1) as pool:
-            return pool.submit(asyncio.run, returned).result()
 
 
 def _missing(file: Path, scorer: str) -> InputError:

@@ -12,6 +12,8 @@ from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.data.splits import some_of
 from carl.evals import measures
+from carl.evals.environments.environment import Environment
+from carl.evals.environments.episodes import try_opening
 from carl.evals.exam import Exam, describe_rows, keeping_enough
 from carl.evals.making import Means, make_scorer
 from carl.evals.scorers import LIKELIHOODS, LOG_LOSS, LOSS, PREFERENCE, Scorer
@@ -50,6 +52,9 @@ class Plan:
         """Every step asks, so the mix is joined on once: after the rows have been fitted."""
         stages = self.stages
         return {sets.set_name(s, stages): sets.rows_for(s, stages, self.sets) for s in stages}
+
+    def environment(self, stage: Stage) -> Environment | None:
+        return _environment_of(stage, self.scorers)
 
     def steps(self, stage: Stage) -> int:
         return defaults.steps_of(stage, len(self.rows(stage)))
@@ -107,6 +112,10 @@ def make_plan(given: Config, context: Context) -> Plan:
         for name in _scorers_used(config, stages)
         if name not in LIKELIHOODS
     }
+    played = [each for stage in stages if (each := _environment_of(stage, scorers))]
+    if played and not given.eval.scorer:
+        # A model that is taught to play would be cut off at its first move by any other scorer.
+        config.eval.scorer = next(name for name in scorers if scorers[name] is played[-1])
     for stage in stages:
         pin(stage.coherence, context)
 
@@ -115,12 +124,16 @@ def make_plan(given: Config, context: Context) -> Plan:
     if config.model.quantize:
         require_extra("quantize")
     chat = _open_chat(config)
-    plan = Plan(
-        config, stages, gathered, scorers, Encoder(chat, config.preprocessing.system_prompt)
-    )
+    # An environment's own is given in every stage, so that SFT prepares for what GRPO asks.
+    theirs = played[-1].system_prompt if played else None
+    encoder = Encoder(chat, config.preprocessing.system_prompt or theirs)
+    plan = Plan(config, stages, gathered, scorers, encoder)
     _resolve_lora(config)
     _fit_training_rows(plan, poll)
     _resolve_stages(plan)
+    for stage in stages:
+        if environment := plan.environment(stage):
+            try_opening(environment, plan.rows(stage)[0], plan.encoder)
     _set_exams(plan, means)
     for name, rows in plan.sets.items():
         if count := rows.model_written:
@@ -154,6 +167,16 @@ def _existing(name: str) -> str:
 
 def _rewards(stages: Iterable[Stage]) -> list[str]:
     return [name for stage in stages if stage.method == "grpo" for name in stage.rewards or []]
+
+
+def _environment_of(stage: Stage, scorers: dict[str, Scorer]) -> Environment | None:
+    found = [it for name in _rewards([stage]) if isinstance(it := scorers[name], Environment)]
+    if len(found) > 1:
+        raise invalid(
+            f"{' and '.join(each.name for each in found)} are both environments.",
+            "A stage plays one. Give the other a stage of its own.",
+        )
+    return next(iter(found), None)
 
 
 def _scorers_used(config: Config, stages: list[Stage]) -> list[str]:

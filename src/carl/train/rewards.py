@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from carl.evals.environments.environment import HINT, Environment
 from carl.evals.scorers import Attempt, Scorer
 from carl.evals.user_scorer import UserScorer, describe_failure
 from carl_core.errors import CarlError
@@ -32,8 +33,7 @@ class Rewards:
                 raise CarlError(
                     "carl.train.reward_failed",
                     f"The reward {scorer.name} failed: {describe_failure(error, scorer.name)}",
-                    "It takes (prompts, completions, **columns) and returns a number, or None, "
-                    "for each completion.",
+                    _how_to_mend(scorer),
                 ) from error
             for part, score in zip(parts, scores, strict=True):
                 part += [] if score.value is None else [weight * score.value]
@@ -42,6 +42,15 @@ class Rewards:
             if isinstance(scorer, UserScorer):
                 means |= {f"{scorer.name}/{key}": value for key, value in scorer.logged.items()}
         return [math.fsum(part) if part else None for part in parts], means
+
+
+def _how_to_mend(scorer: Scorer) -> str:
+    if isinstance(scorer, UserScorer):
+        return (
+            "It takes (prompts, completions, **columns) and returns a number, or None, "
+            "for each completion."
+        )
+    return HINT if isinstance(scorer, Environment) else "Mend the cause, or use another reward."
 
 
 def is_tied(rewards: Sequence[float | None]) -> bool:

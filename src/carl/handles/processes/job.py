@@ -68,6 +68,7 @@ class Job:
     timeout: float = DEFAULT_SECONDS
     limits: Limits = Limits()
     stand_in: StandIn | None = None
+    shows_project: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.argv, str | bytes):

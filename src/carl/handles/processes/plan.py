@@ -47,6 +47,11 @@ class Plan:
 
     @cached_property
     def project(self) -> Path | None:
+        """As the sandbox shows it."""
+        return self._project if self.job.shows_project else None
+
+    @cached_property
+    def _project(self) -> Path | None:
         """Or else the current folder, unless that would lay open the home or all of /tmp."""
         cwd = self.context.cwd
         folder = (self.context.principal.project or find_project(cwd) or cwd).resolve()
@@ -59,7 +64,7 @@ class Plan:
     def bubblewrap(self) -> sandbox.Bubblewrap:
         if not self.wants_sandbox:
             return sandbox.Bubblewrap(problem="no sandbox was asked for")
-        return sandbox.find([self.project] if self.project else [])
+        return sandbox.find([self._project] if self._project else [])
 
     @property
     def sandboxed(self) -> bool:

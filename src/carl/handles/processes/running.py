@@ -1,4 +1,4 @@
-"""The vault of processes. `run` is the plain way in, for callers such as a scorer of code."""
+"""The vault of processes. `run` is the plain way in."""
 
 import atexit
 import copy

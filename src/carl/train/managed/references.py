@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 import yaml
 
+from carl.evals.scorers import JUDGE
 from carl.evals.user_scorer import split_reference
 from carl.runtime.runs import CONFIG, EVENTS, RECORD, SURFACE
 from carl.train.managed.wire import is_plain
 from carl.train.schema import Config
+from carl_core.errors import InputError
 from carl_core.files import to_json
 
 Kind = Literal["model", "data", "ids", "code"]
@@ -55,6 +57,22 @@ def is_result(name: str) -> bool:
         is_saved = is_plain(inner) and _has_suffix(inner, MODEL_SUFFIXES)
         return folder in ("adapter", "model") and is_saved
     return name == CONFIG or bool(re.fullmatch(r"[a-z_]{1,64}\.jsonl?", name))
+
+
+def refuse_local_features(config: Config) -> None:
+    """At a camp these would find nothing, or else the keys and accounts of whoever runs it."""
+    blocks = [config.training, *(config.training.stages or [])]
+    wanted = {
+        "judges": config.eval.judge or JUDGE in config.scorer_names(),
+        "training.log_to": config.training.log_to,
+        "the eml reward": any(it.coherence.kind == "eml" or it.coherence.resonant for it in blocks),
+    }
+    if named := [name for name in wanted if wanted[name]]:
+        raise InputError(
+            "carl.config.unsupported",
+            f"A managed job can't use {' or '.join(named)}, since that needs your own machine.",
+            "Take it out, or train without --managed. A downloaded run can be judged here.",
+        )
 
 
 def mapped(given: Config, change: Callable[[Kind, str], str]) -> Config:

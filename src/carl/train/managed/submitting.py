@@ -13,7 +13,7 @@ from carl.runtime.operation import Context, Event, Use
 from carl.train.managed import downloading, following, packing, screening, wire
 from carl.train.managed.following import understood
 from carl.train.managed.receipts import Receipt
-from carl.train.managed.references import references
+from carl.train.managed.references import references, refuse_local_features
 from carl.train.managed.wire import JOBS, PIECE, Job, Jobs, Submission, Terms, Wanted, digest_of
 from carl.train.plan import outline
 from carl.train.schema import Config
@@ -38,6 +38,7 @@ def refuse_local_flags(arguments: Mapping[str, Any]) -> None:
 
 def uses(config: Config, *, dry_run: bool) -> Iterator[Use]:
     """No `exec` and no `train`: neither happens on this machine."""
+    refuse_local_features(config)
     yield (camp := sessions.require().use(entitlement="managed_training"))
     yield from reading(*config.sources())
     for kind, name in references(config):

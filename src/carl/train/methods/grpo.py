@@ -16,6 +16,7 @@ from carl.engine import losses
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
 from carl.engine.types import Completion, GrpoOptions, Rollout, Sampling
+from carl.evals.environments.episodes import Episode, one_reply, play
 from carl.evals.evaluate import trace_of
 from carl.evals.scorers import Attempt
 from carl.train.coherence_reward import CoherenceReward
@@ -35,7 +36,6 @@ GOLD_ROWS = 4
 class Group:
     """One prompt's completions."""
 
-    attempts: Sequence[Attempt]
     completions: Sequence[Completion]
     traces: Sequence[Trace]
     diversities: Sequence[float]
@@ -47,6 +47,7 @@ class Grpo:
         self._stage, self._policy, self._learner = stage, policy, learner
         self._encoder = plan.encoder
         scorers = [plan.scorers[name] for name in stage.rewards or []]
+        self._environment = plan.environment(stage)
         self._rewards = Rewards(scorers, stage.reward_weights)
         self._best = self._rewards.best if stage.best_reward is None else stage.best_reward
         # Before any training, so that a broken reward fails at once, even in a later stage.
@@ -60,17 +61,24 @@ class Grpo:
         stage, health = self._stage, progress.health
         assert stage.max_new_tokens
         coherence = CoherenceReward(stage.coherence, progress.ramp)
-        prompts = [p for row in step.rows for p in [self._encoder.prompt(row)] * stage.group_size]
-        sampling = Sampling(stage.max_new_tokens, stage.temperature, step.seed)
-        completions = self._policy.sample(prompts, sampling)
-        groups, reward_parts = self._score(step, completions)
+        episodes = self._play(
+            step.rows, Sampling(stage.max_new_tokens, stage.temperature, step.seed)
+        )
+        groups, reward_parts = self._score(step, episodes)
         metrics = _measure(groups)
         metrics.update(rewards=reward_parts, ramp=coherence.ramp)
-        missing = metrics["missing_rewards"] / len(completions)
+        if self._environment:
+            metrics["turns"] = fmean(len(episode.turns) for episode in episodes)
+            metrics["out_of_turns"] = fmean(each.ending == "max_turns" for each in episodes)
+        missing = metrics["missing_rewards"] / len(episodes)
         health.check_missing(missing)
 
         gains = [gain for group in groups for gain in self._advantages(group, coherence, health)]
-        rollouts = [Rollout(*each) for each in zip(prompts, completions, gains, strict=True)]
+        rollouts = [
+            Rollout(*turn, gain)
+            for episode, gain in zip(episodes, gains, strict=True)
+            for turn in episode.turns
+        ]
         metrics = self._learn(rollouts, step.update) | metrics
 
         coherence.observe(metrics["reward"], metrics["crystallizations"], metrics["kuramoto_r"])
@@ -78,14 +86,15 @@ class Grpo:
         health.note_rewards(known + self._gold_rewards)
         signs = {key: metrics[key] or 0.0 for key in ("phi", "tied", "diversity", "reward")}
         warning = health.observe(signs | {"missing": missing}, self._best)
-        shown = groups[0].attempts[0]
+        shown = episodes[0]
+        last_turns = (episode.turns[-1] for episode in episodes)
         return Outcome(
             metrics | {"phase": progress.ramp.phase},
-            sum(rollout.example.targets[-1] for rollout in rollouts)
+            sum(len(prompt) + len(completion.tokens) - 1 for prompt, completion in last_turns)
             * (1 + stage.iterations + bool(stage.kl)),
             sample={
                 "prompt": excerpt(shown.row.prompt[-1]["content"], 200),
-                "completion": excerpt(shown.text, 400),
+                "completion": excerpt("\n".join(shown.replies), 400),
                 "reward": groups[0].rewards[0],
             },
             warning=warning,
@@ -99,26 +108,28 @@ class Grpo:
         attempts = [
             Attempt(self._encoder.shown(row), reply, self._encoder.chat.reply(reply))
             for row in rows[:GOLD_ROWS]
-            if (reply := row.taught.reply) and self._best is None
+            if (reply := row.taught.reply) and self._best is None and not self._environment
             for _ in range(self._stage.group_size)
         ]
         totals = self._rewards(attempts, 0)[0] if attempts else []
         return [total for total in totals if total is not None]
 
-    def _score(
-        self, step: Step, completions: list[Completion]
-    ) -> tuple[list[Group], dict[str, float]]:
+    def _play(self, given: Sequence[Row], sampling: Sampling) -> list[Episode]:
+        encoder, size = self._encoder, self._stage.group_size
+        rows = [row for row in given for _ in range(size)]
+        if self._environment:
+            return play(self._environment, rows, encoder, self._policy, sampling)
+        prompts = [prompt for row in given for prompt in [encoder.prompt(row)] * size]
+        return one_reply(rows, prompts, encoder, self._policy, sampling)
+
+    def _score(self, step: Step, episodes: list[Episode]) -> tuple[list[Group], dict[str, float]]:
         size = self._stage.group_size
-        rows = [self._encoder.shown(row) for row in step.rows for _ in range(size)]
-        attempts = [
-            Attempt(row, self._encoder.chat.text(completion.tokens), completion.tokens)
-            for row, completion in zip(rows, completions, strict=True)
-        ]
+        attempts = [episode.attempt for episode in episodes]
+        completions = [episode.whole for episode in episodes]
         rewards, parts = self._rewards(attempts, step.number - 1)
         spans = [slice(start, start + size) for start in range(0, len(attempts), size)]
         return [
             Group(
-                attempts[span],
                 completions[span],
                 [trace_of(completion, self._policy.vocabulary) for completion in completions[span]],
                 diversity([completion.tokens for completion in completions[span]]),

@@ -8,9 +8,16 @@ from carl.bridges.camp.accounts import Member
 from carl.bridges.camp.jobs import models, pieces
 from carl.bridges.camp.jobs.limits import limits
 from carl.bridges.camp.store import Camp
+from carl.evals.scorers import CODE
 from carl.runtime.yaml_file import MAX_BYTES, Document
 from carl.train.config import SCHEMA
-from carl.train.managed.references import Kind, is_hub_id, is_model_file, references
+from carl.train.managed.references import (
+    Kind,
+    is_hub_id,
+    is_model_file,
+    references,
+    refuse_local_features,
+)
 from carl.train.managed.wire import INPUTS, Submission, require_text
 from carl.train.schema import Config
 from carl_core.errors import InputError
@@ -30,7 +37,8 @@ def config_of(submission: Submission) -> Config:
 
 
 def has_python(config: Config) -> bool:
-    return any(kind == "code" for kind, _ in references(config))
+    # The `code` scorer runs whatever the rows give it as tests.
+    return CODE in config.scorer_names() or any(kind == "code" for kind, _ in references(config))
 
 
 def require_rights(member: Member, config: Config) -> None:
@@ -43,6 +51,7 @@ def vet(member: Member, submission: Submission) -> Config:
     """All that can be told before the files have come."""
     member.require("managed_training")
     require_rights(member, config := config_of(submission))
+    refuse_local_features(config)
     size, most = sum(file.size for file in submission.files.values()), limits().job_bytes
     if size > most:
         message = f"The job's files hold {size:,} bytes, and the camp takes {most:,}."

@@ -1,0 +1,1 @@
+"""The `code` scorer: a completion's Python, run against its row's tests."""

@@ -1,0 +1,1 @@
+"""Episodes of several turns, in which an environment answers the model and scores it."""
