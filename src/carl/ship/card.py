@@ -8,10 +8,10 @@ from typing import Any
 import yaml
 
 from carl.data import sources
+from carl.runtime.markdown import code, plain, table
 from carl.runtime.models import ModelSource, started_from
 from carl.runtime.runs import Run
 from carl.ship import card_usage
-from carl.ship.markdown import code, plain, table
 from carl.ship.writing import hub_id
 
 SCORERS = {

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from carl.runtime.markdown import fenced
 from carl.ship import modelfile
-from carl.ship.markdown import fenced
 
 _PYTHON = """\
 {imports}

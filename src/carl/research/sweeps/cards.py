@@ -11,8 +11,8 @@ from carl.research.sweeps.matrix import bullets, document, prose
 from carl.research.sweeps.proposals import step_in_words
 from carl.research.sweeps.report import Report
 from carl.research.sweeps.schema import FORMAT
+from carl.runtime.markdown import code, plain, table
 from carl.runtime.runs import now
-from carl.ship.markdown import code, plain, table
 
 RESEARCH, CAMPAIGN, RESULT, SCREEN = (
     "research_card.md",

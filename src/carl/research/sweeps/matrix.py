@@ -7,7 +7,7 @@ from carl.research.sweeps.figures import Figures
 from carl.research.sweeps.forest import Forest
 from carl.research.sweeps.report import Report
 from carl.research.sweeps.store import IMAGE
-from carl.ship.markdown import code, fenced, plain, table
+from carl.runtime.markdown import code, fenced, plain, table
 
 
 def prose(text: str) -> str:

@@ -10,9 +10,9 @@ from carl.research import facts, instability
 from carl.research.running import Runner, raise_if_not_its_fault
 from carl.research.sweeps.matrix import document
 from carl.research.sweeps.schema import Row
+from carl.runtime.markdown import plain, table
 from carl.runtime.project import runs_folder
 from carl.runtime.runs import HISTORY
-from carl.ship.markdown import plain, table
 from carl.train.schema import Config
 from carl_core.files import read_lines
 
