@@ -1,0 +1,126 @@
+"""Two runs side by side: what went in, what came out, and where they part."""
+
+import math
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from carl.evals import comparing
+from carl.evals.reporting import measuring
+from carl.evals.reporting.reading import Line, Stored, number
+from carl.evals.reporting.recipe import Recipe, branches
+from carl.runtime.operation import Context
+from carl.runtime.runs import EVALUATION
+from carl_core.errors import CarlError
+from carl_core.redaction import mask_all
+
+MEASURED = ("loss", "reward", "phi", "cloud", "entropy", "margin", "kl", "grad_norm")
+"""What a step found. Its learning rate is a setting, and its seconds are never the same."""
+NEAR_ZERO = 1e-9
+
+Difference = tuple[str, Any, Any]
+
+
+def diff(
+    a: Stored, b: Stored, context: Context, *, tolerance: float, steps: bool
+) -> dict[str, Any]:
+    ours, theirs = Recipe(a), Recipe(b)
+    pairs = [*zip_longest(a.history, b.history)]
+    result = {
+        "a": _summary(a),
+        "b": _summary(b),
+        "config": _listed(_differences(ours.config, theirs.config), ours, theirs),
+        "inputs": _listed(_on_both_sides(ours.inputs, theirs.inputs), ours, theirs),
+        "environment": _listed(_on_both_sides(ours.environment, theirs.environment), ours, theirs),
+        **_comparison(a, b, context),
+        "common_steps": min(len(a.history), len(b.history)),
+        "first_divergence": _first_divergence(a, b, tolerance),
+        "steps": [_step(*pair, tolerance) for pair in pairs] if steps else None,
+    }
+    return dict(mask_all(result))
+
+
+def _summary(stored: Stored) -> dict[str, Any]:
+    return {
+        **{key: stored.record.get(key) for key in ("run_id", "name", "status", "method")},
+        "steps": len(stored.history),
+        "training": measuring.in_training(stored.history),
+        "held_out": measuring.held_out(stored),
+        "contraction": measuring.contraction(stored.history),
+    }
+
+
+def _differences(a: Any, b: Any, path: str = "") -> Iterator[Difference]:
+    """A block that only one side has is one difference, and not one for each of its keys."""
+    ours, theirs = branches(a), branches(b)
+    if ours is None or theirs is None:
+        if a != b:
+            yield path[:-1], a, b
+        return
+    for key in ours | theirs:
+        yield from _differences(ours.get(key), theirs.get(key), f"{path}{key}.")
+
+
+def _on_both_sides(a: Any, b: Any) -> Iterator[Difference]:
+    """What one run didn't record is not known to differ."""
+    return (each for each in _differences(a, b) if None not in each)
+
+
+def _listed(found: Iterator[Difference], ours: Recipe, theirs: Recipe) -> list[dict[str, Any]]:
+    """Two paths are the same if their content is, or their place in the project."""
+    return [
+        {"key": key, "a": ours.shown(a, key), "b": theirs.shown(b, key)}
+        for key, a, b in found
+        if ours.content(a) != theirs.content(b) and ours.located(a) != theirs.located(b)
+    ]
+
+
+def _comparison(a: Stored, b: Stored, context: Context) -> dict[str, Any]:
+    try:
+        sides = comparing.read_sides(str(a.run.path), str(b.run.path), context)
+        found = comparing.compare(
+            *sides, context, min_gain=0, margin=None, lower_is_better=False, common=False
+        )
+    except CarlError as error:
+        if "--common" in (error.hint or ""):
+            both = f"`carl eval compare {a.run.id} {b.run.id} --common`"
+            error.hint = (error.hint or "").replace("pass --common", f"use {both}")
+        return {"comparison": None, "not_compared": error.to_dict()}
+    return {"comparison": found, "not_compared": None}
+
+
+def _first_divergence(a: Stored, b: Stored, tolerance: float) -> dict[str, Any] | None:
+    if EVALUATION in (a.record.get("method"), b.record.get("method")):
+        return None
+    for ours, theirs in zip_longest(a.history, b.history):
+        step = _step(ours, theirs, tolerance)
+        if step["differs"]:
+            return step | {"cause": "stage" if "stage" in step["differs"] else "metrics"}
+        if ours is None or theirs is None:
+            # One that is still running hasn't ended there.
+            behind = a if ours is None else b
+            return None if behind.record["status"] == "running" else step | {"cause": "length"}
+    return None
+
+
+def _step(a: Line | None, b: Line | None, tolerance: float) -> dict[str, Any]:
+    ours, theirs = _measured(a), _measured(b)
+    both = [key for key in ours if key in theirs] if ours and theirs else []
+    return {
+        "step": (a or b or {})["step"],
+        "a": ours or None,
+        "b": theirs or None,
+        "differs": [key for key in both if not _same(ours[key], theirs[key], tolerance)],
+    }
+
+
+def _measured(line: Line | None) -> Line:
+    if line is None:
+        return {}
+    return {"stage": line.get("stage")} | {k: number(line[k]) for k in MEASURED if k in line}
+
+
+def _same(a: object, b: object, tolerance: float) -> bool:
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=tolerance, abs_tol=NEAR_ZERO if tolerance else 0)
+    return a == b
