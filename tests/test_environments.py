@@ -80,7 +80,8 @@ def test_grpo_learns_what_only_the_environment_tells(carl, project, scratch):
     assert (gate["scorer"], gate["verdict"], gate["passed"]) == ("env.py:Peek", "better", True)
     row = next(line for line in done.lines("eval_candidate.jsonl") if line["score"])
     said = [(turn["role"], turn["content"]) for turn in row["transcript"]]
-    word = row["prompt"].split()[-1]
+    word = said[1][1]
+    assert (row["prompt"], word in tiny.KINDS[row["answer"]]) == ("sort this", True)
     assert said == [("assistant", "think"), ("user", word), ("assistant", row["answer"])]
     assert row["details"] == {"turns": 2, "ending": "done"}
     assert len(row["phis"]) == len(row["pieces"]) == 4

@@ -236,11 +236,15 @@ def test_the_camp_checks_tier_grant_price_and_size_itself(idle, camp, monkeypatc
     for blocks in [
         {"training": {"rewards": ["exact", code]}},
         {"training": {"stages": [{"method": "sft"}, {"method": "grpo", "rewards": code}]}},
+        {"eval": {"scorer": "code"}},
         {"eval": {"scorer": code}},
         {"eval": {"retain": {"data": "/job/inputs/0/rows.csv", "scorer": code}}},
     ]:
         assert "python_rewards" in sent_by_hand(http, files, **blocks).json()["error"]["message"]
     camp.admin("grant", org="acme", entitlement="python_rewards")
+    for local in [{"training": {"log_to": "wandb"}}, {"training": {"coherence": "eml"}}]:
+        assert sent_by_hand(http, ROWS, **local).json()["error"]["code"].endswith("unsupported")
+    assert "judges" in sent_by_hand(http, ROWS, eval={"scorer": "judge"}).text
     assert sent_by_hand(http, ROWS, eval={"scorer": "/usr/lib/x.py:f"}).status_code == 400
     assert sent_by_hand(http, files, **blocks).status_code == 200
     assert sent_by_hand(http, ROWS, key="cheap", price=1).status_code == 409

@@ -65,6 +65,8 @@ class Sampling:
     temperature: float = 0.0
     """0 always takes the likeliest token."""
     seed: int = 0
+    streams: Sequence[int] | None = None
+    """Each prompt's random stream, for batches that form by chance. By default, its position."""
 
 
 @dataclass(frozen=True)

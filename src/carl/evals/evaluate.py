@@ -197,6 +197,8 @@ class Evaluator:
     def _note(self, episode: Episode, result: Result) -> None:
         chat, whole = self.encoder.chat, episode.whole
         trace = trace_of(whole, self.policy.vocabulary)
+        if episode.opening:
+            result.prompt = _asked(Row(result.line, episode.opening))
         result.completion = "\n".join(chat.text(each.tokens) for _, each in episode.turns)
         result.stopped, result.transcript = whole.stopped, episode.transcript or None
         result.phi, result.discontinuity = trace.phi, trace.discontinuity

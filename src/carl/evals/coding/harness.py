@@ -54,7 +54,7 @@ def run(task: dict[str, Any]) -> None:
     names = {**vars(solution), "__name__": "tests", CHECKED: checked}
     before = dict(names)
     # It would look for tests in this file, and then exit.
-    unittest.main = lambda *arguments, **options: None  # type: ignore[assignment,misc]
+    unittest.main = lambda *arguments, **options: None  # type: ignore[assignment]
     exec(tests, names)
     defined = {name: value for name, value in names.items() if before.get(name) is not value}
     if task["entry_point"] and "check" in defined:

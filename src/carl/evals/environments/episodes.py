@@ -36,6 +36,7 @@ class Episode:
     turns: list[tuple[Tokens, Completion]] = field(default_factory=list)
     """Each with its prompt."""
     replies: list[str] = field(default_factory=list)
+    opening: list[Message] = field(default_factory=list)
     transcript: list[Message] = field(default_factory=list)
     """What follows the opening."""
     ending: Ending | None = None
@@ -126,14 +127,13 @@ class _Game:
         self.episode = Episode(encoder.shown(row).with_system_prompt(environment.system_prompt))
         self._row_id, self._tools = row.id, environment.tools or row.tools
         self._session: Session | None = None
-        self._opening: list[Message] = []
         self.prompt: Tokens = ()
 
     def begin(self, seed: int) -> None:
         with self._guarded():
             self._session = self._environment.begin()
             seed = derive_seed(seed, "episode", self._row_id) % (1 << 32)
-            self._opening = self._session.reset(self.episode.row, seed)
+            self.episode.opening = self._session.reset(self.episode.row, seed)
             if not self._render():
                 raise ValueError(f"its opening is over the model's {self._chat.context} tokens")
 
@@ -165,7 +165,7 @@ class _Game:
 
     def _render(self) -> bool:
         """Whether there is room for a reply."""
-        self.prompt = self._chat.prompt([*self._opening, *self.episode.transcript], self._tools)
+        self.prompt = self._chat.prompt([*self.episode.opening, *self.episode.transcript], self._tools)
         return len(self.prompt) < self._chat.context
 
     def _read(self, completion: Completion) -> tuple[str, list[dict[str, Any]], Message]:
