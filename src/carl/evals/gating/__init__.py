@@ -1,0 +1,1 @@
+"""The check that a pull request runs: is the candidate a regression?"""
