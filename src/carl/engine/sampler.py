@@ -25,7 +25,8 @@ class Sampler:
         self.completions = [Completion() for _ in prompts]
         self.limits = [min(sampling.max_new_tokens, context - len(prompt)) for prompt in prompts]
         self._temperature = sampling.temperature
-        self._streams = [random.Random(derive_seed(sampling.seed, i)) for i in range(len(prompts))]
+        streams = sampling.streams or range(len(prompts))
+        self._streams = [random.Random(derive_seed(sampling.seed, each)) for each in streams]
 
     def is_live(self, index: int) -> bool:
         completion = self.completions[index]

@@ -188,6 +188,5 @@ def _further_reasons(found: Found, before: Entrant, after: Entrant) -> list[str]
     if not all(any(each.completion is not None for each in side) for side in sides):
         return []
     checks = str(found["scorer"]).partition(" ")[0] in CHECKS
-    return list(
-        judge(*sides, Rules(None, found["higher_is_better"], checks_answers=checks))["reasons"]
-    )
+    rules = Rules(None, found["higher_is_better"], checks_answers=checks)
+    return list(judge(sides[0], sides[1], rules)["reasons"])

@@ -104,7 +104,7 @@ def gate(
     reasons = [each.message for each in told if require in each.fails]
     # Test rows give the verdict. An agent that read them would be steering by them.
     rows = summaries.worsened(before, after, higher_is_better=found["higher_is_better"])
-    result = found | {
+    result: dict[str, Any] = found | {
         "passed": not reasons,
         "require": require,
         "reasons": reasons,

@@ -12,9 +12,9 @@ from carl_core.redaction import excerpt
 MOST_ROWS = 10
 CELL = 120
 DEMANDED = {
-    NO_REGRESSION: "no regression is shown",
-    NO_WORSE: "the candidate is shown to be no worse",
-    BETTER: "the candidate is shown to be better",
+    NO_REGRESSION: "fails on a regression that the rows show, and passes what they leave open",
+    NO_WORSE: "passes only a candidate that is shown to be no worse",
+    BETTER: "passes only a candidate that is shown to be better",
 }
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # What GitHub turns into a mention, a reference or a link, whatever is escaped.
@@ -87,7 +87,7 @@ def _blocks(result: dict[str, Any]) -> Iterator[str]:
             ([*(_quoted(_cut(row[key])) for key in texts), *_numbers(row)] for row in rows),
         )
         yield "</details>"
-    yield f"It passes only if {DEMANDED[result['require']]} (`--require {result['require']}`)."
+    yield f"`--require {result['require']}` {DEMANDED[result['require']]}."
 
 
 def _numbers(row: dict[str, Any]) -> list[str]:

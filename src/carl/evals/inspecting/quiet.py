@@ -1,4 +1,4 @@
-"""Inspect as a guest in our process. Whatever rests on its private names is in this file.
+"""Inspect as a guest in our process.
 
 Left alone it draws on stdout, loads the nearest .env, takes over the root logger and the exception
 hook, keeps files in the user's data folder, listens on a socket, and downloads a tokenizer.
@@ -41,7 +41,8 @@ def run_tasks(
     with contained(warn):
         from inspect_ai import eval_async
 
-        options = {"model": None, "log_realtime": False, "score_display": False} | eval_options
+        options: dict[str, Any] = {"model": None, "log_realtime": False, "score_display": False}
+        options |= eval_options
         options |= {"log_dir": str(log_dir), "ctl_server": False, "acp_server": False}
         logs: list[EvalLog] = asyncio.run(_watched(lambda: eval_async(tasks, **options), poll))
     # Inspect answers Ctrl-C with a log, as if nothing had happened.
