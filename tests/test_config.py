@@ -121,11 +121,19 @@ def test_a_mistake_in_a_flag_blames_the_flag(load):
         load(BASE + "training: {steps: 3}", "training.steps=many")
 
 
-@pytest.mark.parametrize("key", ["training.backend=trl", "training.coherence=eml"])
-def test_reserved_values_are_refused_rather_than_ignored(load, key):
+def test_reserved_values_are_refused_rather_than_ignored(load):
     with pytest.raises(InputError) as caught:
-        load(BASE, key)
+        load(BASE, "training.backend=trl")
     assert caught.value.code == "carl.config.unsupported"
+
+
+def test_a_resonant_goes_with_the_eml_reward_only(load):
+    assert load(BASE, "training.coherence=eml").training.coherence.kind == "eml"
+    named = load(BASE, "training.coherence.resonant=00123e45").training.coherence
+    assert (named.kind, named.resonant) == ("eml", "00123e45")
+    stage = "training:\n  stages:\n    - {method: grpo, coherence: {kind: static, resonant: a}}"
+    with pytest.raises(InputError, match=r"line \d+: training.stages.0.coherence names a resonant"):
+        load(BASE + stage)
 
 
 def test_settings_go_flag_environment_project_user(scratch, tmp_path, monkeypatch):

@@ -56,6 +56,12 @@ def check_resumable(run: Run) -> None:
             f"Run {run.id} is an evaluation, which can't be resumed.",
             "Start it again with `carl eval run`.",
         )
+    if "adapted" in record:
+        raise InputError(
+            "carl.usage.invalid",
+            f"Run {run.id} is a test-time update, which can't be resumed.",
+            f"Start it again with `carl adapt {record['adapted']['from_run']} --data FILE`.",
+        )
     handed_to_us = record["status"] == "running" and record["process"]["pid"] == os.getpid()
     if handed_to_us or record["status"] in RESUMABLE:
         return

@@ -7,6 +7,7 @@ from carl.evals.measures import doubt_about_gold
 from carl.evals.scorers import BuiltIn
 from carl.train import sets
 from carl.train.plan import Plan
+from carl.train.resonants import pinning
 from carl.train.schema import Config
 from carl_core.comparison import MARGIN, MIN_ROWS, compare
 
@@ -73,6 +74,7 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
                     f"{stage.method.upper()}, so the learning rate is never reached."
                 ),
             )
+    yield from pinning.doubts(plan.stages)
     for what in _unused(given, plan):
         yield "carl.config.unused", f"Not used: {what}."
 

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import quantiles
 
+from carl.train.resonants import store
 from carl.train.rewards import is_tied
 from carl.train.schema import Coherence
 from carl_core.coherence import PHASE_WEIGHTS, STATIC_WEIGHTS, Phase, Trace, phase_of
+from carl_core.eml import Head
 
 RECENT_REWARDS = 5
 RECENT_CRYSTALLIZATIONS = 10
@@ -39,9 +42,7 @@ class CoherenceReward:
         best: float | None,
     ) -> list[float | None]:
         """For one group. A completion with no task reward gets no bonus either."""
-        adaptive = self.settings.kind == "phase_adaptive"
-        phase = self.state.phase
-        weights = PHASE_WEIGHTS[phase] if adaptive and phase else STATIC_WEIGHTS
+        size = self.ramp * self._unit(rewards, best)
         # Right answers get full marks for diversity, so that agreeing on one costs nothing.
         right = best if is_tied(rewards) else max(r for r in rewards if r is not None)
         bonuses: list[float | None] = []
@@ -50,9 +51,35 @@ class CoherenceReward:
                 bonuses.append(None)
                 continue
             variety = 1.0 if right is not None and reward >= right else diversity
-            bonus = self.settings.weight * trace.composite(weights)
-            bonuses.append(self.ramp * (bonus + self.settings.diversity * variety))
+            bonus = self.settings.weight * self._coherence(trace)
+            bonuses.append(size * (bonus + self.settings.diversity * variety))
         return bonuses
+
+    @cached_property
+    def _head(self) -> Head | None:
+        if self.settings.kind != "eml":
+            return None
+        assert self.settings.resonant, "The plan pins it."
+        return store.find(self.settings.resonant).head
+
+    def _coherence(self, trace: Trace) -> float:
+        """From 0 to 1."""
+        if self._head:
+            return self._head.share((trace.multiscale, trace.cloud, trace.discontinuity))
+        phase = self.state.phase if self.settings.kind == "phase_adaptive" else None
+        return trace.composite(PHASE_WEIGHTS[phase] if phase else STATIC_WEIGHTS)
+
+    def _unit(self, rewards: Sequence[float | None], best: float | None) -> float:
+        """A head may swing from 0 to 1 within a group, so its bonus shrinks with small rewards.
+
+        It never grows with large ones, whose advantages `scale_rewards` may bring down to about 1.
+        """
+        known = [reward for reward in rewards if reward is not None]
+        if not self._head or not known:
+            return 1.0
+        if not is_tied(known):
+            return min(1.0, max(known) - min(known))
+        return min(1.0, self._head.span, max(abs(known[0]), abs(best or 0)) or 1.0)
 
     def observe(self, reward: float | None, crystallizations: int, kuramoto_r: float) -> None:
         """Take in a finished step. Its task reward is the mean, before any bonus."""

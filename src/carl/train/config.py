@@ -79,6 +79,7 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
     _anchor_paths(document.value, cwd)
     config = SCHEMA.validate(document)
     _refuse_unsupported(config, document)
+    _refuse_idle_resonant(config, document)
     return config
 
 
@@ -195,21 +196,25 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
 
 def _refuse_unsupported(config: Config, document: Document) -> None:
     """Reserved names. Accepting one and doing something else would be worse than refusing."""
-    training = config.training
-    refusals: list[tuple[KeyPath, bool, str]] = [
-        (("training", "backend"), training.backend != "native", "Use native."),
-    ]
-    blocks: list[tuple[KeyPath, Any]] = [(("training",), training)]
+    if config.training.backend != "native":
+        raise InputError(
+            "carl.config.unsupported",
+            f"{where(document, ('training', 'backend'))}this version can't do that "
+            "training.backend.",
+            "Use native.",
+        )
+
+
+def _refuse_idle_resonant(config: Config, document: Document) -> None:
+    blocks: list[tuple[KeyPath, Controls]] = [(("training",), config.training)]
     blocks += [
-        (("training", "stages", at), stage) for at, stage in enumerate(training.stages or [])
+        (("training", "stages", at), it) for at, it in enumerate(config.training.stages or [])
     ]
     for path, block in blocks:
-        learned = block.coherence.kind == "eml"
-        refusals.append(((*path, "coherence"), learned, "Use static or phase_adaptive."))
-    for path, refused, hint in refusals:
-        if refused:
-            raise InputError(
-                "carl.config.unsupported",
-                f"{where(document, path)}this version can't do that {'.'.join(map(str, path))}.",
-                hint,
+        if block.coherence.resonant and block.coherence.kind != "eml":
+            key = ".".join(map(str, (*path, "coherence")))
+            raise invalid(
+                f"{where(document, (*path, 'coherence', 'resonant'))}{key} names a resonant, which "
+                f"its kind, {block.coherence.kind}, doesn't use.",
+                f"Set {key}.kind to eml, or remove the resonant.",
             )

@@ -17,6 +17,10 @@ KIND = "proposal"
 
 
 def start_of(run: Run, context: Context, *, reads_data: bool = False) -> Start:
+    if adapted := run.read().get("adapted"):
+        message = f"Run {run.id} is a test-time update, and has no training to change."
+        hint = f"Propose a change to run {adapted['from_run']}."
+        raise InputError("carl.proposal.exhausted", message, hint)
     return Start.after(run, context, kind=KIND, reads_data=reads_data)
 
 
