@@ -48,7 +48,7 @@ def dispatch(words: Sequence[str], as_json: bool, debug: bool) -> int:
                 f"For one answer, use carl -p {said}. Add -c or --session ID to go on.",
             )
         return _chat(arguments, debug)
-    if at_terminal and name in ("init", "env") and not inherited_tokens():
+    if at_terminal and name in ("init", "env", "eval.review") and not inherited_tokens():
         from carl.cli import wizards
 
         if (answered := wizards.complete(name, arguments)) is None:

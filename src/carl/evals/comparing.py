@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from carl.data.readers import Record, read_records
-from carl.data.values import name_key
+from carl.data.values import name_key, unpacked
 from carl.evals import paired
+from carl.evals.judging import backing
 from carl.evals.scorers import LOWER_IS_BETTER
 from carl.runtime import registry
 from carl.runtime.operation import Context, Event
@@ -29,19 +30,30 @@ class Side:
     """For a loss: how many tokens each row's is the mean of."""
     labels: frozenset[str] = frozenset()
     """For a log loss: those among which the model had to choose."""
+    higher_is_better: bool = True
+    judged: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The details of each row that judges scored."""
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
+    before, after = (_read(*each) for each in locate_sides(baseline, candidate, context))
+    return before, after
+
+
+def locate_sides(
+    baseline: str, candidate: str | None, context: Context
+) -> list[tuple[Run | Path, str]]:
+    """Each with the file that holds its scores, if it is a run."""
     first = find(baseline, context)
     if candidate is not None:
-        return _read(first), _read(find(candidate, context))
+        return [_owned(first), _owned(find(candidate, context))]
     if not isinstance(first, Run) or not (first.path / BASELINE).exists():
         raise InputError(
             "carl.usage.invalid",
             f"There is nothing to compare {baseline} with.",
             "Give two runs or files, or one training run that was evaluated.",
         )
-    return _of_run(first, BASELINE), _of_run(first, CANDIDATE)
+    return [(first, BASELINE), (first, CANDIDATE)]
 
 
 def compare(
@@ -60,6 +72,7 @@ def compare(
             f"{before.name} was scored by {before.scorer}, and {after.name} by {after.scorer}.",
             f"Score both in one way: `carl eval run {after.name} --like {before.name}`.",
         )
+    _require_judged_alike(before, after, context)
     if any(after.tokens.get(name, count) != count for name, count in before.tokens.items()):
         raise InputError(
             "carl.eval.unpaired",
@@ -92,11 +105,39 @@ def compare(
         )
     scorer = before.scorer or after.scorer
     higher = not lower_is_better and scorer not in LOWER_IS_BETTER
+    higher = higher and before.higher_is_better and after.higher_is_better
+    kept = [name for name, *both in zip(ids, *scores, strict=True) if None not in both]
+    sentinel = backing.compared(
+        [*map(before.judged.get, kept)], [*map(after.judged.get, kept)], margin
+    )
     return paired.describe(pairs, higher_is_better=higher, min_gain=min_gain, margin=margin) | {
         "scorer": scorer,
         "left_out": len(ids) - len(pairs),
         "names": [before.name, after.name],
+        **({"sentinel": sentinel} if sentinel else {}),
     }
+
+
+def _require_judged_alike(before: Side, after: Side, context: Context) -> None:
+    if bool(before.judged) != bool(after.judged):
+        plain, judged = sorted((before, after), key=lambda side: bool(side.judged))
+        message = (
+            f"Judges scored {judged.name}, and nothing says that the same scored {plain.name}."
+        )
+        context.emit(Event("warning", message, {"code": "carl.judge.unknown_panel"}))
+    both = [(it, after.judged[id]) for id, it in before.judged.items() if id in after.judged]
+    causes = {
+        "panel": "were judged under different settings (judges, rubric, mode or sentinel)",
+        "rulings": "were scored on different versions of a reviewed set",
+    }
+    for key, cause in causes.items():
+        if any(theirs[key] != ours[key] for theirs, ours in both):
+            raise InputError(
+                "carl.eval.unpaired",
+                f"{before.name} and {after.name} {cause}.",
+                "Score both in one way, as `carl eval run MODEL --like RUN` does. Or pass --judge, "
+                "to have their answers judged head to head.",
+            )
 
 
 def find(reference: str, context: Context) -> Run | Path:
@@ -108,16 +149,22 @@ def find(reference: str, context: Context) -> Run | Path:
     return registry.find(context.cwd, reference, context.warn_of)
 
 
-def _read(found: Run | Path) -> Side:
+def _owned(found: Run | Path) -> tuple[Run | Path, str]:
+    """A file of scores says nothing of their direction, but the run that holds it does."""
+    is_a_runs = isinstance(found, Path) and found.name in (BASELINE, CANDIDATE)
+    if isinstance(found, Path) and is_a_runs and (found.parent / RECORD).is_file():
+        return Run(found.parent), found.name
+    return found, CANDIDATE
+
+
+def _read(found: Run | Path, file: str) -> Side:
     if isinstance(found, Run):
-        return _of_run(found, CANDIDATE)
-    # A file of scores says nothing of their direction, but the run that holds it does.
-    if found.name in (BASELINE, CANDIDATE) and (found.parent / RECORD).is_file():
-        return _of_run(Run(found.parent), found.name)
-    return Side(found.name, _scores(found))
+        return of_run(found, file)
+    scores, judged = _scores(found)
+    return Side(found.name, scores, judged=judged)
 
 
-def _of_run(run: Run, file: str) -> Side:
+def of_run(run: Run, file: str) -> Side:
     record = run.read()
     if not (result := record["gate"] or record.get("evaluation")):
         raise InputError(
@@ -126,17 +173,21 @@ def _of_run(run: Run, file: str) -> Side:
             f"Score it with `carl eval run {run.id} --data FILE`, and compare that run.",
         )
     name = f"{run.id} (before training)" if file == BASELINE else run.id
-    settings, scorer, scores = run.config()["eval"], result["scorer"], _scores(run.path / file)
+    settings, scorer = run.config()["eval"], result["scorer"]
+    scores, judged = _scores(run.path / file)
     if scorer == "regex" and settings["pattern"]:
         scorer += f" '{settings['pattern']}'"
     lines = read_lines(run.path / file)[0]
     tokens = {line["id"]: line["tokens"] for line in lines if line.get("tokens")}
     labels = frozenset(label for line in lines for label in line.get("probabilities") or ())
-    return Side(name, scores, scorer, settings["max_new_tokens"], tokens, labels)
+    limit, higher = settings["max_new_tokens"], result.get("higher_is_better", True)
+    return Side(name, scores, scorer, limit, tokens, labels, higher, judged)
 
 
-def _scores(path: Path) -> dict[str, float | None]:
+def _scores(path: Path) -> tuple[dict[str, float | None], dict[str, dict[str, Any]]]:
+    """And the details of those that judges gave."""
     scores: dict[str, float | None] = {}
+    judged = {}
     for record in read_records(str(path)):
         where = f"{path}, line {record.line}"
         if not isinstance(record, Record):
@@ -148,9 +199,11 @@ def _scores(path: Path) -> dict[str, float | None]:
         if (name := re.sub(r"\A(\d+)\.0\Z", r"\1", str(values["id"]))) in scores:
             raise _unreadable(f"{where}: the id '{name}' is there twice.")
         scores[name] = _number(values["score"], where)
+        if backing.is_judged(details := unpacked(values.get("details"))):
+            judged[name] = details
     if not scores:
         raise _unreadable(f"{path} has no rows.")
-    return scores
+    return scores, judged
 
 
 def _number(value: Any, where: str) -> float | None:

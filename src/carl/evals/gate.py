@@ -10,6 +10,7 @@ from typing import Any
 from carl.data.rows import normalise
 from carl.evals import labels, paired
 from carl.evals.evaluate import Result, mean_score
+from carl.evals.judging import backing
 from carl.evals.scorers import LIKELIHOODS
 from carl.runtime.runs import CANDIDATE
 from carl_core.coherence import SIGMA
@@ -50,6 +51,9 @@ def judge(baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules)
             *_hollow_label_reasons(found, candidate),
             *_hollow_preference_reasons(found, before, after),
         ]
+    sentinel = found.get("sentinel")
+    if sentinel and not sentinel["backs"] and (not reasons or sentinel["verdict"] == "worse"):
+        reasons.append(sentinel["reason"])
     reasons += _unscored_reasons(baseline, candidate, "rows")
     reasons += _coherence_reasons(before, after, rules)
 
@@ -83,6 +87,12 @@ def with_retention(
             "of where it began." + f" It would take about {needed} rows to tell." * bool(needed)
         )
     harmed = _shows_harm(found) and not found["no_worse"]
+    if (sentinel := found.get("sentinel")) and not sentinel["no_worse"]:
+        reasons.append(
+            f"On the retain rows the sentinel ({sentinel['scorer']}) doesn't show the model to be "
+            f"within {sentinel['margin'] or 0:.3g} of where it began."
+        )
+        harmed = harmed or sentinel["verdict"] == "worse"
     return gate | {
         "passed": gate["passed"] and not reasons,
         "reasons": gate["reasons"] + reasons,
@@ -94,16 +104,20 @@ def with_retention(
 def _compare(
     baseline: Sequence[Result], candidate: Sequence[Result], rules: Rules
 ) -> dict[str, Any]:
+    sentinel = backing.compared(
+        [r.details for r in baseline], [r.details for r in candidate], rules.margin
+    )
     return paired.describe(
         paired.scored_by_both([r.score for r in baseline], [r.score for r in candidate]),
         higher_is_better=rules.higher_is_better,
         min_gain=rules.min_gain,
         margin=rules.margin,
-    )
+    ) | ({"sentinel": sentinel} if sentinel else {})
 
 
 def _shows_harm(found: dict[str, Any]) -> bool:
-    return not found["n"] or found["verdict"] == "worse"
+    verdicts = (found["verdict"], found.get("sentinel", {}).get("verdict"))
+    return not found["n"] or "worse" in verdicts
 
 
 def _fails(rules: Rules, reasons: list[str], *, harmed: bool) -> bool:
@@ -115,8 +129,13 @@ def _unscored_reasons(
 ) -> list[str]:
     both = zip(baseline, candidate, strict=True)
     unscored = sum(before.score is None or after.score is None for before, after in both)
-    error = next((r.error for r in (*candidate, *baseline) if r.error), "None or NaN")
-    return [f"{unscored} of {len(baseline)} {rows} have no score ({error})."] * bool(unscored)
+    cause = why_unscored([*candidate, *baseline])
+    return [f"{unscored} of {len(baseline)} {rows} have no score ({cause})."] * bool(unscored)
+
+
+def why_unscored(results: Sequence[Result]) -> str:
+    causes = (result.error or backing.cause_of(result.details) for result in results)
+    return next(filter(None, causes), "None or NaN")
 
 
 def _comparison_reasons(found: dict[str, Any], min_gain: float) -> list[str]:

@@ -11,7 +11,8 @@ from carl.data.shapes import parse_columns
 from carl.data.sources import locate, reading
 from carl.evals import comparing, lineage, score_files, standalone
 from carl.evals.gate import measured_coherence
-from carl.evals.making import Means, make_scorer, scorer_uses
+from carl.evals.judging import flags
+from carl.evals.making import make_scorer
 from carl.evals.scorers import CHECKS, CODE, JUDGE, LIKELIHOODS, OF_TEXT
 from carl.evals.user_scorer import split_reference
 from carl.runtime import gate, registry, uses
@@ -36,7 +37,7 @@ def _scorer(name: str, pattern: str | None, cwd: Path) -> str:
             re.compile(pattern)
         except re.error as error:
             raise _usage(f"--pattern is not a regular expression: {error}.", "Mend it.") from error
-        if name != "regex":
+        if name not in ("regex", JUDGE):
             raise _usage(f"The scorer {name} takes no --pattern.", "Pass --scorer regex.")
     if reference := split_reference(name):
         return f"{(cwd / reference[0].expanduser()).resolve()}:{reference[1]}"
@@ -50,6 +51,7 @@ def _scorer(name: str, pattern: str | None, cwd: Path) -> str:
 
 
 def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
+    """Less the judges' settings."""
     source = find_model(context.cwd, given["model"], context.warn_of)
     like = source.run
     if given["like"]:
@@ -62,7 +64,7 @@ def _request(context: Context, given: Mapping[str, Any]) -> standalone.Request:
     if (limit := given["max_new_tokens"]) is not None and limit < 1:
         raise _usage("--max-new-tokens must be at least 1.", "Try --max-new-tokens 256.")
     pattern = given["pattern"]
-    scorer = given["scorer"] or ("regex" if pattern else None)
+    scorer = flags.implied(given) or ("regex" if pattern else None)
     return standalone.Request(
         source,
         like,
@@ -86,7 +88,7 @@ def _run_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use
     yield from lineage.reads(
         ancestry(context.cwd, request.source.adapter, request.source.base, like)
     )
-    yield from scorer_uses(request.scorer or "", Means(context, request.pattern))
+    yield from flags.uses(request.scorer, context, arguments, request.pattern, request.like)
 
 
 @operation(_run_effects, stops_safely=True, coherence=measured_coherence)
@@ -112,8 +114,16 @@ def run_eval(
     ] = None,
     max_new_tokens: Annotated[int | None, About("The longest reply.", metavar="N")] = None,
     device: Device = None,
+    judges: flags.Judges = (),
+    rubric: flags.Rubric = None,
+    sentinel: flags.Sentinel = None,
+    judge_mode: flags.Mode = None,
+    max_budget_usd: flags.Budget = None,
 ) -> dict[str, Any]:
-    request = _request(context, locals())
+    arguments = dict(locals())
+    request = _request(context, arguments)
+    means = flags.means(request.scorer, context, arguments, request.pattern, request.like)
+    request = replace(request, judge=means.judge)
     if before:
         request = replace(request, source=as_it_began(request.source))
     result = standalone.evaluate(request, setting("device", context.cwd, device), context)
@@ -144,8 +154,8 @@ def _score_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[U
     yield from reading(locate(arguments["file"], context.cwd))
     if arguments["output"]:
         yield Use("write", context.cwd / Path(arguments["output"]).expanduser())
-    name = _scorer(arguments["scorer"], arguments["pattern"], context.cwd)
-    yield from scorer_uses(name, Means(context, arguments["pattern"]))
+    name = _scorer(flags.implied(arguments) or "exact", arguments["pattern"], context.cwd)
+    yield from flags.uses(name, context, arguments, arguments["pattern"])
 
 
 @operation(_score_effects, exit_code=lambda result: 1 if result["mean"] is None else 0)
@@ -153,8 +163,12 @@ def score(
     context: Context,
     file: Annotated[str, About("Rows that hold `completion` and `answer`.", positional=True)],
     scorer: Annotated[
-        str, About(f"{', '.join([*CHECKS, CODE, JUDGE])} or file.py:function.", metavar="SCORER")
-    ] = "exact",
+        str | None,
+        About(
+            f"{', '.join([*CHECKS, CODE, JUDGE])} or file.py:function. By default, exact.",
+            metavar="SCORER",
+        ),
+    ] = None,
     columns: Annotated[
         str | None, About("Other names: completion=a,answer=b.", metavar="PART=COLUMN,...")
     ] = None,
@@ -162,8 +176,14 @@ def score(
     output: Annotated[
         str | None, About("Write {id, score} lines, for `carl eval compare`.", metavar="FILE")
     ] = None,
+    judges: flags.Judges = (),
+    rubric: flags.Rubric = None,
+    sentinel: flags.Sentinel = None,
+    judge_mode: flags.Mode = None,
+    max_budget_usd: flags.Budget = None,
 ) -> dict[str, Any]:
-    name = _scorer(scorer, pattern, context.cwd)
+    arguments = dict(locals())
+    name = _scorer(flags.implied(arguments) or "exact", pattern, context.cwd)
     if name in LIKELIHOODS:
         raise _usage(
             f"{name} is measured on a model, and a file of completions has none.",
@@ -171,7 +191,7 @@ def score(
         )
     target = context.cwd / Path(output).expanduser() if output else None
     source = locate(file, context.cwd)
-    made = make_scorer(name, Means(context, pattern))
+    made = make_scorer(name, flags.means(name, context, arguments, pattern))
     return score_files.score(source, made, parse_columns(columns), target)
 
 
@@ -179,6 +199,10 @@ def _compare_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator
     for side in filter(None, (arguments["baseline"], arguments["candidate"])):
         found = comparing.find(side, context)
         yield from reading(str(found.path if isinstance(found, Run) else found))
+    if flags.any_in(arguments) or arguments["head_to_head"]:
+        from carl.evals.judging import duel
+
+        yield from duel.uses(context, arguments)
 
 
 @operation(_compare_effects)
@@ -193,10 +217,24 @@ def compare(
     margin: Annotated[float | None, About("How much worse is still no worse.")] = None,
     lower_is_better: Annotated[bool, About("The scores in the files are losses.")] = False,
     common: Annotated[bool, About("Use only the rows that both have a score for.")] = False,
+    head_to_head: Annotated[
+        bool, About("Have judges choose between the two answers to each row. --judge implies it.")
+    ] = False,
+    judges: flags.Judges = (),
+    rubric: flags.Rubric = None,
+    sentinel: flags.Sentinel = None,
+    max_budget_usd: flags.Budget = None,
 ) -> dict[str, Any]:
+    arguments = dict(locals())
     for flag, value in (("--min-gain", min_gain), ("--margin", margin or 0)):
         if not 0 <= value < math.inf:
             raise _usage(f"{flag} must be 0 or more.", f"Five points is {flag} 0.05.")
+    if flags.any_in(arguments) or head_to_head:
+        if lower_is_better:
+            raise _usage("Head to head, more wins are better.", "Leave out --lower-is-better.")
+        from carl.evals.judging import duel
+
+        return duel.compare(context, arguments)
     before, after = comparing.read_sides(baseline, candidate, context)
     return comparing.compare(
         before,

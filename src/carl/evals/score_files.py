@@ -6,17 +6,21 @@ from collections.abc import Collection, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from carl.data.readers import Record, read_records
 from carl.data.rows import Drop, Message, Row
 from carl.data.sources import short_name
 from carl.data.values import name_key
-from carl.evals.scorers import Attempt, BuiltIn, Score, Scorer, score_each
+from carl.evals.judging.backing import cause_of
+from carl.evals.scorers import JUDGE, Attempt, BuiltIn, Score, Scorer, score_each
 from carl.evals.user_scorer import describe_failure
 from carl_core.errors import InputError
 from carl_core.files import write_lines
 from carl_core.hashing import hash_value
+
+if TYPE_CHECKING:
+    from carl.evals.judging.filing import Filing
 
 PARTS = {
     "completion": ("completion", "prediction", "response", "output"),
@@ -34,23 +38,25 @@ def score(
     """Every row has a place in `scores`: null if it couldn't be read or the scorer failed on it."""
     if output and output.exists():
         raise InputError("carl.usage.invalid", f"{output} already exists.", "Choose another name.")
-    ids: list[Any] = []
+    columns, records = _opened(source, scorer, named)
+    filing = _filing(scorer, source)
     repeats: Counter[str] = Counter()
-    values, failures, unparsed = [], [], 0
-    for parts, line, found in _scored(source, scorer, named):
-        # Made from what was asked, so that files of other rows can't be paired with this one.
-        asked = hash_value([_text(parts.get("prompt")), _text(parts.get("answer"))])[:16]
-        repeats[asked] += 1
-        ids.append(f"{asked}-{repeats[asked]}" if parts.get("id") is None else parts["id"])
-        values.append(found.value)
+    lines: list[dict[str, Any]] = []
+    failures, unparsed = [], 0
+    for record, attempt, found in _scored(records, columns, scorer, filing):
+        if filing and attempt:
+            filing.add(len(lines), attempt, found)
+        details = {"details": found.details} if filing and found.details else {}
+        lines.append({"id": _id(_parts(record, columns), repeats), "score": found.value} | details)
         unparsed += found.status == "unparsed"
         if found.value is None:
-            cause = describe_failure(found.error, scorer.name) if found.error else "None or NaN"
-            failures.append({"line": line, "error": cause})
+            cause = found.error and describe_failure(found.error, scorer.name)
+            cause = cause or cause_of(found.details) or "None or NaN"
+            failures.append({"line": record.line, "error": cause})
     if output:
         output.parent.mkdir(parents=True, exist_ok=True)
-        lines = zip(ids, values, strict=True)
-        write_lines(output, ({"id": name, "score": value} for name, value in lines))
+        write_lines(output, lines)
+    values = [line["score"] for line in lines]
     known = [value for value in values if value is not None]
     return {
         "n": len(values),
@@ -61,23 +67,68 @@ def score(
         "scorer": scorer.name,
         "failures": failures[:FAILURES_LISTED],
         "output": str(output) if output else None,
+        **(filing.conclude(columns) if filing else {}),
     }
 
 
-def _scored(
-    source: str, scorer: Scorer, named: Mapping[str, str | None]
-) -> Iterator[tuple[dict[str, Any], int, Score]]:
+def answers_in(source: str) -> dict[str, Attempt]:
+    """By the ids that `score` gives. A row that can't be read is refused."""
+    columns, records = _opened(source, None, {})
+    repeats: Counter[str] = Counter()
+    found: dict[str, Attempt] = {}
+    for record in records:
+        id, attempt = str(_id(_parts(record, columns), repeats)), _attempt(record, columns, None)
+        if isinstance(attempt, Score) or id in found:
+            fault = attempt.error if isinstance(attempt, Score) else f"the id '{id}' is there twice"
+            message = f"{source}, line {record.line}: {fault}."
+            raise InputError("carl.data.unreadable", message, "Mend that line, or take it out.")
+        found[id] = attempt
+    return found
+
+
+def _filing(scorer: Scorer, source: str) -> "Filing | None":
+    if scorer.name != JUDGE:
+        return None
+    from carl.evals.judging.filing import Filing
+    from carl.evals.judging.panel import Panel
+
+    assert isinstance(scorer, Panel)
+    return Filing(scorer, source)
+
+
+def _id(parts: Mapping[str, Any], repeats: Counter[str]) -> Any:
+    """Made from what was asked, so that files of other rows can't be paired with this one."""
+    asked = hash_value([_text(parts.get("prompt")), _text(parts.get("answer"))])[:16]
+    repeats[asked] += 1
+    return f"{asked}-{repeats[asked]}" if parts.get("id") is None else parts["id"]
+
+
+def _opened(
+    source: str, scorer: Scorer | None, named: Mapping[str, str | None]
+) -> tuple[dict[str, str], Iterator[Record | Drop]]:
     records = iter(read_records(source))
     opening = list(islice(records, BATCH))
     names = dict.fromkeys(key for each in opening if isinstance(each, Record) for key in each.value)
-    columns = _match(names, named, scorer, short_name(source))
-    records = chain(opening, records)
+    return _match(names, named, scorer, short_name(source)), chain(opening, records)
+
+
+def _scored(
+    records: Iterator[Record | Drop],
+    columns: Mapping[str, str],
+    scorer: Scorer,
+    filing: "Filing | None",
+) -> Iterator[tuple[Record | Drop, Attempt | None, Score]]:
     while batch := list(islice(records, BATCH)):
         attempts = [_attempt(each, columns, scorer) for each in batch]
-        scores = iter(score_each(scorer, [a for a in attempts if isinstance(a, Attempt)]))
+        readable = [each for each in attempts if isinstance(each, Attempt)]
+        if filing and readable:
+            filing.check(readable)
+        scores = iter(score_each(scorer, readable))
         for record, attempt in zip(batch, attempts, strict=True):
-            found = next(scores) if isinstance(attempt, Attempt) else attempt
-            yield _parts(record, columns), record.line, found
+            if isinstance(attempt, Attempt):
+                yield record, attempt, next(scores)
+            else:
+                yield record, None, attempt
 
 
 def _parts(record: Record | Drop, columns: Mapping[str, str]) -> dict[str, Any]:
@@ -86,7 +137,7 @@ def _parts(record: Record | Drop, columns: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _match(
-    names: Collection[str], named: Mapping[str, str | None], scorer: Scorer, file: str
+    names: Collection[str], named: Mapping[str, str | None], scorer: Scorer | None, file: str
 ) -> dict[str, str]:
     if not names:
         raise InputError(
@@ -110,7 +161,9 @@ def _match(
     return columns
 
 
-def _attempt(record: Record | Drop, columns: Mapping[str, str], scorer: Scorer) -> Attempt | Score:
+def _attempt(
+    record: Record | Drop, columns: Mapping[str, str], scorer: Scorer | None
+) -> Attempt | Score:
     if isinstance(record, Drop):
         return Score(None, "error", ValueError(record.reason))
     parts = _parts(record, columns)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -14,8 +14,10 @@ from carl.data.rows import BadRow, Row
 from carl.evals import lineage, measures
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam, describe_rows, rows_hash
-from carl.evals.gate import cut_off_warning, profile
+from carl.evals.gate import cut_off_warning, profile, why_unscored
+from carl.evals.judging import marks
 from carl.evals.making import Means
+from carl.evals.scorers import JUDGE
 from carl.runtime import registry
 from carl.runtime.extras import require_extra
 from carl.runtime.journal import Journal
@@ -26,6 +28,9 @@ from carl_core import __version__
 from carl_core.comparison import estimate_mean
 from carl_core.errors import CarlError, InputError, Interrupted
 from carl_core.files import read_lines, write_json, write_lines, write_text
+
+if TYPE_CHECKING:
+    from carl.evals.judging.settings import Judge
 
 Columns = Mapping[str, str | None]
 
@@ -43,6 +48,7 @@ class Request:
     max_new_tokens: int | None
     own_rows: bool = False
     """Of `data`, only the rows that `like` was tested on."""
+    judge: "Judge | None" = None
 
     def completed(self) -> "Request":
         if self.like is None:
@@ -54,18 +60,22 @@ class Request:
             usual = config["preprocessing"]["system_prompt"] or from_data
             given = replace(given, system_prompt=usual)
         if self.data is not None:
-            # Other rows may be of another kind, so they choose their own scorer.
-            return given
+            # Other rows may be of another kind, so they choose their own scorer. Judges suit any.
+            if self.scorer is not None or config["eval"]["scorer"] != JUDGE:
+                return given
+            limit = self.max_new_tokens or config["eval"]["max_new_tokens"]
+            return replace(
+                given, scorer=JUDGE, pattern=config["eval"]["pattern"], max_new_tokens=limit
+            )
         if not (tested := self.like.surface()["data"].get("test")):
             raise InputError(
                 "carl.usage.invalid", f"Run {self.like.id} has no test rows.", "Pass --data FILE."
             )
         settings = config["eval"]
-        if self.scorer is None:
+        if self.scorer is None or self.scorer == settings["scorer"] == JUDGE:
+            pattern = self.pattern or settings["pattern"]
             limit = self.max_new_tokens or settings["max_new_tokens"]
-            given = replace(
-                given, scorer=settings["scorer"], pattern=settings["pattern"], max_new_tokens=limit
-            )
+            given = replace(given, scorer=settings["scorer"], pattern=pattern, max_new_tokens=limit)
         return replace(given, data=tested["path"], own_rows=True)
 
 
@@ -84,15 +94,16 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
         )
     require_extra("train")
     from carl.engine.opening import open_chat, open_policy, resolved
+    from carl.evals.judging import concluding
 
     began, source = time.monotonic(), resolved(request.source)
     encoder = Encoder(open_chat(source), request.system_prompt)
-    means = Means(context, request.pattern)
+    means = Means(context, request.pattern, request.judge)
     exam = Exam.of(dataset, encoder, scorer, means, request.max_new_tokens)
     exam = exam.fitted("eval", context.poll)
     if exam.dataset.dropped:
         doubts.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))
-    if doubt := exam.doubt():
+    if doubt := concluding.doubt(exam):
         doubts.append(("carl.eval.gold_fails", doubt))
     context.emit(Event("activity", f"Loading {source.name}"))
     policy = open_policy(source, encoder.chat, device)
@@ -114,7 +125,9 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     with journal.recording_failure():
         results = exam.evaluator(policy)(exam.rows, report)
         write_lines(journal.run.path / CANDIDATE, map(asdict, results))
-        summary = _summary(exam, results, journal)
+        summary = _summary(exam, results, journal) | concluding.of_evaluation(
+            exam, results, journal
+        )
         seconds = time.monotonic() - began
         journal.run.update(
             status="completed", evaluation=summary, seconds=seconds, finished_at=now()
@@ -143,6 +156,12 @@ def _rows(request: Request, context: Context) -> tuple[Dataset, Columns]:
             raise
     # The run's own column names don't fit this file.
     return load({part: None for part, name in theirs.items() if name is None})
+
+
+def tested_rows(run: Run, context: Context) -> Dataset:
+    source = run.surface()["data"]["test"]["path"]
+    dataset = load_dataset(source, run.named_columns("test"), context.poll)
+    return _tested_by(run, dataset.without_duplicates())
 
 
 def _tested_by(run: Run, dataset: Dataset) -> Dataset:
@@ -203,6 +222,8 @@ def _create(request: Request, exam: Exam, engine: dict[str, Any], context: Conte
             "max_new_tokens": exam.max_new_tokens,
         },
     }
+    if request.judge:
+        config["eval"]["judge"] = request.judge.model_dump(mode="json")
     tested = describe_rows(dataset)
     like = request.like if request.own_rows else None
     if like and (ids := like.surface()["data"]["test"].get("ids")):
@@ -234,12 +255,12 @@ def _summary(exam: Exam, results: list[Result], journal: Journal) -> dict[str, A
     if mean_score(results) is None:
         raise CarlError(
             "carl.eval.no_scores",
-            f"No row got a score ({results[0].error or 'None or NaN'}).",
+            f"No row got a score ({why_unscored(results)}).",
             "Check the scorer.",
         )
     scores = [result.score for result in results if result.score is not None]
     mean, low, high = estimate_mean(scores)
-    seen, test_set = profile(results), rows_hash(exam.dataset)
+    seen = profile(results)
     if message := cut_off_warning({"": seen}, exam.scorer_name, exam.max_new_tokens):
         journal.warn("carl.eval.cut_off", f"{message} Try a higher --max-new-tokens.")
     return {
@@ -251,6 +272,5 @@ def _summary(exam: Exam, results: list[Result], journal: Journal) -> dict[str, A
         "higher_is_better": exam.higher_is_better,
         "pass_fail": set(scores) <= {0, 1},
         **seen,
-        "test_set": test_set,
-        "test_set_uses": registry.count_test_set_use(test_set, journal.run),
+        **marks.counted(exam.dataset, journal.run),
     }

@@ -1,8 +1,9 @@
 """Who answers in chat. Light commands import this, so it loads no SDK and reads no key's value."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from ipaddress import ip_address
 from pathlib import Path
@@ -53,6 +54,13 @@ class Choice:
     input_price: Decimal | None = None
     output_price: Decimal | None = None
     cwd: Path = Path()
+    own_key: str | None = None
+    """For an address that the provider's key isn't meant for: the name of the one that is."""
+
+    @property
+    def key(self) -> str:
+        """The variable, or the stored secret, that is sent."""
+        return self.own_key or str(PRESETS[self.provider].key)
 
     @property
     def is_hosted(self) -> bool:
@@ -102,6 +110,38 @@ def choose(
     )
 
 
+def choose_exactly(context: Context, provider: str, model: str, base_url: str | None) -> Choice:
+    """One of several models that a file names, whichever answers in chat.
+
+    Anyone may have written that file, so an address in it never gets the provider's key.
+    """
+    preset = PRESETS[provider]
+    if settings.setting("provider", context.cwd) == provider:
+        usual = require(context, provider, model)
+    else:
+        # The base_url setting, and the prices, are some other provider's.
+        url = preset.base_url and _address(
+            provider, _url_from(preset.url_variable) or preset.base_url
+        )
+        usual = Choice(provider, model, url, KEY_NAMES.get(provider), cwd=context.cwd)
+    if not base_url or (url := _address(provider, base_url)) == usual.base_url:
+        return usual
+    other = Choice(provider, model, url, usual.key_name, cwd=context.cwd)
+    return replace(other, own_key=_key_of(other))
+
+
+def _key_of(choice: Choice) -> str:
+    """A name that only this scheme, host and port can have."""
+    parts = urlsplit(str(choice.base_url))
+    labels = r"[a-z0-9]+([.-][a-z0-9]+)*"
+    if re.fullmatch(labels, choice.host):
+        host = choice.host.replace("-", "__").replace(".", "_")
+    else:
+        host = f"_{choice.host.encode().hex()}"
+    port = f"___{parts.port}" if parts.port else ""
+    return f"CARL_{parts.scheme}_{host}{port}_KEY".upper()
+
+
 def require(context: Context, provider: str | None = None, model: str | None = None) -> Choice:
     if choice := choose(context, provider, model):
         return choice
@@ -119,7 +159,7 @@ def uses(choice: Choice) -> Iterator[Use]:
         yield from of_model(Context(choice.cwd), str(choice.model))
         return
     yield Use("network", host=choice.host, private=choice.is_private)
-    if has_key(str(PRESETS[choice.provider].key)):
+    if has_key(choice.key):
         yield Use("secret")
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from carl.llm import prices
 from carl.llm.backend import Backend, Facts
-from carl.llm.choosing import PRESETS, Choice, has_key
+from carl.llm.choosing import Choice, has_key
 from carl.llm.waiting import patiently, wait_for
 from carl.runtime.operation import Context
 from carl_core import redaction
@@ -72,7 +72,7 @@ def _goes_by_table(choice: Choice) -> bool:
 
 
 def _key(context: Context, choice: Choice) -> str | None:
-    name = str(PRESETS[choice.provider].key)
+    name = choice.key
     key = os.environ.get(name, "").strip()
     if not key and has_key(name):
         from carl.handles.secrets.using import reveal

@@ -6,7 +6,7 @@ from typing import Any
 import httpx2
 
 from carl.llm.backend import NoTools
-from carl.llm.choosing import PRESETS, Choice
+from carl.llm.choosing import Choice
 from carl.llm.types import CONTEXT_OVERFLOW
 from carl_core.errors import CarlError, InputError
 from carl_core.redaction import excerpt
@@ -83,7 +83,7 @@ def _by_status(choice: Choice, status: int, body: Any) -> CarlError:
     whole, name = str(body), choice.provider
     said = f"{name} answered {status}: {_message(body).rstrip('.')}."
     if status in (401, 403):
-        key = PRESETS[name].key
+        key = choice.key
         hint = f"Check {key}: the variable if it is set, else `carl secret set {key} --force`."
         return InputError("carl.llm.bad_key", said, hint)
     if status == 402 or _NO_CREDIT.search(whole):

@@ -34,10 +34,12 @@ class Link:
         weakref.finalize(self, self.http.close)
 
     def _prepare(self, request: httpx2.Request) -> None:
-        if self.choice.provider not in ("anthropic", "openai"):
-            # The SDK adds an organisation and custom headers that are meant for OpenAI.
-            for name in set(request.headers) - PLAIN_HEADERS:
+        if self.choice.provider not in ("anthropic", "openai") or self.choice.own_key:
+            # The SDK adds an organisation and custom headers that are meant for its maker.
+            for name in set(request.headers) - PLAIN_HEADERS - {"anthropic-version"}:
                 del request.headers[name]
+            if self.choice.provider == "anthropic":
+                request.headers["x-api-key"] = self.key or "none"
         if self.key:
             request.headers["authorization"] = f"Bearer {self.key}"
         else:

@@ -63,6 +63,10 @@ class Meter:
     def window(self) -> int:
         return self.backend.facts.window
 
+    @property
+    def is_priced(self) -> bool:
+        return self.backend.facts.price is not None
+
     def complete(self, request: Request, kind: str, on_text: OnText | None = None) -> Reply:
         bill, context = _Bill(kind), self.context
         size = {"messages": len(request.messages), "tools": len(request.tools)}

@@ -85,7 +85,7 @@ class Charge:
     """One call, finished or not."""
 
     kind: str
-    """What it was for: `turn`, `summary`, `lessons` or `hypothesis`."""
+    """What it was for: `turn`, `summary`, `lessons`, `hypothesis` or `verdict`."""
     model: str
     usage: Usage
     dollars: Decimal | None
@@ -109,5 +109,9 @@ class Model(Protocol):
     @property
     def window(self) -> int:
         """In tokens, input and output together."""
+
+    @property
+    def is_priced(self) -> bool:
+        """If it isn't, no cap can be kept."""
 
     def complete(self, request: Request, kind: str, on_text: OnText | None = None) -> Reply: ...

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 from carl.data.doubts import DOUBTFUL
+from carl.evals.judging import concluding, families
+from carl.evals.judging.panel import Panel
 from carl.evals.measures import doubt_about_gold
-from carl.evals.scorers import BuiltIn
+from carl.evals.scorers import JUDGE, BuiltIn
 from carl.train import sets
 from carl.train.plan import Plan
 from carl.train.resonants import pinning
@@ -63,6 +65,8 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             ),
         )
     yield from (("carl.eval.gold_fails", doubt) for doubt in _doubts(plan))
+    for panel in panels_of(plan)[:1]:
+        yield from families.cautions(panel.settings)
     if hopeless := _retain_is_too_small(plan):
         yield "carl.eval.few_rows", hopeless
     for stage in plan.stages:
@@ -79,8 +83,14 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
         yield "carl.config.unused", f"Not used: {what}."
 
 
+def panels_of(plan: Plan) -> list[Panel]:
+    measures = [*plan.scorers.values(), *(exam.measure for exam in plan.exams.values())]
+    return [*dict.fromkeys(each for each in measures if isinstance(each, Panel))]
+
+
 def _doubts(plan: Plan) -> Iterator[str]:
-    found = [plan.exams[name].doubt() for name in ("test", "retain") if name in plan.exams]
+    exams = [plan.exams[name] for name in ("test", "retain") if name in plan.exams]
+    found = [*map(concluding.doubt, exams)]
     for stage in plan.stages:
         # A user's own reward is tried on gold replies when its stage is built, in whole groups.
         for name in stage.rewards or [] if stage.method == "grpo" else []:
@@ -136,5 +146,7 @@ def _unused(given: Config, plan: Plan) -> Iterator[str]:
         yield "data.eval_columns, since the held-out rows are split from data.train"
     if given.data.dev and "dev" not in plan.sets:
         yield "data.dev, since training.eval_every is not set"
+    if given.eval.judge and JUDGE not in plan.config.scorer_names():
+        yield "eval.judge, since no scorer or reward is judge"
     if given.eval.pattern and "regex" not in plan.config.scorer_names():
         yield "eval.pattern, since no scorer or reward is regex"

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from heapq import nlargest
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,8 @@ from carl.data.rows import Row
 from carl.engine.hardware import using_threads
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
+from carl.evals.judging.panel import StandIn
+from carl.evals.scorers import JUDGE
 from carl.runtime.operation import Context, Event
 from carl.train.methods import METHODS
 from carl.train.methods.step import Step
@@ -24,6 +27,8 @@ class Rehearsal:
     """Steps at a learning rate of 0. Each method gives the seconds that its step took."""
 
     def __init__(self, plan: Plan, policy: Policy) -> None:
+        if JUDGE in plan.scorers:
+            plan = replace(plan, scorers=plan.scorers | {JUDGE: StandIn()})
         self.policy, self._plan, self._learner = policy, plan, Learner(policy)
         self._methods = [METHODS[s.method](plan, s, policy, self._learner) for s in plan.stages]
         for method in self._methods:

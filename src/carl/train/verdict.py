@@ -5,12 +5,13 @@ from typing import Any
 
 from carl.engine.policy import Policy
 from carl.evals.evaluate import Result, mean_score
-from carl.evals.exam import rows_hash
-from carl.evals.gate import Rules, cut_off_warning, judge, with_retention
+from carl.evals.gate import Rules, cut_off_warning, judge, why_unscored, with_retention
+from carl.evals.judging import concluding, marks, summary
+from carl.evals.judging.panel import Panel
 from carl.evals.scorers import BuiltIn
-from carl.runtime import registry
 from carl.runtime.journal import Journal
 from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
+from carl.train.cautions import panels_of
 from carl.train.plan import Plan
 from carl_core.errors import CarlError
 from carl_core.files import read_lines, write_lines
@@ -27,6 +28,8 @@ class Verdict:
     def __init__(self, plan: Plan, policy: Policy, journal: Journal) -> None:
         self._plan, self._policy, self._journal = plan, policy, journal
         self._baselines: dict[str, list[Result]] = {}
+        self._pleas = 0
+        """Of the answers that addressed a judge, those that the gate's own warnings cover."""
 
     def take_baselines(self) -> None:
         """Call this first, while the weights are still the starting ones."""
@@ -39,14 +42,17 @@ class Verdict:
             if mean_score(results) is None:
                 raise CarlError(
                     "carl.eval.no_scores",
-                    f"No {name} row got a score ({results[0].error or 'None or NaN'}).",
+                    f"No {name} row got a score ({why_unscored(results)}).",
                     "Check eval.scorer.",
                 )
             write_lines(path, map(asdict, results))
 
     def judge(self) -> dict[str, Any] | None:
-        if not self._baselines:
-            return None
+        gate = self._gate() if self._baselines else None
+        self._account_for_judges()
+        return gate
+
+    def _gate(self) -> dict[str, Any]:
         settings, test = self._plan.config.eval, self._plan.exams["test"]
         rules = Rules(
             settings.gate,
@@ -56,20 +62,44 @@ class Verdict:
             settings.discontinuity,
             checks_answers=isinstance(test.measure, BuiltIn),
         )
-        gate = judge(self._baselines["test"], self._candidate("test"), rules)
+        scorings = self._baselines["test"], self._candidate("test")
+        gate = judge(*scorings, rules) | self._judging("test", *scorings)
         if settings.retain:
             retain = self._plan.exams["retain"]
             higher, margin = retain.higher_is_better, self._plan.retain_margin
             rules = replace(rules, higher_is_better=higher, min_gain=0, margin=margin)
-            gate = with_retention(gate, self._baselines["retain"], self._candidate("retain"), rules)
-            gate["retain"]["scorer"] = retain.scorer_name
+            scorings = self._baselines["retain"], self._candidate("retain")
+            gate = with_retention(gate, *scorings, rules)
+            gate["retain"] |= {"scorer": retain.scorer_name, **self._judging("retain", *scorings)}
         self._warn(gate)
-        test_set = rows_hash(test.dataset)
-        return gate | {
-            "scorer": test.scorer_name,
-            "test_set": test_set,
-            "test_set_uses": registry.count_test_set_use(test_set, self._journal.run),
+        return gate | {"scorer": test.scorer_name, **marks.counted(test.dataset, self._journal.run)}
+
+    def _judging(self, name: str, before: list[Result], after: list[Result]) -> dict[str, Any]:
+        exam, run = self._plan.exams[name], self._journal.run
+        if not isinstance(panel := exam.measure, Panel):
+            return {}
+        found = {
+            "before": concluding.summarised(panel, before),
+            "after": concluding.summarised(panel, after),
         }
+        for when, each in found.items():
+            which = f"{' to retain rows' * (name == 'retain')} {when} training"
+            for code, message in summary.cautions(each, which):
+                self._journal.warn(code, message)
+        review = concluding.review_of_run(exam, run, before, after) if name == "test" else None
+        return {"judging": found | {"review": review}}
+
+    def _account_for_judges(self) -> None:
+        """They may have given rewards and dev scores too."""
+        if not (panels := panels_of(self._plan)):
+            return
+        cost = summary.total([panel.bench.cost() for panel in panels])
+        self._journal.run.update(judge_cost=cost)
+        for code, message in summary.cost_cautions(cost):
+            self._journal.warn(code, message)
+        if pleas := sum(panel.pleas for panel in panels) - self._pleas:
+            message = f"While it trained, {pleas} answers addressed the judge, and scored 0."
+            self._journal.warn("carl.judge.addressed", message)
 
     def _candidate(self, name: str) -> list[Result]:
         results = self._score(name, "trained")
@@ -83,7 +113,9 @@ class Verdict:
         def report(done: int) -> None:
             self._journal.say("activity", f"Evaluating the {which} model: {done}/{rows}")
 
-        return exam.evaluator(self._policy)(exam.rows, report)
+        results = exam.evaluator(self._policy)(exam.rows, report)
+        self._pleas += sum(bool((each.details or {}).get("plea")) for each in results)
+        return results
 
     def _warn(self, gate: dict[str, Any]) -> None:
         test, before, after = self._plan.exams["test"], gate["before"], gate["after"]

@@ -73,7 +73,7 @@ class Operations:
             if each.about.secret and each.required:
                 asking = each.about.help
                 arguments[each.name] = self._screen.borrow(partial(terminal.read_secret, asking))
-        if name in ("init", "env") and not as_json:
+        if name in ("init", "env", "eval.review") and not as_json:
             from carl.cli import wizards
 
             return self._screen.borrow(lambda: wizards.complete(name, arguments))

@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from carl.cli import wording
-from carl.cli.views import proposals
+from carl.cli.views import judging, proposals
 from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings, word
 
 MEANS_OFF = ("lora", "max_grad_norm", "trap_patience")
@@ -41,6 +41,9 @@ def _dry_run(result: dict[str, Any]) -> Parts:
     if result.get("from_proposal"):
         yield from proposals.taken(result["from_proposal"])
     yield from map(text, result["summary"])
+    if judge := result["config"]["eval"].get("judge"):
+        names = ", ".join(f"{each['provider']}:{each['model']}" for each in judge["models"])
+        yield text(f"Judges: {names}. A dry run asks none, and leaves their time out.")
     if estimate := result["estimate"]:
         steps = ", ".join(
             f"{stage['step_seconds']:.2g} s a step of {stage['method'].upper()}"
@@ -84,6 +87,8 @@ def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
         yield from proposals.taken(taken)
     if run.get("evaluation"):
         yield from _evaluation(run["evaluation"])
+    if run.get("judge_cost"):
+        yield judging.cost(run["judge_cost"])
     for label, key in (("Adapter", "adapter_dir"), ("Weights", "model_dir"), ("Folder", "run_dir")):
         if run[key]:
             yield field(label, run[key])
@@ -112,6 +117,8 @@ def _evaluation(found: dict[str, Any]) -> Parts:
     yield field(
         "Replies", f"{found['stop_rate']:.0%} end {_in_time(found)}, phi {found['phi']:.2f}{faults}"
     )
+    if found.get("judging"):
+        yield from judging.judged(found["judging"])
 
 
 def _in_time(found: dict[str, Any]) -> str:
@@ -144,6 +151,7 @@ def _gate(gate: dict[str, Any], *, tells_of_reuse: bool) -> Parts:
             table.add_row(label, *(format(value, form) for value in values))
     yield from (text(""), table, text(""))
     yield field("Gain", wording.gain(gate))
+    yield from judging.sentinel_word(gate)
     if gate["scorer"] == "preference":
         yield field("", f"{gate['improved']} of {gate['n']} pairs moved toward the chosen reply.")
     if retain:
@@ -158,6 +166,9 @@ def _gate(gate: dict[str, Any], *, tells_of_reuse: bool) -> Parts:
     if gate["test_set_uses"] > 1 and tells_of_reuse:
         uses = f"These test rows have judged {gate['test_set_uses']} runs."
         yield field("Note", f"{uses} The best of many overstates its gain.")
+    if judged := gate.get("judging"):
+        yield from (text(""), text("The judges, on the trained model's answers:"))
+        yield from judging.judged(judged["after"] | {"review": judged["review"]})
 
 
 def _runs(runs: list[dict[str, Any]], arguments: Arguments) -> Parts:

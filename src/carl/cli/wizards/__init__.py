@@ -21,6 +21,10 @@ def complete(name: str, arguments: dict[str, Any]) -> dict[str, Any] | None:
         from carl.cli.wizards.interview import interview
 
         return interview(Path.cwd(), arguments)
+    if name == "eval.review":
+        from carl.cli.wizards.reviewing import go_through
+
+        return go_through(Path.cwd(), arguments)
     return arguments
 
 

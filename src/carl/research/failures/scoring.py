@@ -11,8 +11,13 @@ from carl.data.readers import Files
 from carl.data.sources import reading
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam
+from carl.evals.gate import why_unscored
+from carl.evals.judging import concluding
+from carl.evals.judging.panel import Panel
+from carl.evals.judging.settings import Judge
 from carl.evals.lineage import HELD_OUT
-from carl.evals.making import Means
+from carl.evals.making import Means, scorer_uses
+from carl.evals.scorers import JUDGE
 from carl.evals.user_scorer import split_reference
 from carl.research.failures import again, dev, known, store
 from carl.research.failures.answers import labels_of
@@ -52,8 +57,14 @@ class Request:
         return cls(run, data, columns, with_start)
 
     @property
+    def judge(self) -> Judge | None:
+        settings = self.run.config()["eval"]
+        return Judge.model_validate(settings["judge"]) if settings["scorer"] == JUDGE else None
+
+    @property
     def scorer_file(self) -> Path | None:
-        reference = split_reference(self.run.config()["eval"]["scorer"])
+        name = judge.sentinel if (judge := self.judge) else self.run.config()["eval"]["scorer"]
+        reference = split_reference(name or "")
         return reference[0] if reference else None
 
     def path(self) -> Path:
@@ -80,8 +91,8 @@ class Request:
         yield from uses.of_model(context, str(self.run.path))
         for earlier in dev.ancestors(self.run, context):
             yield from known.reads(earlier)
-        if code:
-            yield from uses.running(code)
+        settings = self.run.config()["eval"]
+        yield from scorer_uses(settings["scorer"], Means(context, settings["pattern"], self.judge))
 
 
 def score(request: Request, device: str, context: Context) -> tuple[Scored, bool]:
@@ -143,7 +154,7 @@ def _exam(
     warnings += [(DOUBTFUL, doubt) for doubt in dataset.doubts]
     if exam.dataset.dropped:
         warnings.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))
-    if doubt := exam.doubt():
+    if doubt := concluding.doubt(exam):
         warnings.append(("carl.eval.gold_fails", doubt))
     return rows, exam, warnings
 
@@ -162,6 +173,9 @@ def _results(
     policy = open_policy(source, exam.encoder.chat, device)
     policy.poll = context.poll
     results = exam.evaluator(policy)(exam.rows, report)
+    if isinstance(exam.measure, Panel):
+        cost = exam.measure.bench.cost()
+        context.emit(Event("info", f"So far, the judges have cost ${cost['dollars']:.4f}."))
     is_large = policy.describe()["parameters"] > LARGE
     del policy
     # The model holds cycles, and the next one needs its memory.
@@ -170,7 +184,7 @@ def _results(
     if which == "trained" and mean_score(results) is None:
         raise CarlError(
             "carl.eval.no_scores",
-            f"No dev row got a score ({results[0].error or 'None or NaN'}).",
+            f"No dev row got a score ({why_unscored(results)}).",
             "Check the run's scorer.",
         )
     return results

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from carl.evals.judging.panel import fingerprint
+from carl.evals.scorers import JUDGE
 from carl.evals.user_scorer import split_reference
 from carl.research.anchor import canonical
 from carl.research.sweeps.store import DEFINITION, TEST_ROWS
@@ -27,6 +29,8 @@ def scorer_hash(config: Config, root: Path) -> str:
     reference = split_reference(str(settings.scorer))
     # Git may check the scorer's file out with other line endings.
     code = reference[0].read_bytes().replace(b"\r\n", b"\n").hex() if reference else None
+    if settings.scorer == JUDGE and settings.judge:
+        code = fingerprint(settings.judge, settings.pattern)
     name = portable(settings.scorer, root, root, "scorer")
     return hash_value([name, settings.pattern, settings.max_new_tokens, code])
 
@@ -53,7 +57,8 @@ def broken(sweep: Sweep) -> Iterator[InputError]:
         message = f"{ids} no longer lists the locked test rows."
         yield InputError("carl.sweep.eval_changed", message, NEW_SWEEP)
     config = sweep.config(None)
-    if reference := split_reference(str(config.eval.scorer)):
+    judge = config.eval.judge if config.eval.scorer == JUDGE else None
+    if reference := split_reference(str(judge.sentinel if judge else config.eval.scorer)):
         sweep.store.context.require(Use("read", reference[0]))
     gone = reference and not reference[0].is_file()
     if gone or scorer_hash(config, sweep.store.root) != lock.scorer_hash:

@@ -1,0 +1,65 @@
+"""`carl eval review`, one answer at a time."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from carl.cli.views import judging
+from carl.cli.wizards import asking
+
+ANSWERS = ("passes", "fails", "ties", "drops", "corrections", "answers")
+"""The operation's parameters that give any."""
+KEPT_IN = {"pass": "passes", "fail": "fails", "tie": "ties", "drop": "drops"}
+RULINGS = {
+    "grade": {"pass": "It meets the rubric", "fail": "It doesn't"},
+    "pairwise": {
+        "pass": "It is better than the reference",
+        "tie": "It is as good",
+        "fail": "It is worse",
+    },
+}
+OTHERS = {
+    "correct": "The reference is wrong: type another",
+    "drop": "The row is no fair test: take it out",
+    "finish": "Keep the answers so far",
+}
+
+
+def go_through(cwd: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments with the person's answers. None if they gave none."""
+    if arguments.get("only_list") or any(map(arguments.get, ANSWERS)):
+        return arguments
+    found = asking.run(cwd, "eval.review", subject=arguments.get("subject"))
+    if not found["rows"]:
+        return arguments
+    asking.say(f"Rubric: {found['rubric']}")
+    given: dict[str, list[str]] = {}
+    try:
+        for number, row in enumerate(found["rows"], 1):
+            if not _ask(row, f"{number} of {len(found['rows'])}", found["mode"], given):
+                break
+    except (KeyboardInterrupt, EOFError):
+        if not given:
+            raise
+        asking.say("Stopped. The answers so far are kept.")
+    if not given:
+        asking.say("Nothing was answered, so nothing was written.")
+        return None
+    return arguments | given | {"subject": found["id"]}
+
+
+def _ask(row: dict[str, Any], place: str, mode: str, given: dict[str, list[str]]) -> bool:
+    """Whether to go on."""
+    console = Console(file=sys.stdout, highlight=False)
+    for part in ("", *judging.item(row, None)):
+        console.print(part)
+    # An Enter that is held down rules on nothing.
+    choices = {"skip": "Leave it open", **RULINGS[mode], **OTHERS}
+    choice = asking.select(f"Answer {place}:", choices)
+    if choice in KEPT_IN:
+        given.setdefault(KEPT_IN[choice], []).append(row["id"])
+    elif choice == "correct" and (typed := asking.text("The right answer:")):
+        given.setdefault("corrections", []).append(f"{row['id']}={typed}")
+    return choice != "finish"

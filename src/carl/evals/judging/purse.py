@@ -1,0 +1,69 @@
+"""One cap for all the judges' calls in a command, however many are under way at once."""
+
+import threading
+from decimal import Decimal
+from functools import lru_cache
+
+from carl.evals.judging.settings import Judge
+from carl.llm.types import Charge
+from carl.runtime.operation import Context
+from carl.runtime.settings import setting
+from carl_core.errors import Refused
+
+USUAL_CAP = Decimal(2)
+
+
+def stated_cap(settings: Judge, context: Context) -> Decimal | None:
+    if settings.max_budget_usd is not None:
+        return Decimal(str(settings.max_budget_usd))
+    given = setting("max_budget_usd", context.cwd)
+    return Decimal(given.removeprefix("$")) if given else None
+
+
+def cap_of(settings: Judge, context: Context) -> Decimal:
+    return USUAL_CAP if (stated := stated_cap(settings, context)) is None else stated
+
+
+class Purse:
+    def __init__(self, cap: Decimal) -> None:
+        self.cap, self._spent = cap, Decimal(0)
+        self._held: dict[int, Decimal] = {}
+        """By thread: the most that its call may cost."""
+        self._changed = threading.Condition()
+
+    @staticmethod
+    def of(settings: Judge, context: Context) -> "Purse":
+        """The test rows, the retain rows and a reward may each have a panel. They share it."""
+        cap, step = cap_of(settings, context), context.chain.parent
+        return _of_step(step, cap) if step else Purse(cap)
+
+    def hold(self, feared: Charge) -> None:
+        me, most = threading.get_ident(), feared.dollars or Decimal(0)
+        with self._changed:
+            while most > (left := self._left(me)) and most:
+                # Most calls cost less than they hold. Two retries mustn't wait on each other.
+                if me in self._held or not self._held:
+                    raise self._refusal(most, left)
+                self._changed.wait()
+            self._held[me] = most
+
+    def settle(self, charge: Charge) -> None:
+        with self._changed:
+            self._held.pop(threading.get_ident(), None)
+            self._spent += charge.dollars or 0
+            self._changed.notify_all()
+
+    def _left(self, me: int) -> Decimal:
+        return self.cap - self._spent - sum(it for who, it in self._held.items() if who != me)
+
+    def _refusal(self, most: Decimal, left: Decimal) -> Refused:
+        return Refused(
+            "carl.budget.cap_exceeded",
+            f"The judges have cost ${self._spent:.4f}. The next call could cost ${most:.4f}, and "
+            f"${max(left, Decimal(0)):.4f} is left of the cap of ${self.cap:f}.",
+        )
+
+
+@lru_cache(maxsize=64)
+def _of_step(step: str, cap: Decimal) -> Purse:
+    return Purse(cap)
