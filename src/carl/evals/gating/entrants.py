@@ -94,10 +94,11 @@ def scored(
         if like and not model.run:
             # It gets that run's system prompt and columns, and none of the rows that it saw.
             arguments["like"] = Path(like).name
-        if (other := sides.get(1 - at)) and other.fresh and other.run:
+        if (other := sides.get(1 - at)) and other.run:
             # Rows may choose a scorer and a length. Both models get the same.
-            chosen = other.run.config()["eval"]
-            arguments |= {key: chosen[key] for key in ("scorer", "max_new_tokens")}
+            chosen, keys = other.run.config()["eval"], ["max_new_tokens"]
+            keys += ["scorer", "pattern"] * (not (settings["scorer"] or settings["pattern"]))
+            arguments |= {key: chosen[key] for key in keys if settings[key] is None}
         made = gate.run("eval.run", {k: v for k, v in arguments.items() if v is not None}, context)
         entrant = _read(made["run_dir"], context)
         name = model.name + " (before training)" * arguments["before"]

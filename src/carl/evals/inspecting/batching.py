@@ -33,6 +33,8 @@ class Batcher:
     def __init__(self, policy: "Policy", chat: "Chat", on_batch: Callable[[int], None]) -> None:
         self.policy, self.chat, self._on_batch = policy, chat, on_batch
         self.size = 64 if policy.device.type == "cpu" else 512
+        self.connections = 2 * self.size
+        """So that the next batch gathers while this one is drawn."""
         self.fault: Exception | None = None
         """The engine's own, such as running out of memory, which is no sample's doing."""
         self._waiting: list[Waiting] = []
@@ -53,6 +55,7 @@ class Batcher:
                 await asyncio.sleep(SETTLE_SECONDS)
             batch = self._take()
             try:
+                self._on_batch(len(batch))
                 # In a thread, so that tools go on running, and limits and Ctrl-C are noticed.
                 completions = await asyncio.to_thread(self._sample, batch)
             except Interrupted:
@@ -63,7 +66,6 @@ class Batcher:
             for (_, future), completion in zip(batch, completions, strict=True):
                 if not future.done():
                     future.set_result(completion)
-            self._on_batch(len(batch))
 
     def _take(self) -> list[Waiting]:
         """The oldest request, and those that can be drawn with it."""

@@ -130,7 +130,7 @@ class Examiner:
                 model_roles={"grader": self.grader[0]} if self.grader else None,
                 # A sample that fails has no score, and the others go on.
                 fail_on_error=False,
-                max_connections=served.batcher.size,
+                max_connections=served.batcher.connections,
                 **self.request.options,
             )
         except CarlError:

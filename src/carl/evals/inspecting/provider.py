@@ -67,7 +67,7 @@ class Provider(ModelAPI):
             self.model_name = served.name
 
     def max_connections(self) -> int:
-        return self._served.batcher.size
+        return self._served.batcher.connections
 
     def connection_key(self) -> str:
         return self.model_name

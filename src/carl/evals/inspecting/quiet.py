@@ -5,10 +5,12 @@ hook, keeps files in the user's data folder, listens on a socket, and downloads 
 """
 
 import asyncio
+import io
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib import import_module
 from pathlib import Path
@@ -44,11 +46,19 @@ def run_tasks(
         options: dict[str, Any] = {"model": None, "log_realtime": False, "score_display": False}
         options |= eval_options
         options |= {"log_dir": str(log_dir), "ctl_server": False, "acp_server": False}
-        logs: list[EvalLog] = asyncio.run(_watched(lambda: eval_async(tasks, **options), poll))
+        logs: list[EvalLog] = _run(_watched(lambda: eval_async(tasks, **options), poll))
     # Inspect answers Ctrl-C with a log, as if nothing had happened.
     if any(log.status == "cancelled" for log in logs):
         raise Interrupted
     return logs
+
+
+def _run(work: Coroutine[Any, Any, Any]) -> Any:
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work)
+    # A notebook's thread already runs a loop.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, work).result()
 
 
 async def _watched(evaluate: Callable[[], Any], poll: Callable[[], None]) -> Any:
@@ -72,6 +82,8 @@ def contained(warn: Callable[[str], None] = lambda message: None) -> Iterator[No
     require_extra("inspect")
     with _turn, ExitStack() as stack:
         stack.enter_context(redirect_stdout(sys.stderr))
+        # A task that asks a person, such as for approval, fails instead of waiting unseen.
+        stack.enter_context(_replaced("sys", "stdin", io.StringIO()))
         listener = stack.enter_context(_listening(warn))
         state = user_state() / "inspect"
         for module, name, value in (

@@ -39,6 +39,7 @@ def evaluate(request: Request, context: Context) -> dict[str, Any]:
     runs = ancestry(context.cwd, request.source.adapter, request.source.base)
     seen = lineage.seen_by(runs, context.poll)
     request = replace(request, source=resolved(request.source))
+    context.poll()
     journal = Journal(run := create_run(request, task.name, samples, context), context)
     with journal.recording_failure():
         examiner = Examiner(request, task, samples, model, provider, journal)
