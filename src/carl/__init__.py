@@ -10,6 +10,7 @@ from carl_core.errors import CarlError
 _command_session.export()
 
 if TYPE_CHECKING:
+    from carl.engine.callback import CoherenceCallback as CoherenceCallback
     from carl.runtime.confirming import confirm_payments
     from carl.runtime.gate import call
 else:
@@ -20,6 +21,13 @@ else:
             from carl.runtime.confirming import confirm_payments
 
             return confirm_payments
+        if name == "CoherenceCallback":
+            from carl.runtime.extras import require_extra
+
+            require_extra("train")
+            from carl.engine.callback import CoherenceCallback
+
+            return CoherenceCallback
         if name != "call":
             raise AttributeError(f"module 'carl' has no attribute '{name}'")
         from carl.runtime.gate import call
@@ -27,4 +35,5 @@ else:
         return call
 
 
+# Without CoherenceCallback, or `from carl import *` would need torch.
 __all__ = ["CarlError", "__version__", "call", "confirm_payments"]

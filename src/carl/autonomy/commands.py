@@ -117,7 +117,7 @@ def _call(sitting: Sitting, command: Command, call_id: str) -> Called:
 def _within_budget(sitting: Sitting, command: Command) -> dict[str, Any]:
     """A command that consults a chat model of its own accord gets what is left of the cap."""
     _, name, arguments = command
-    if name not in ("commit", "hypothesize", "research.tune"):
+    if name not in ("commit", "hypothesize", "observe", "research.tune"):
         return arguments
     left = max(sitting.cap - sitting.spent, Decimal(0)).quantize(Decimal("1e-6"), "ROUND_DOWN")
     if own := arguments.get("max_budget_usd"):

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from statistics import fmean
 from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderResult
@@ -15,8 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from carl.cli.narration import Narrator
+from carl.cli.views.observing import Observed
 from carl.cli.views.parts import text
 from carl.runtime.operation import Context, Event
+from carl_core.curves import span_means
 
 BARS = "▁▂▃▄▅▆▇█"
 ASCII_BARS = "_.-~=+*#"
@@ -33,11 +34,7 @@ STOPPING = "Stopping. Ctrl-C again doesn't wait."
 
 def sparkline(values: Sequence[float], width: int, bars: str = BARS) -> str:
     """The whole series in at most `width` characters, from its lowest point to its highest."""
-    count = min(width, len(values))
-    points = [
-        fmean(values[at * len(values) // count : (at + 1) * len(values) // count])
-        for at in range(count)
-    ]
+    points = span_means(values, width)
     low, span = min(points), max(points) - min(points)
     return "".join(
         bars[round((point - low) / span * (len(bars) - 1)) if span > 1e-6 else len(bars) // 2]
@@ -51,14 +48,18 @@ class Dashboard:
         self._spinner = Spinner("line")
         self._activity = activity
         self._step: dict[str, Any] | None = None
+        self._observed: dict[str, Any] | None = None
         self._curves: dict[str, list[float]] = defaultdict(list)
 
     def take(self, event: Event) -> None:
         if event.kind == "activity":
-            self._activity = event.message
+            self._observed = event.data.get("observed")
+            self._activity = (
+                "Watching. Ctrl-C leaves it running." if self._observed else event.message
+            )
             return
         if event.kind == "tool_result":
-            self._step, self._curves = None, defaultdict(list)
+            self._step, self._observed, self._curves = None, None, defaultdict(list)
             return
         last, now = self._step, event.data
         if last and (last["stage"] != now["stage"] or last["step"] >= now["step"]):
@@ -71,6 +72,8 @@ class Dashboard:
                 self._curves[name] = [*self._curves[name], value]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        if observed := self._observed:
+            yield Observed(observed, live=True)
         if step := self._step:
             yield Text()
             yield self._table(step, options)

@@ -7,12 +7,10 @@ from statistics import fmean, median
 from typing import Any
 
 from carl.runtime.runs import Run, unreadable
+from carl_core.curves import WINDOW, largest_jump, loss_scale
 from carl_core.files import read_lines
 
-WINDOW = 5
 UNSTABLE, UNEVEN = 1.0, 0.5
-LEAST_LOSS = 0.5
-"""A run that starts near zero loss would otherwise make any batch look like a jump."""
 
 Line = dict[str, Any]
 
@@ -78,14 +76,10 @@ def _of_stage(lines: list[Line]) -> dict[str, Any]:
         rewards = [line["reward"] for line in lines if line.get("reward") is not None]
         relapse = _relapse([-each for each in rewards]) / (max(map(abs, [0, *rewards])) or 1)
     elif losses := [(line["step"], line["loss"]) for line in lines if line["loss"] is not None]:
-        values, scale = [loss for _, loss in losses], max(losses[0][1], LEAST_LOSS)
-        jumps = [
-            ((loss - median(values[max(0, at - WINDOW) : at])) / scale, step)
-            for at, (step, loss) in enumerate(losses)
-            if at
-        ]
-        jump, jump_step = max((each for each in jumps if each[0] > 0), default=(0.0, None))
-        relapse = _relapse(values) / scale
+        values = [loss for _, loss in losses]
+        jump, at = largest_jump(values)
+        jump_step = None if at is None else losses[at][0]
+        relapse = _relapse(values) / loss_scale(values)
     spike, spike_step = _spike([(it["step"], it["grad_norm"]) for it in lines if it["grad_norm"]])
     return {
         "score": jump + relapse + math.log10(spike),

@@ -14,13 +14,13 @@ RESULT_KEYS = ("run_id", "status", "run_dir", "adapter_dir", "gate", "warnings")
 class Journal:
     def __init__(self, run: Run, context: Context) -> None:
         self.run = run
-        self._context = context
+        self.context = context
         self._warnings: list[dict[str, str]] = run.read()["warnings"]
 
     def say(self, kind: str, message: str, **data: Any) -> None:
         event = Event(kind, message, data)
         self.run.log(event)
-        self._context.emit(event)
+        self.context.emit(event)
 
     def warn(self, code: str, message: str) -> None:
         if (warning := {"code": code, "message": message}) not in self._warnings:
@@ -52,4 +52,4 @@ class Journal:
             raise error from cause
 
     def stop_requested(self) -> bool:
-        return self._context.stop_requested or self.run.stop_requested()
+        return self.context.stop_requested or self.run.stop_requested()

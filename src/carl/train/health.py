@@ -4,20 +4,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from carl_core.errors import CarlError
-
-WINDOW = 5
-HIGH_PHI = 0.8
-MOSTLY_TIED = 0.9
-LOW_DIVERSITY = 0.2
-WELL_SHORT = 0.7
-"""Of the way from the worst reward to the best."""
-TIED_STEPS = 8
-
-TRAP = "carl.train.coherence_trap"
-TRAP_ADVICE = (
-    "Try a lower training.learning_rate, an SFT stage first (--method cascade), a higher "
-    "training.temperature, or training.kl: 0.05."
-)
+from carl_core.trap import TIED_STEPS, TRAP_ADVICE, WINDOW, is_short, is_uniform
+from carl_core.trap import TRAP as TRAP
 
 
 @dataclass
@@ -50,13 +38,8 @@ class Health:
         self.tied_steps = self.tied_steps + 1 if step["tied"] == 1 else 0
         mean = {key: fmean(each[key] for each in self.recent) for key in step}
         short = self._is_short(mean["reward"], best)
-        trapped = (
-            len(self.recent) == WINDOW
-            and mean["phi"] >= HIGH_PHI
-            and mean["tied"] >= MOSTLY_TIED
-            and mean["diversity"] <= LOW_DIVERSITY
-            and short
-        )
+        uniform = is_uniform(mean["phi"], mean["tied"], mean["diversity"])
+        trapped = len(self.recent) == WINDOW and uniform and short
         self.trapped_steps = self.trapped_steps + 1 if trapped else 0
         if trapped:
             return TRAP, (
@@ -77,7 +60,5 @@ class Health:
         return None
 
     def _is_short(self, reward: float, best: float | None) -> bool:
-        worst = min(0.0, self.lowest or 0.0)
         top = best if best is not None else self.highest or 0.0
-        # A reward that has never moved off its floor is taken to have a higher value somewhere.
-        return top <= worst or reward < worst + WELL_SHORT * (top - worst)
+        return is_short(reward, self.lowest or 0.0, top)

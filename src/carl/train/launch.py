@@ -9,6 +9,7 @@ from typing import Any
 
 from carl.evals.lineage import seen_by
 from carl.runtime import children, registry
+from carl.runtime.extras import require_extra
 from carl.runtime.journal import RESULT_KEYS, Journal
 from carl.runtime.models import ancestry
 from carl.runtime.operation import Context, Event
@@ -26,6 +27,8 @@ NO_USE_RESUMING = ("carl.train.diverged", "carl.train.coherence_trap")
 
 
 def plan_for(config: Config, context: Context) -> Plan:
+    for tracker in config.training.log_to or []:
+        require_extra(tracker)
     context.emit(Event("activity", "Reading the data"))
     plan = make_plan(config, context)
     found = list(cautions(config, plan))

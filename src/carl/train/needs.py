@@ -8,6 +8,7 @@ from carl.evals.making import Means, scorer_uses
 from carl.runtime.models import ancestry
 from carl.runtime.operation import Context, Use
 from carl.train.schema import Config
+from carl.train.trackers import places
 
 
 def data_uses(config: Config) -> Iterator[Use]:
@@ -21,3 +22,4 @@ def plan_uses(config: Config, context: Context) -> Iterator[Use]:
     yield from lineage.reads(ancestry(context.cwd, config.model.base, config.model.start_adapter))
     for name in config.scorer_names():
         yield from scorer_uses(name, Means(context, config.eval.pattern, config.eval.judge))
+    yield from places.uses(config, context)

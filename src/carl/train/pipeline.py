@@ -10,7 +10,6 @@ from carl.engine.policy import Policy
 from carl.engine.types import Lora, ModelSpec
 from carl.runtime.journal import Journal
 from carl.runtime.runs import FORMAT, SURFACE
-from carl.train.health import TRAP, TRAP_ADVICE
 from carl.train.plan import Plan
 from carl.train.progress import Progress
 from carl.train.schema import Training
@@ -19,6 +18,7 @@ from carl.train.verdict import Verdict
 from carl_core.errors import CarlError
 from carl_core.files import atomic_path, write_json
 from carl_core.hashing import derive_seed
+from carl_core.trap import TRAP, TRAP_ADVICE
 
 TELEMETRY = "telemetry.json"
 
@@ -34,6 +34,7 @@ def _carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
     policy = _load(plan, journal, device)
     loaded = time.monotonic()
     trainer, verdict = Trainer(plan, policy, journal), Verdict(plan, policy, journal)
+    gate, failed = None, True
     try:
         verdict.take_baselines()
         trainer.train()
@@ -41,12 +42,13 @@ def _carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
         with atomic_path(result) as folder:
             policy.save(folder)
             plan.encoder.chat.save(folder)
-        gate = verdict.judge()
+        gate, failed = verdict.judge(), False
     finally:
         seconds = journal.run.read().get("seconds", 0) + time.monotonic() - loaded
         journal.run.update(seconds=seconds)
         times = {"load_seconds": loaded - began, "work_seconds": seconds}
         write_json(journal.run.path / TELEMETRY, _telemetry(trainer.progress, policy) | times)
+        trainer.mirrors.finish(gate, failed=failed)
     return _ending(trainer.progress, gate)
 
 

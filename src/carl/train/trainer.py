@@ -21,6 +21,7 @@ from carl.train.methods.step import Method, Outcome, Step
 from carl.train.plan import Plan
 from carl.train.progress import Progress, StageProgress
 from carl.train.schema import Stage
+from carl.train.trackers.mirrors import Mirrors
 from carl_core.errors import CarlError, Interrupted
 from carl_core.files import append_line, read_lines, write_lines
 from carl_core.hashing import derive_seed
@@ -49,6 +50,7 @@ class Trainer:
         self._learner = Learner(policy)
         self._methods = [METHODS[s.method](plan, s, policy, self._learner) for s in plan.stages]
         self.progress = Progress()
+        self.mirrors = Mirrors(plan, journal)
         self._mid_update = False
         """The weights are ahead of `progress`, so the two must not be saved together."""
         self._next_save = time.monotonic() + SAVE_SECONDS
@@ -57,6 +59,7 @@ class Trainer:
 
     def train(self) -> None:
         self._return_to_checkpoint()
+        self.mirrors.start()
         try:
             while (index := len(self.progress.finished_stages)) < len(self._plan.stages):
                 self._run_stage(index, self._plan.stages[index], self._methods[index])
@@ -158,6 +161,7 @@ class Trainer:
             current.stopped_by = "coherence_trap"
         self._mid_update = False
         self._report(stage, line, outcome)
+        self.mirrors.check()
 
     def _report(self, stage: Stage, line: dict[str, Any], outcome: Outcome) -> None:
         self._durations.append(line["step_seconds"])

@@ -21,9 +21,9 @@ class Malformed(Exception):
 
 
 class Scanner:
-    def __init__(self, file: TextIO, name: str) -> None:
+    def __init__(self, file: TextIO, name: str, decoder: json.JSONDecoder = DECODER) -> None:
         file.seek(0)
-        self._file, self._name = file, name
+        self._file, self._name, self._decoder = file, name, decoder
         self._text, self._at = "", 0
         self.line = 1
 
@@ -45,7 +45,7 @@ class Scanner:
         self.peek()
         while True:
             try:
-                value, end = DECODER.raw_decode(self._text, self._at)
+                value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or self._near_end(error.pos)
                 line = self.line + self._text.count("\n", self._at, error.pos)

@@ -1,10 +1,10 @@
 """What a run shows, as numbers and codes. No row, answer or reply is among them."""
 
 from itertools import groupby
-from statistics import fmean
 from typing import Any
 
 from carl.runtime.runs import HISTORY, VALIDATIONS, Run
+from carl_core.curves import span_means
 from carl_core.errors import InputError
 from carl_core.files import read_lines
 
@@ -73,12 +73,8 @@ def _held_out(gate: dict[str, Any]) -> dict[str, Any]:
 
 
 def _curve(method: str, lines: list[dict[str, Any]]) -> dict[str, Any]:
-    """Means over equal spans, since single steps are noisy. GRPO's loss says nothing."""
+    """GRPO's loss says nothing."""
     measure = "reward" if method == "grpo" else "loss"
     values = [line[measure] for line in lines if line.get(measure) is not None]
-    count = min(POINTS, len(values))
-    spans = (
-        values[at * len(values) // count : (at + 1) * len(values) // count] for at in range(count)
-    )
-    means = [round(fmean(span), 4) for span in spans]
+    means = [round(mean, 4) for mean in span_means(values, POINTS)]
     return {"method": method, "steps": len(lines), "measure": measure, "means": means}

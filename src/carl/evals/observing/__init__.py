@@ -1,0 +1,1 @@
+"""`carl observe`: `sources` → `readers` → `spelling` → `table` → `findings` → `picture`."""
