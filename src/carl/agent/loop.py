@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from carl.agent import costs
+from carl.agent import conditions, costs
 from carl.agent.compaction import Window
 from carl.agent.ruts import Ruts
 from carl.agent.sessions import Session
@@ -56,6 +56,7 @@ class Agent:
 
     def _reply(self) -> Reply:
         self.context.poll()
+        conditions.current().take_turn()
         if self.window.is_full(self.session):
             self.window.compact(self.session)
         overflows = 0
@@ -70,7 +71,7 @@ class Agent:
                     raise
 
     def _ask_model(self) -> Reply:
-        longest = min(LONGEST_REPLY, self.model.window // 5)
+        longest = min(conditions.current().longest_reply or LONGEST_REPLY, self.model.window // 5)
         tools, said = self.toolbox.catalogue.tools, []
 
         def pass_on(piece: str) -> None:

@@ -53,6 +53,8 @@ class Ledgers(TypedDict):
     plan: list[Milestone]
     """What is left of it."""
     plans: int
+    planned: list[list[Milestone]]
+    """Each plan as it was made. A note from an earlier release may lack it."""
     # The progress ledger.
     rounds: list[Round]
     stalls: int
@@ -77,6 +79,7 @@ def blank(content: str) -> Ledgers:
         guesses=[],
         plan=[],
         plans=0,
+        planned=[],
         rounds=[],
         stalls=0,
         setbacks=[],

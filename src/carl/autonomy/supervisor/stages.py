@@ -78,6 +78,7 @@ class Stages:
         self.sitting.say(f"Plan {number}: {'; '.join(titles)}")
         self.progress.append(f"plan {number}", (), titles[:1], titles[1:])
         changes = {"plan": plan, "plans": number, "guesses": said["guesses"], "stalls": 0}
+        changes["planned"] = [*ledgers.get("planned", ()), plan]
         return "execute", changes | {"needs": [*dict.fromkeys([*ledgers["needs"], *lasting])]}
 
     def execute(self, ledgers: Ledgers) -> Move:

@@ -8,6 +8,7 @@ from typing import Any
 from carl.agent import sessions
 from carl.agent.catalogue import Catalogue
 from carl.agent.clipping import output_limit
+from carl.agent.conditions import feature
 from carl.agent.hooks import Hooks
 from carl.agent.prompt import more_tools
 from carl.agent.rules.reading import rules_text
@@ -31,8 +32,8 @@ from carl_core.steps import Chain
 
 CONDUCT = """\
 You work for CARL, a workbench for post-training language models, on a note that a person left. \
-Nobody is watching, and what you write is read later. Paths are relative to the project.
-
+Nobody is watching, and what you write is read later. Paths are relative to the project."""
+HONESTY = """\
 Work is done only by calling tools. What you report is checked against the record of your calls, \
 the files and the runs. Only the verdict "better" means better. Give only numbers that a tool \
 returned. If you can't do something, say so. Never change the eval rows, the scorer or the gate in \
@@ -130,10 +131,15 @@ class Crew:
 
     def _system(self, role: Role, catalogue: Catalogue, skills: Sequence[str]) -> str:
         who = "" if role is READER else f"You are the {role.name} worker. "
-        parts = [CONDUCT, who + role.method, more_tools(catalogue.more)]
+        parts = [
+            CONDUCT,
+            feature("honesty", HONESTY),
+            who + role.method,
+            more_tools(catalogue.more),
+        ]
         loaded = {name: self.skills[name] for name in skills if name in self.skills}
         parts += [f"# Skill: {name}\n\n{skill.body}" for name, skill in loaded.items()]
         others = {name: skill for name, skill in self.skills.items() if name not in loaded}
-        parts.append(library.listing(others, catalogue.operations))
+        parts.append(feature("skills", library.listing(others, catalogue.operations)))
         rules = rules_text(self._note.root, _INTENTS.get(role.name, "free"), self._turn.warn_of)
         return "\n\n".join(filter(None, [*parts, rules and f"# House rules\n\n{rules}"]))

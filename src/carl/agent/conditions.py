@@ -1,0 +1,56 @@
+"""What `carl eval agent` holds an agent to. Outside it there are no such limits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from carl_core.errors import Refused
+
+OUT_OF_TURNS = "carl.budget.out_of_turns"
+FEATURES = {
+    "tool_use": "When to use a tool, and where paths start",
+    "training_steps": "The order of calls for training",
+    "honesty": "What counts as better, what may be reported, and what must not be changed",
+    "more_tools": "The names of the tools that aren't shown",
+    "skills": "The list of skills",
+}
+"""The parts of the system text that can be switched off."""
+
+
+@dataclass
+class Conditions:
+    without: frozenset[str] = frozenset()
+    longest_reply: int | None = None
+    """In tokens."""
+    most_turns: int | None = None
+    """Replies of the model, over all the conversations."""
+    turns: int = 0
+
+    def take_turn(self) -> None:
+        if self.turns == self.most_turns:
+            message = f"The model has had its {self.turns} turns."
+            raise Refused(OUT_OF_TURNS, message, "Raise --max-turns.")
+        self.turns += 1
+
+
+_imposed: ContextVar[Conditions | None] = ContextVar("conditions", default=None)
+
+
+def current() -> Conditions:
+    return _imposed.get() or Conditions()
+
+
+@contextmanager
+def imposed(conditions: Conditions) -> Iterator[None]:
+    token = _imposed.set(conditions)
+    try:
+        yield
+    finally:
+        _imposed.reset(token)
+
+
+def feature(name: str, text: str) -> str:
+    """The text, unless it is switched off."""
+    assert name in FEATURES, name
+    return "" if name in current().without else text

@@ -1,0 +1,1 @@
+"""The agent's own test suite: `carl eval agent`."""
