@@ -103,6 +103,18 @@ def test_a_path_differs_only_if_its_content_and_its_place_do(carl):
     assert found["config"] == [{"key": "data.train", "a": "a.csv", "b": "b.csv"}]
 
 
+def test_one_method_lines_up_with_a_cascades_first_stage(carl):
+    first = {"method": "sft", "steps": 9, "seed": 0}
+    stages = [first, first | {"method": "grpo"}]
+    cascade = store(config={"training": {"method": "cascade", "seed": 0, "stages": stages}})
+    alone = store(config={"training": first | {"steps": 5, "stages": None}})
+    assert diff(carl, alone, cascade)[0]["config"] == [
+        {"key": "training.method", "a": "sft", "b": "cascade"},
+        {"key": "training.stages.0.steps", "a": 5, "b": 9},
+        {"key": "training.stages.1", "a": None, "b": stages[1]},
+    ]
+
+
 def test_values_stay_text_and_secrets_are_masked(carl, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "kept-out-of-every-diff")
     opening = "Be brief. " * 30

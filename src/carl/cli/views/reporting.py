@@ -154,6 +154,7 @@ def _report(result: dict[str, Any], arguments: Arguments) -> Parts:
     verdict: list[Text | str] = [", no verdict"]
     if result["verdict"]:
         verdict = [", verdict ", word(result["verdict"])]
+        verdict += ["; the gate was not passed"] * (not result["passed"])
     yield field("Run", line(f"{result['run_id']}, "), word(result["status"]), *verdict)
     if (rows := result["rows"])["shown"]:
         held = f"It quotes {rows['shown']:,} of {rows['total']:,} held-out rows."

@@ -31,7 +31,7 @@ def section(stored: Stored) -> Iterator[Html]:
     size = charts.steps_to_a_point(len(history))
     thinned = f" A point is the mean of up to {size} steps, and the band is their range."
     yield tag("p.note", own("; ".join(spans)), AXES, thinned * (size > 1))
-    figures = []
+    figures: list[Html] = []
     # Each method has a loss of its own, on its own scale.
     for method in dict.fromkeys(str(line.get("stage")) for line in history):
         of_method = [lines for lines in stages if str(lines[0].get("stage")) == method]

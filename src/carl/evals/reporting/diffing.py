@@ -25,11 +25,12 @@ def diff(
     a: Stored, b: Stored, context: Context, *, tolerance: float, steps: bool
 ) -> dict[str, Any]:
     ours, theirs = Recipe(a), Recipe(b)
+    configs = ours.config_beside(theirs), theirs.config_beside(ours)
     pairs = [*zip_longest(a.history, b.history)]
     result = {
         "a": _summary(a),
         "b": _summary(b),
-        "config": _listed(_differences(ours.config, theirs.config), ours, theirs),
+        "config": _listed(_differences(*configs), ours, theirs),
         "inputs": _listed(_on_both_sides(ours.inputs, theirs.inputs), ours, theirs),
         "environment": _listed(_on_both_sides(ours.environment, theirs.environment), ours, theirs),
         **_comparison(a, b, context),

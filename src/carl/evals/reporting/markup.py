@@ -24,7 +24,7 @@ def cut(value: object, length: int = LONGEST) -> str:
 
 
 def join(*content: Content) -> Html:
-    parts = []
+    parts: list[str] = []
     for each in content:
         if isinstance(each, Html):
             parts.append(each)

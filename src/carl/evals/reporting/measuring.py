@@ -9,11 +9,11 @@ from carl.evals.reporting.reading import Line, Stored, lines_of, number
 from carl.runtime.runs import CANDIDATE
 from carl_core.contraction import probe
 
-NOTHING_SAMPLED = "Only GRPO samples replies as it trains, and this run has no such step."
+NOTHING_SAMPLED = "Contraction is measured over GRPO steps, and this run has none."
 
 
 def in_training(history: Sequence[Line]) -> dict[str, Any]:
-    count, figures = _figures(history)
+    count, figures = _figures(_sampled(history))
     return {"steps": count, **figures}
 
 
@@ -24,15 +24,18 @@ def held_out(stored: Stored) -> dict[str, Any]:
 
 def contraction(history: Sequence[Line]) -> dict[str, Any]:
     """Of the last stage that sampled: the jump from one stage to the next is no step of either."""
-    stages = [line.get("stage_index") for line in history if "phi" in line]
-    if not stages:
+    if not (sampled := _sampled(history)):
         return asdict(replace(probe([]), reason=NOTHING_SAMPLED))
-    lines = [line for line in history if "phi" in line and line.get("stage_index") == stages[-1]]
+    lines = [line for line in sampled if line.get("stage_index") == sampled[-1].get("stage_index")]
     return asdict(probe(list(map(_point, lines))))
 
 
+def _sampled(history: Sequence[Line]) -> list[Line]:
+    return [line for line in history if line.get("stage") == "grpo"]
+
+
 def _point(line: Line) -> tuple[float, float] | None:
-    phi, cloud = number(line["phi"]), number(line.get("cloud"))
+    phi, cloud = number(line.get("phi")), number(line.get("cloud"))
     return None if phi is None or cloud is None else (phi, cloud)
 
 

@@ -111,7 +111,8 @@ def _rows(request: Request, context: Context) -> list[Row]:
 
 
 def _encoded(rows: list[Row], encoder: Encoder, wanted: int, context: Context) -> list[Tokens]:
-    found, faults = [], []
+    found: list[Tokens] = []
+    faults = []
     for row in rows:
         if len(found) == wanted:
             break

@@ -29,6 +29,15 @@ class Recipe:
             config["training"] = {key: it for key, it in training.items() if key not in taken}
         return dict(_without_nulls(config))
 
+    def config_beside(self, other: "Recipe") -> dict[str, Any]:
+        """Beside a cascade, a run of one method is a first stage, so that their keys line up."""
+        config, theirs = self.config, (other._stored.config.get("training") or {}).get("stages")
+        if not theirs or not (training := config.get("training")) or "stages" in training:
+            return config
+        stage = {key: value for key, value in training.items() if key in theirs[0]}
+        rest = {key: it for key, it in training.items() if key == "method" or key not in stage}
+        return config | {"training": rest | {"stages": [stage]}}
+
     @property
     def inputs(self) -> dict[str, Any]:
         """Hashes of the data, the user's code and the model."""
@@ -115,7 +124,9 @@ def _without_nulls(value: Any) -> Any:
         key: it if str(key).endswith("columns") else _without_nulls(it)
         for key, it in value.items()
     }
-    return {key: it for key, it in kept.items() if it is not None and it != {}}
+    # What a block is comes first, for where only its start is shown.
+    keys = sorted(kept, key=lambda key: key != "method")
+    return {key: kept[key] for key in keys if kept[key] is not None and kept[key] != {}}
 
 
 def branches(value: Any) -> dict[Any, Any] | None:

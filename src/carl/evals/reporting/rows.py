@@ -7,10 +7,11 @@ from carl.evals.reporting import replies
 from carl.evals.reporting.choosing import Group, Rows
 from carl.evals.reporting.markup import Content, Html, counted, own, tag
 from carl.evals.reporting.reading import Line, Stored, number
-from carl.evals.scorers import LOWER_IS_BETTER
+from carl.evals.scorers import LIKELIHOODS, LOWER_IS_BETTER
 from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
 
 RETAIN_CANDIDATE = "retain_candidate.jsonl"
+TRIAL = "This score is of likelihoods. A few rows also have a short reply, which is not scored."
 PHI = "Phi is how sure the model was of each token, from 0 to 1. It is not whether it was right."
 
 
@@ -29,7 +30,7 @@ class RowSections:
             else (folder / BASELINE, folder / CANDIDATE)
         )
         self._rows = Rows(*files, higher_is_better=higher)
-        self._introduced = False
+        self._introduced, self._scores_replies = False, scorer not in LIKELIHOODS
 
     def counts(self) -> dict[str, int]:
         rows = self._rows
@@ -98,7 +99,9 @@ class RowSections:
         if not self._introduced:
             self._introduced = True
             yield from _introduction(group)
-        of = counted(group.total, "other row" if rest else "row")
+            if not self._scores_replies:
+                yield tag("p.note", TRIAL)
+        of = counted(group.total, "other completion" if rest else "row")
         some = f"{which} {len(group.rows)} of " * (len(group.rows) < group.total)
         yield tag("h3", title, " ", tag("span.note", some + of))
         alone = "Before" if self._untrained else "Reply"

@@ -53,7 +53,7 @@ def _of_gate(gate: dict[str, Any], least: float) -> Iterator[Html]:
     if gate["n"]:
         before, after = (score_words.score(gate, key) for key in ("baseline", "candidate"))
         said = (
-            (f"On {counted(gate['n'], 'held-out row')}, ", _measure(gate), " went from "),
+            (f"On {counted(gate['n'], 'held-out row')}, the ", _measure(gate), " went from "),
             (tag("b", before), " to ", tag("b", after), "."),
             " Lower is better, so a fall is a gain." * (not gate["higher_is_better"]),
             f" The gain is {score_words.gain(gate)}.",
@@ -92,7 +92,7 @@ def _interval(gate: dict[str, Any], least: float) -> Html | None:
 def _of_evaluation(found: dict[str, Any]) -> Iterator[Html]:
     mean, low, high = (score_words.score(found, key) for key in ("mean", "low", "high"))
     said = (
-        (f"Over {counted(found['n'] - (found.get('errors') or 0), 'row')}, ", _measure(found)),
+        (f"Over {counted(found['n'] - (found.get('errors') or 0), 'row')}, the ", _measure(found)),
         f" is {mean} (95% interval {low} to {high}).",
         " Lower is better." * (not found.get("higher_is_better", True)),
         " This run scored one model, so it has no verdict on a change.",
@@ -104,7 +104,7 @@ def _of_evaluation(found: dict[str, Any]) -> Iterator[Html]:
 
 def _measure(found: dict[str, Any]) -> Content:
     name = own(found.get("scorer") or "unnamed", 200)
-    return ("accuracy" if found["pass_fail"] else "the score", " (", name, ")")
+    return ("accuracy" if found["pass_fail"] else "score", " (", name, ")")
 
 
 def _profile(result: dict[str, Any], *seen: dict[str, Any]) -> Iterator[tuple[Content, ...]]:
