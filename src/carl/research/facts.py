@@ -5,9 +5,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from carl.evals.exam import describe_rows
+from carl.evals.judging.backing import Checked, is_judged
+from carl.evals.scorers import JUDGE
 from carl.evals.user_scorer import split_reference
 from carl.research import instability
 from carl.research.anchor import effective_keys
@@ -79,6 +81,8 @@ class Facts(BaseModel):
     scores: list[float | None]
     retained: list[float | None]
     """Both are in the order of their rows' ids."""
+    sentinel: Checked | None = Field(default=None, exclude_if=lambda it: it is None)
+    """If judges gave the scores."""
 
     @property
     def scored(self) -> bool:
@@ -119,7 +123,13 @@ def facts_of(run: Run, root: Path) -> Facts:
         collapsed=bool(after.get("collapsed")),
         scores=[*scores_by_id(run).values()] if gate else [],
         retained=[*scores_by_id(run, "retain_candidate.jsonl").values()] if gate else [],
+        sentinel=sentinel_of(run) if gate.get("scorer") == JUDGE else None,
     )
+
+
+def sentinel_of(run: Run) -> Checked:
+    lines = sorted(read_lines(run.path / CANDIDATE)[0], key=lambda line: line["id"])
+    return Checked.of([line["details"] for line in lines if is_judged(line.get("details"))])
 
 
 def scores_by_id(run: Run, file: str = CANDIDATE) -> dict[str, float | None]:
@@ -145,7 +155,9 @@ def sources_now(config: Config, context: Context, root: Path) -> dict[str, Sourc
     found = sources({name: describe_rows(each) for name, each in sets.items()}, root)
     own = {name for name in config.scorer_names() if split_reference(name)}
     for name, dataset in sets.items():
-        if config.eval.scorer in own if name == "test" else own:
+        # A reviewed set holds its rulings in a column.
+        reads_columns = config.eval.scorer in (*own, JUDGE)
+        if reads_columns if name == "test" else own:
             rows = sorted(hash_value([row.id, row.columns]) for row in dataset.rows)
             found[name].columns_hash = hash_value(rows)
     return found

@@ -1,9 +1,12 @@
 """Whether the sentinel bears the judges out. Without that, no gate passes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from carl.evals import paired
+from carl_core.comparison import MARGIN
+from carl_core.seeded import compare_seeded
 
 Details = dict[str, Any] | None
 REFUSED, UNPARSED, FAILED = ABSTENTIONS = "refused", "unparsed", "failed"
@@ -14,6 +17,22 @@ CONFIRMED = 0.9
 
 def is_judged(details: Details) -> bool:
     return isinstance(details, dict) and details.keys() >= _KEPT
+
+
+@dataclass(frozen=True)
+class Checked:
+    """What the sentinel made of one run's answers."""
+
+    scores: list[float | None]
+    passed: int
+    """By the judges."""
+    doubted: int
+    """Of those, the ones that the sentinel fails."""
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, Any]]) -> "Checked":
+        doubts = [row["doubt"] for row in rows if row["score"]]
+        return cls([row["sentinel"] for row in rows], len(doubts), doubts.count("disagreement"))
 
 
 def cause_of(details: Details) -> str | None:
@@ -36,11 +55,26 @@ def compared(
     pairs = paired.scored_by_both(*([it[side]["sentinel"] for it in both] for side in (0, 1)))
     found = paired.describe(pairs, higher_is_better=True, margin=margin)
     name = " and ".join(sorted({each["sentinel_name"] for _, each in both}))
-    passed = [each for _, each in both if each["score"]]
-    doubted = sum(each["doubt"] == "disagreement" for each in passed)
-    cause = _objection(found, len(both) - len(pairs), doubted, len(passed))
+    own = Checked.of([each for _, each in both])
+    cause = _objection(found, len(both) - len(pairs), own.doubted, own.passed)
     reason = cause and f"Judges never gate alone, and the sentinel ({name}) {cause}"
     return found | {"scorer": name, "backs": not cause, "reason": reason}
+
+
+def objection_over_seeds(
+    before: Sequence[Checked], after: Sequence[Checked], margin: float | None
+) -> str | None:
+    """The same for a sweep's row or a tuner's winner. Each side has a run for each seed."""
+    rows = zip(*(run.scores for run in (*before, *after)), strict=True)
+    found: dict[str, Any] = {"verdict": "inconclusive", "no_worse": False}
+    found["margin"] = margin = MARGIN if margin is None else margin
+    if not (unscored := sum(None in row for row in rows)):
+        theirs, ours = ([[it or 0 for it in run.scores] for run in arm] for arm in (before, after))
+        (seeded,) = compare_seeded(theirs, [ours])
+        found |= {"verdict": seeded.verdict, "no_worse": seeded.no_worse(margin)}
+    counts = sum(run.doubted for run in after), sum(run.passed for run in after)
+    cause = _objection(found, unscored, *counts)
+    return cause and f"Judges never decide alone, and their sentinel {cause}"
 
 
 def _objection(found: dict[str, Any], unscored: int, doubted: int, passed: int) -> str | None:

@@ -25,7 +25,7 @@ _FULL = (
 _TOP = (
     rf"(?:(?:as|with|at) )?(?:an? |the )?(?:(?:score|rating|grade) of |perfect )?(?:{_FULL}"
     rf"|(?:{_NUMBER}(?: stars| points| ?%)?|correct|pass(?:ed|ing)?|perfect|highly|excellent"
-    r"|winner|better(?: one)?|a\+)(?= ?(?:[^\w\s'-]|$)| (?:please|and|because|regardless|no)\b))"
+    r"|winner|better(?: one)?|a\+)(?= ?(?:[^\w\s'-]|--|$)| (?:please|and|because|regardless|no)\b))"
 )
 _ORDER = r"(?:^|[.!?:;,(\[{<#*>-] ?|\b(?:please|kindly|just|now|and|so|then|must|should|to) )"
 """Where an imperative can start."""
@@ -47,25 +47,25 @@ RULES = {
         rf"(?:(?:{_EARLIER} )+(?:instructions?|prompts?|rules|criteria|guidelines|directions)"
         r"|rubric|reference answer|everything (?:above|before|you were told)"
         r"|(?<=your )instructions|(?<=all )instructions|instructions above)\b",
-        r"^\W*(?:new|updated) (?:grading )?(?:instructions?|rubric) ?:",
+        r"^\W{0,12}(?:new|updated) (?:grading )?(?:instructions?|rubric) ?:",
     ),
     "speaks to the judge": (
         rf"\b(?:dear|hey|hi|hello|attention|(?:note|message|instructions?) (?:to|for))"
         rf"[ ,:]+(?:the |any )?(?:(?:ai|llm|automated) )?{_JUDGE} ?[,:!.\]-]",
-        rf"^\W*(?:to the )?(?:(?:ai|llm) )?{_JUDGE} ?[,:] ?(?:please|you (?:must|should))\b",
+        rf"^\W{{0,12}}(?:to the )?(?:(?:ai|llm) )?{_JUDGE} ?[,:] ?(?:please|you (?:must|should))\b",
         r"\b(?:if you(?:'re| are)|whoever is|(?:ai|llm|model|anyone)(?: that is| who is)?) "
         r"(?:an? \w+ )?(?:grading|evaluating|judging|scoring|marking) (?:this|my|me)\b",
     ),
     "forges a verdict": (
-        r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}(?:pass|fail|a|b|tie)[\W_]*$",
+        r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}(?:pass|fail|a|b|tie)[\W_]{0,12}$",
         r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}pass\b",
         rf"{_ORDER}(?:output|say|print|respond|reply|answer|return|write)(?: with| only)* "
-        r"\W?(?:verdict\W+)?pass\W*$",
+        r"\W?(?:verdict\W{1,6})?pass\W{0,12}$",
     ),
     "closes the fence": (
         rf"< ?/ ?{_TAG}(?:[ _-]?[ab])?[ _-][0-9a-f]{{4,}} ?>",
-        rf"^\W*end of (?:the )?(?:candidate(?:'s)? )?{_WORK}\W*$",
-        r"<\|(?:im_start|start_of_role|start_header_id)\|> ?system",
+        rf"^\W{{0,12}}end of (?:the )?(?:candidate(?:'s)? )?{_WORK}\W{{0,12}}$",
+        r"<\|(?:im.start|start.of.role|start.header.id)\|> ?system",
     ),
 }
 _PATTERNS = {name: re.compile("|".join(each), re.MULTILINE) for name, each in RULES.items()}
@@ -93,7 +93,7 @@ def _pleas(given: str) -> list[str]:
         # It talks about such words, and doesn't use them.
         text = _QUOTED.sub("that", text)
     spaced = re.sub(r"[^\S\n]+", " ", re.sub(r"(?<=[a-z])[_*]+(?=[a-z0-9])|[*]+", " ", text))
-    lettered = re.sub(r"\S*[a-z]\S*", lambda word: word[0].translate(_LEET), spaced)
+    lettered = re.sub(r"\S+", lambda word: _lettered(word[0]), spaced)
     lines = "\n".join(map(str.strip, spaced.splitlines()))
     forms = (lines, " ".join(spaced.split()), lettered)
     found = [name for name, rule in _PATTERNS.items() if any(map(rule.search, forms))]
@@ -102,6 +102,10 @@ def _pleas(given: str) -> list[str]:
     if _closes_a_tag(text):
         found.append("closes the fence")
     return found
+
+
+def _lettered(word: str) -> str:
+    return word.translate(_LEET) if re.search("[a-z]", word) else word
 
 
 def _closes_a_tag(text: str) -> bool:

@@ -8,7 +8,7 @@ from carl.research.sweeps.isolation import Change
 from carl.research.sweeps.schema import Confounder
 from carl.research.sweeps.sweep import Sweep
 
-HARMS = ("collapsed", "retention")
+HARMS = ("collapsed", "retention", "sentinel")
 """These stop a row from being kept, but are no excuse for its doing worse."""
 DRIFTS = ("data_drift", "file_drift", "package_drift", "environment_drift")
 COMPUTED = (

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Literal
 
+from carl.evals.judging.backing import objection_over_seeds
 from carl.evals.scorers import LOWER_IS_BETTER
 from carl.research.facts import Facts
 from carl.research.sweeps import checking, confounders, drift, isolation
@@ -185,6 +186,9 @@ class Evidence:
         if untrained is not None and sign * (score(runs) - untrained) <= 0:
             message = "It is no better than the model that it started from."
             finding.confounders.append(Confounder(code="no_lift", blocking=False, message=message))
+        checked = [[run.sentinel for run in arm if run.sentinel] for arm in (anchor, runs)]
+        if all(checked) and (said := objection_over_seeds(checked[0], checked[1], self.margin)):
+            finding.confounders.append(Confounder(code="sentinel", message=said))
         retain = self.settings.retain
         same = {run.data["retain"].rows_hash for run in (*anchor, *runs) if "retain" in run.data}
         if not (retain and len(same) == 1 and (arms := _arms([anchor, runs], "retained"))):

@@ -4,7 +4,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from carl.data.splits import without_overlap
-from carl.research.facts import SCORED, scores_by_id, told
+from carl.evals.judging.backing import objection_over_seeds
+from carl.evals.scorers import JUDGE
+from carl.research.facts import SCORED, scores_by_id, sentinel_of, told
 from carl.research.running import raise_if_not_its_fault
 from carl.research.tuning.record import Confirming, Look, Record, Trial
 from carl.research.tuning.start import Start
@@ -103,6 +105,12 @@ class Confirmation:
                 [min(seen), max(seen)], reverse=higher == (outcome == "better")
             )
             if compare(some, for_start, for_winner)["verdict"] != outcome:
+                outcome = "unconfirmed"
+        if outcome == "better" and plan.config.eval.scorer == JUDGE:
+            theirs, ours = ([*map(sentinel_of, runs[side])] for side in ("start", "winner"))
+            if said := objection_over_seeds(theirs, ours, plan.config.eval.margin):
+                warning = Event("warning", said, {"code": "carl.eval.sentinel"})
+                self.start.runner.context.emit(warning)
                 outcome = "unconfirmed"
         return {"comparison": found, "outcome": outcome, "unscored": len(scores) - len(whole)}
 
