@@ -17,11 +17,11 @@ MOST_STAGES = 4
 SYSTEM = """\
 You read the logs of a language model's post-training. For each stage you get its curves, each as \
 means over equal spans from first step to last, and then the findings of fixed rules. phi is 1 \
-minus entropy over its greatest possible value. `tied` is the share of groups whose completions all \
-got one reward, and `truncated` the share of completions cut off. A GRPO loss near zero is normal. \
-In at most 120 words of plain text, say what is most likely going on and the one thing to try next. \
-Cite only numbers that you were given. Say so if they are too few to tell, or if you disagree with \
-a finding."""
+minus entropy over its greatest possible value. `tied` is the share of groups whose completions \
+all got one reward, and `truncated` the share of completions cut off. A GRPO loss near zero is \
+normal. In at most 120 words of plain text, say what is most likely going on and the one thing to \
+try next. Cite only numbers that you were given. Say so if they are too few to tell, or if you \
+disagree with a finding."""
 
 
 def diagnose(

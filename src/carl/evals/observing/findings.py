@@ -12,12 +12,6 @@ from carl_core.curves import largest_jump, noise
 LEAST_POINTS = 8
 LONG_ENOUGH = 30
 """Points, before a flat curve is called flat."""
-RULES = (
-    level_rules.divergence,
-    sampling_rules.stalls,
-    sampling_rules.truncation,
-    level_rules.overfitting,
-)
 _NEEDS = {
     "tied groups": ("tied", "reward_std"),
     "collapse": ("entropy", "phi"),
@@ -72,7 +66,13 @@ def _of_stage(stage: Stage | None, ending: list[Finding]) -> list[Finding]:
     if not stage:
         advice = "Look again once it has taken some."
         return ending or [Finding("too_little_data", "No steps are logged yet.", "note", advice)]
-    found = [each for rule in RULES for each in rule(stage)]
+    stalls = [*sampling_rules.stalls(stage)]
+    found = [
+        *level_rules.divergence(stage, collapsed=any(it.kind == "collapse" for it in stalls)),
+        *stalls,
+        *sampling_rules.truncation(stage),
+        *level_rules.overfitting(stage),
+    ]
     found += [each for each in ending if all(each.kind != other.kind for other in found)]
     if all(each.level != "problem" for each in found):
         found.append(_without_faults(stage))
@@ -101,6 +101,9 @@ def _without_faults(stage: Stage) -> Finding:
     flat = len(curve) >= LONG_ENOUGH and gain <= doubt and gain + doubt <= 0.05 * size
     if has_room and (flat or gain < -max(2 * doubt, 0.05 * size)):
         return Finding("no_progress", f"It is not learning. {trend}")
+    if has_room and gain < -max(doubt, 0.05 * size):
+        evidence = f"Too little to judge. {trend} That is the wrong way, but may yet be noise."
+        return Finding("too_little_data", evidence, "note", "Look again after more steps.")
     evidence = f"No sign of trouble. {trend}{_spike(stage)}{_unchecked(stage)}"
     return Finding("healthy", evidence, "ok")
 

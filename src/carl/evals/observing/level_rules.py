@@ -33,8 +33,10 @@ class Climb(NamedTuple):
     now: float
 
 
-def divergence(stage: Stage) -> Iterator[Finding]:
-    if evidence := [*_not_finite(stage)] or [*_runaway(stage)]:
+def divergence(stage: Stage, *, collapsed: bool) -> Iterator[Finding]:
+    """A collapse is reason enough for a reward to fall."""
+    fallen = [] if collapsed else [*_reward_lost(stage["reward"])]
+    if evidence := [*_not_finite(stage)] or [*fallen, *_runaway(stage)]:
         yield Finding("divergence", " ".join(evidence[:2]))
 
 
@@ -94,14 +96,18 @@ def _not_finite(stage: Stage) -> Iterator[str]:
             yield f"The loss was NaN or infinite {times} at step {curve.broken[0]}, and came back."
 
 
+def _reward_lost(reward: Curve) -> Iterator[str]:
+    size = max([0, *reward.values]) - min([0, *reward.values])
+    for it in _climbs(reward, -1):
+        # A reward that was only ever won by luck has nothing to lose.
+        if it.now - it.low >= max(0.3 * size, 0.1):
+            yield _moved("reward", "fell", it._replace(low=-it.low, now=-it.now))
+            break
+
+
 def _runaway(stage: Stage) -> Iterator[str]:
     if stage.is_rl:
-        reward = stage["reward"]
-        size = max(reward.values, default=0) - min([0, *reward.values])
-        for it in _climbs(reward, -1):
-            if it.now - it.low >= 0.3 * size:
-                yield _moved("reward", "fell", it._replace(low=-it.low, now=-it.now))
-                break
+        # For each: how many times its lowest level it must reach, and by how much it must rise.
         limits = {"kl": (10, 1.0), "entropy": (2, 2.0), "loss": (20, 10.0)}
     else:
         start = max(median(stage["loss"].values[:WINDOW] or [0]), LEAST_LOSS)

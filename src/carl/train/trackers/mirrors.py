@@ -72,7 +72,8 @@ class Mirrors:
     def _end(self, name: str, deadline: float, *, patient: bool = False) -> None:
         process = self._running.pop(name)
         assert process.stdin and process.stdout
-        with process.stdin, process.stdout as said:
+        process.stdin.close()
+        with process.stdout as said:
             try:
                 process.wait(max(0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:

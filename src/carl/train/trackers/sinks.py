@@ -95,7 +95,7 @@ class Wandb:
             name=run,
             config=settings,
             resume="allow" if online else None,
-            # Left alone, it also sends the code, the git state, the packages and the machine's load.
+            # Left alone, it also sends the code, git's state, packages and the machine's load.
             settings=wandb.Settings(
                 console="off",
                 disable_code=True,
