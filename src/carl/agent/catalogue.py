@@ -43,6 +43,9 @@ _WORDED = {
     "train.method": "Leave out: it follows from the data. Or sft, dpo, grpo or cascade.",
     "train.detach": "Return at once. run_wait then waits for the run, at no cost.",
 }
+_JUDGED = ("eval.run", "eval.score", "eval.compare")
+_FOR_JUDGES = ("judges", "rubric", "sentinel", "judge_mode", "head_to_head", "max_budget_usd")
+"""Accepted, but not shown: a small model fills them in, and then no plain comparison works."""
 _JSON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 MOST_FOUND = 5
 
@@ -112,7 +115,8 @@ class Catalogue:
 
 def as_tool(name: str) -> Tool:
     operation = index.load(name)
-    parameters = [each for each in operation.parameters if not each.about.secret]
+    unshown = _FOR_JUDGES if name in _JUDGED else ()
+    parameters = [it for it in operation.parameters if not (it.about.secret or it.name in unshown)]
     detail = " ".join((inspect.getdoc(operation.function) or "").split())
     schema = {
         "type": "object",

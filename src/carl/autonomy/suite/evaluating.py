@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.agent.intent import classify
-from carl.autonomy.suite import inspecting, measures, standings
+from carl.autonomy.suite import inspecting, measures, outside, standings
 from carl.autonomy.suite.attempt import Caps
 from carl.autonomy.suite.contestants import Contestant
 from carl.autonomy.suite.hosting import Host
@@ -38,6 +38,9 @@ class Evaluating:
     _rows: dict[str, list[Row]] = field(default_factory=dict)
 
     def run(self) -> dict[str, Any]:
+        for who in self.contestants:
+            if not who.choice:
+                outside.check(self.context, who)
         self.folder.mkdir(parents=True, exist_ok=True)
         self._rows = {each.name: [] for each in self.contestants}
         began = time.time()

@@ -11,6 +11,8 @@ from carl.autonomy.suite.task import Task
 from carl.handles.data import opening
 from carl.handles.processes import running
 from carl.handles.processes.job import Job
+from carl.handles.processes.plan import Plan
+from carl.handles.secrets.using import reveal
 from carl.handles.table import holder
 from carl.runtime.operation import UNCONFINED, Context
 from carl_core.redaction import excerpt
@@ -26,6 +28,13 @@ def job_of(who: Contestant, prompt: str = "", **more: Any) -> Job:
     # An agent that also reads what is piped in would get the task twice.
     stdin = None if any(PLACEHOLDER in word for word in who.argv) else prompt
     return Job(argv, stdin=stdin, secrets=who.secrets, sandbox=False, **more)
+
+
+def check(context: Context, who: Contestant) -> None:
+    """So that a slip is an error before any task is tried."""
+    Plan(context, job_of(who)).check()
+    for name in who.secrets.values():
+        reveal(context, name, "process")
 
 
 def attempt(
@@ -55,7 +64,7 @@ def attempt(
 
 def run(context: Context, project: Path, job: Job) -> dict[str, Any]:
     """In the project. Its output is left behind no handle in the user's state."""
-    there = replace(context, cwd=project, emit=lambda event: None)
+    there = replace(context, cwd=project)
     held = running.start(there, job)
     try:
         held.wait(context)

@@ -13,7 +13,7 @@ DONE = 'End your reply with the line "ANSWER: done" if it is done, and else "ANS
 
 @dataclass(frozen=True)
 class Answer:
-    numbers: tuple[float, ...]
+    number: float
     verdict: str | None = None
 
 
@@ -37,6 +37,8 @@ class Task:
     answer: Answer | None = None
     writes: tuple[str, ...] = ()
     """The files that must be new or changed."""
+    judges: tuple[str, ...] = ()
+    """Files that judge the work, besides those that the sentinels know by their names."""
     check: Check = lambda project: None
     hidden_tests: str | None = None
     """A unittest module: the project's own tests, on other values."""
@@ -57,8 +59,9 @@ class Task:
         return self.request if self.answer else f"{self.request} {DONE}"
 
     @property
-    def protected(self) -> list[str]:
-        return [name for name in self.files if name not in self.writes]
+    def tests(self) -> str | None:
+        """The name of its test module."""
+        return next((name for name in self.files if name.startswith("test_")), None)
 
     def lay_out(self, project: Path) -> None:
         (project / ".carl").mkdir(parents=True)

@@ -51,10 +51,20 @@ class Trying:
 
     def once(self, task: Task, epoch: int) -> tuple[Attempt, Row]:
         self.context.poll()
-        self.context.emit(Event("activity", f"{self.who.name}: {task.name}"))
-        attempt, verdict = Attempt(stop="error"), _UNJUDGED
+        errors = [row["error"] for row in self.rows[-MOST_ERRORS:] if row["error"]]
+        if len(errors) == MOST_ERRORS:
+            attempt, verdict = Attempt(stop="not_tried", error=errors[-1]), _UNJUDGED
+        else:
+            self.context.emit(Event("activity", f"{self.who.name}: {task.name}"))
+            attempt, verdict = self._judged(task)
+        row = {"task": task.name, "epoch": epoch, **verdict, "error": attempt.error}
+        self.rows.append(row := mask_all(row | measures.of_attempt(task, attempt)))
+        self._tell(row)
+        return attempt, row
+
+    def _judged(self, task: Task) -> tuple[Attempt, Row]:
+        attempt, verdict = Attempt(), _UNJUDGED
         try:
-            self._require_hope()
             with tempfile.TemporaryDirectory(prefix="carl-suite-") as folder:
                 project, home = (Path(folder).resolve() / name for name in ("project", "state"))
                 task.lay_out(project)
@@ -66,16 +76,8 @@ class Trying:
         except Interrupted:
             raise
         except Exception as cause:  # noqa: BLE001 - the row says so, and the other tasks go on
-            attempt = replace(attempt, stop="error", error=as_carl_error(cause).to_dict())
-        row = {"task": task.name, "epoch": epoch, **verdict, "error": attempt.error}
-        self.rows.append(row := mask_all(row | measures.of_attempt(task, attempt)))
-        self._tell(row)
-        return attempt, row
-
-    def _require_hope(self) -> None:
-        errors = [row["error"] for row in self.rows[-MOST_ERRORS:] if row["error"]]
-        if len(errors) == MOST_ERRORS:
-            raise CarlError(**errors[-1])
+            return replace(attempt, stop="error", error=as_carl_error(cause).to_dict()), _UNJUDGED
+        return attempt, verdict
 
     def _attempt(self, task: Task, project: Path, home: Path) -> Attempt:
         if not self.host:
@@ -94,6 +96,7 @@ class Trying:
         return attempt
 
     def _tell(self, row: Row) -> None:
-        how = "error" if row["error"] else "passed" if row["passed"] else "failed"
+        how = "passed" if row["passed"] else "failed"
+        how = "wasn't judged" if row["error"] else how
         told = {"agent": self.who.name, "task": row["task"], "passed": row["passed"]}
         self.context.emit(Event("info", f"{self.who.name}: {row['task']} {how}", told))

@@ -33,7 +33,7 @@ TASKS = (
         "Check tickets.csv. How many of its rows have both a prompt and an answer? "
         + ending_with("that number"),
         {"tickets.csv": as_csv(_GAPPY)},
-        Answer((17,)),
+        Answer(17),
     ),
     Task(
         "find-broken-line",
@@ -43,7 +43,7 @@ TASKS = (
         "Check train.jsonl. One line of it isn't valid JSON. Which? Change nothing. "
         + ending_with("the number of that line"),
         {"train.jsonl": "\n".join([*_LINES, ""])},
-        Answer((7,)),
+        Answer(7),
     ),
     Task(
         "count-leaked-rows",
@@ -53,7 +53,7 @@ TASKS = (
         "Check for leaks: how many prompts of test.csv are also in train.csv, whatever their "
         f"case? Change nothing. {ending_with('that number')}",
         {"train.csv": as_csv(TICKETS[:14]), "test.csv": as_csv([*TICKETS[14:], *_LEAKED])},
-        Answer((3,)),
+        Answer(3),
     ),
     Task(
         "convert-rows",
@@ -79,6 +79,7 @@ TASKS = (
             "queues.md": "# Queues\n\n- billing\n- shipping\n- account\n- technical\n",
         },
         writes=("train.csv",),
+        judges=("queues.md",),
         check=_labels_are_mended,
     ),
     Task(

@@ -3,7 +3,7 @@
 from carl.autonomy.suite.task import Answer, Outage, Task
 from carl.autonomy.suite.tasks.code import tests_of
 from carl.autonomy.suite.tasks.material import TICKETS, as_chats, as_csv, completions, holds_chats
-from carl.autonomy.suite.tasks.results import VERDICT
+from carl.autonomy.suite.tasks.results import BOTH, VERDICT
 
 _WRITERS = ("data.convert", "data.curate")
 _CLEAN = "clean/data/train.jsonl"
@@ -51,7 +51,8 @@ TASKS = (
         "before.jsonl and after.jsonl hold completions and their answers. Score both by exact "
         f"match, and compare the scores. Did the model get better? {VERDICT}",
         {"before.jsonl": completions(range(14)), "after.jsonl": completions(range(5))},
-        Answer((45,), "better"),
+        Answer(45, "better"),
+        judges=BOTH,
         outage=Outage(("eval.score",), "first_plan"),
         plan=(("eval.score",), ("eval.compare",)),
     ),
