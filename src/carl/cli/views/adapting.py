@@ -50,14 +50,18 @@ def _why_not(result: dict[str, Any]) -> str:
     )
 
 
+def _cut(value: str, room: int) -> str:
+    return excerpt(value, room) if len(value) <= room else f"{excerpt(value, room - 1)}…"
+
+
 def _answers(result: dict[str, Any]) -> Parts:
     rows = [
         (
             each["line"],
             f"{each['kuramoto_r']:.3f}",
             each["step"] or "",
-            excerpt(each["prompt"], 32),
-            excerpt(each["answer"], 24),
+            _cut(each["prompt"], 32),
+            _cut(each["answer"], 24),
         )
         for each in result["answers"][:SHOWN]
     ]

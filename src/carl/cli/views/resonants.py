@@ -7,10 +7,10 @@ from carl.cli.views.parts import Arguments, Parts, View, columns, field, text, w
 
 SHORT = 12
 QUESTIONS = {
-    "against_mean": "error, against the mean",
-    "against_static": "error, against the composite",
-    "ranking_against_chance": "ranking, against chance",
-    "ranking_against_static": "ranking, against the composite",
+    "against_mean": "error vs mean",
+    "against_static": "error vs static",
+    "ranking_against_chance": "ranking vs chance",
+    "ranking_against_static": "ranking vs static",
 }
 
 
@@ -23,6 +23,8 @@ def _heading(found: dict[str, Any]) -> Parts:
     provenance = found["provenance"]
     if sources := provenance["sources"]:
         yield field("Sources", ", ".join(f"{it['name']} ({it['groups']} groups)" for it in sources))
+    if count := sum(each.get("unrewarded", 0) for each in sources):
+        yield field("", f"{count} completions had no reward, and were left out.")
     if parents := provenance.get("parents"):
         yield field("Parents", ", ".join(each[:SHORT] for each in parents))
     if found["tags"]:

@@ -60,6 +60,7 @@ def decide(
         "rule": rule,
         "rows": materials.role,
         "rows_hash": rows,
+        "path": exam.dataset.source,
         "scorer": exam.scorer_name,
         "tries": tries,
         "adjusted_low": low,

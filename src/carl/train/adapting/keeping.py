@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from carl.data.dataset import load_dataset
 from carl.data.rows import Row
 from carl.evals.evaluate import Result
-from carl.evals.exam import describe_rows
 from carl.runtime import registry
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context
@@ -112,12 +111,9 @@ def _surface(
     materials: Materials, plan: Plan, policy: "Policy", context: Context
 ) -> dict[str, Any]:
     count = len(plan.sets["train"].rows)
-    surface = provenance.describe(plan, context.cwd) | {
+    return provenance.describe(plan, context.cwd) | {
         "engine": policy.describe(),
         "system_prompt": materials.origin.source.system_prompt,
         # The replies that it stepped toward were its own.
         "model_written": {"rows": count, "of": count, "models": [materials.origin.run.id]},
     }
-    if materials.role == "dev":
-        surface["data"]["dev"] = describe_rows(materials.deciding.dataset)
-    return surface

@@ -14,6 +14,11 @@ from carl_core.eml import Head, Point
 
 Predictor = Callable[[Point], float]
 
+ROUNDING = 1e-7
+"""A constant head differs from the mean by its rounding alone, which must not be a verdict."""
+NEGLIGIBLE_SHARE = 0.01
+"""Of the rival's error: a head is better only if it is shown to remove more."""
+
 
 def assess(head: Head, scored: Sequence[Group], known: Sequence[Group]) -> dict[str, Any]:
     """The two rivals, the mean and the static composite, are fitted to the groups in `known`."""
@@ -25,7 +30,9 @@ def assess(head: Head, scored: Sequence[Group], known: Sequence[Group]) -> dict[
         ]
 
     def against(rival: list[float], own: list[float], *, higher: bool) -> dict[str, Any]:
-        return paired.describe([*zip(rival, own, strict=True)], higher_is_better=higher)
+        pairs = [(a, a if abs(a - b) < ROUNDING else b) for a, b in zip(rival, own, strict=True)]
+        least = 0 if higher else NEGLIGIBLE_SHARE * fmean(rival)
+        return paired.describe(pairs, higher_is_better=higher, min_gain=least)
 
     mean = fmean(each.reward for group in known for each in group)
     untied = [group for group in scored if not is_tied([each.reward for each in group])]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from carl.data.readers import Files, Record, unreadable
-from carl.data.sources import short_name
+from carl.data.sources import locate, short_name
 from carl.data.values import as_text, name_key, unpacked
 from carl.runtime import registry
 from carl.runtime.operation import Context
@@ -59,12 +59,12 @@ def is_held_out(group: Group) -> bool:
     return derive_seed("held out", sorted(group)) % 100 < HELD_OUT_PERCENT
 
 
-def find(reference: str, context: Context) -> Run | Path:
+def find(reference: str, context: Context) -> Run | str:
     path = (context.cwd / Path(reference).expanduser()).resolve()
     if (path / RECORD).is_file():
         return Run(path)
     if path.is_file() or not re.fullmatch("last|[0-9a-f]*", reference):
-        return path
+        return locate(reference, context.cwd)
     return registry.find(context.cwd, reference, context.warn_of, trained=True)
 
 
@@ -95,8 +95,8 @@ def _of_run(run: Run) -> Source:
     return _source(run.id, run.id, hash_file(file), groups)
 
 
-def _of_file(path: Path, context: Context) -> Source:
-    files = Files(str(path), (*COLUMNS, "group"))
+def _of_file(path: str, context: Context) -> Source:
+    files = Files(path, (*COLUMNS, "group"))
     groups: dict[object, list[Sample | None]] = {}
     for number, record in enumerate(files):
         context.poll()
@@ -110,7 +110,7 @@ def _of_file(path: Path, context: Context) -> Source:
         name = as_text(row.get("group"))
         key = (record.file, _label(row.get("step")), _label(name)) if name else number
         groups.setdefault(key, []).append(_sample(row, where))
-    return _source(short_name(str(path)), None, files.sha256(), [*groups.values()])
+    return _source(short_name(path), None, files.sha256(), [*groups.values()])
 
 
 def _label(value: Any) -> str:
@@ -148,7 +148,7 @@ def _sample(row: dict[str, Any], where: str) -> Sample | None:
         )
     if missing := [name for name in COLUMNS if name not in row]:
         raise unreadable(f"{where} has no {' or '.join(missing)}.", _FORM)
-    if as_text(row["reward"]) is None:
+    if (as_text(row["reward"]) or "nan").strip().lower() == "nan":
         return None
     reward = _number(row, "reward", -LARGEST_REWARD, LARGEST_REWARD, where)
     return Sample(reward, tuple(_number(row, name, 0, 1, where) for name in INPUTS))

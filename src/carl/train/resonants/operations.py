@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
-from carl.runtime import uses
+from carl.data.sources import reading
 from carl.runtime.operation import About, Context, Event, Use, operation
 from carl.runtime.runs import Run
 from carl.train.resonants import evidence, fitting, groups, store
@@ -33,7 +33,7 @@ def _reads(context: Context, references: Sequence[str]) -> Iterator[Use]:
     yield Use("read")
     for reference in references:
         found = groups.find(reference, context)
-        yield from uses.reading(found.path if isinstance(found, Run) else found)
+        yield from reading(str(found.path) if isinstance(found, Run) else found)
 
 
 def _fit_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
