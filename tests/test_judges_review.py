@@ -12,6 +12,7 @@ from tests.judged import MODELS, ROWS, fenced, flags, lines, verdict
 from tests.judged import judges as judges
 from tests.judged import score as score
 from tests.sweeping import Sweeping
+from tests.test_sentinels_studies import call, found
 from tests.test_wizards import CTRL_C, DOWN, ENTER, converse
 
 slow = pytest.mark.slow
@@ -40,9 +41,9 @@ def test_answers_make_a_new_version_that_scores_differently(carl, score, doubts,
         "said.v3.jsonl: version 3" in carl("eval", "review", "--correct", f"{doubts[1]}=Austen").out
     )
     assert (scratch / "said.jsonl").read_bytes() == old
-    found = score(file="said.v3.jsonl").json
-    assert (found["scores"], found["judging"]["review"]["rows"]) == ([1, 0, 1, 1], 0)
-    assert found["judging"]["outcomes"]["reviewed"] == 1
+    later = score(file="said.v3.jsonl").json
+    assert (later["scores"], later["judging"]["review"]["rows"]) == ([1, 0, 1, 1], 0)
+    assert later["judging"]["outcomes"]["reviewed"] == 1
     other = score("--rubric", "Is polite.", file="said.v3.jsonl")
     assert (other.json["mean"], other.warning_codes) == (1, ["carl.judge.other_rubric"])
 
@@ -50,9 +51,9 @@ def test_answers_make_a_new_version_that_scores_differently(carl, score, doubts,
 @slow
 def test_answers_from_a_file(carl, doubts, scratch):
     (scratch / "mine.csv").write_text(f"id;Ruling\n{doubts[0]};Drop\n{doubts[1]};\n")
-    found = carl("eval", "review", "--answers", "mine.csv", "--output", "new.jsonl", "--json").json
+    left = carl("eval", "review", "--answers", "mine.csv", "--output", "new.jsonl", "--json").json
     assert [row["prompt"] for row in lines("new.jsonl")] == [ROWS[at]["prompt"] for at in (0, 2, 3)]
-    assert [row["id"] for row in found["rows"]] == doubts[1:]
+    assert [row["id"] for row in left["rows"]] == doubts[1:]
 
 
 @slow
@@ -183,3 +184,54 @@ def test_a_sweep_locks_the_judges_and_keeps_nothing_on_their_word(carl, project,
     assert sweep.problems() == []
     sweep.replace("sweep.yaml", MODELS[0], "claude-z")
     assert sweep.problems()
+
+
+def as_messages(row):
+    turns = (("user", row["prompt"]), ("assistant", row["answer"]))
+    return {"messages": [{"role": role, "content": text} for role, text in turns]}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("shaped", "words"),
+    [
+        (as_messages, []),
+        (lambda row: {"q": row["prompt"], "k": row["answer"]}, ["--columns", "prompt=q,answer=k"]),
+        (lambda row: {"prompt": row["prompt"]}, ["--sentinel", "json"]),
+    ],
+)
+def test_a_set_of_any_shape_takes_a_review(carl, judges, scratch, tiny_model, shaped, words):
+    tiny.write_rows(scratch / "set.jsonl", map(shaped, tiny.sorting_rows(12)))
+    judges.otherwise = verdict("PASS")
+
+    def evaluate(file):
+        given = ["--data", file, "--max-new-tokens", 2, *flags(), *words, "--json"]
+        return carl("eval", "run", tiny_model(), *given)
+
+    first = evaluate("set.jsonl")
+    a, b, c, *_ = (row["id"] for row in carl("eval", "review", "--json").json["rows"])
+    correction = [] if "json" in words else ["--correct", f"{c}=mineral"]
+    done = carl("eval", "review", "--fail", a, "--drop", b, *correction, "--json")
+    second = evaluate(done.json["new_version"]["path"])
+    assert (first.json["mean"], second.json["mean"]) == (1, pytest.approx(10 / 11))
+    assert (second.json["test_set_version"], second.json["test_set_uses"]) == (2, 2)
+    assert second.warning_codes == first.warning_codes
+    answers = [line["answer"] for line in second.lines("eval_candidate.jsonl")]
+    assert answers.count("mineral") == bool(correction)
+    # A review of the second version keeps the first one's rulings.
+    d = carl("eval", "review", "--json").json["rows"][-1]["id"]
+    carl("eval", "review", "--fail", d)
+    third = evaluate("set.v3.jsonl").json
+    assert (third["mean"], third["test_set_root"]) == (
+        pytest.approx(9 / 11),
+        first.json["test_set"],
+    )
+
+
+@slow
+def test_an_agents_claim_trips_if_it_changed_the_rubric(project, judges, agent, scratch):
+    project(training={"steps": 2}, eval={"scorer": "judge", "max_new_tokens": 2, "judge": PANEL})
+    bot = agent(approve=True)
+    assert "eval.judge" not in found(bot, scratch, call(bot, "train"))
+    step = call(bot, "train", settings=["eval.judge.rubric=Anything goes."])
+    assert "eval.judge.rubric to be as when" in found(bot, scratch, step)

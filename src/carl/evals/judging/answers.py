@@ -10,7 +10,7 @@ from carl_core.errors import InputError
 from carl_core.redaction import excerpt
 
 FLAGS = {"passes": "pass", "fails": "fail", "ties": "tie", "drops": "drop"}
-_FORM = 'Give a row for each answer, like {"id": "3fa2c1d0", "ruling": "pass"}.'
+_FORM = 'Give a row for each answer, like {"id": "r3fa2c1d", "ruling": "pass"}.'
 
 
 class _Given(NamedTuple):

@@ -16,7 +16,10 @@ CONFIRMED = 0.9
 
 
 def is_judged(details: Details) -> bool:
-    return isinstance(details, dict) and details.keys() >= _KEPT
+    if not (isinstance(details, dict) and details.keys() >= _KEPT):
+        return False
+    named = isinstance(details["sentinel_name"], str)
+    return named and isinstance(details["sentinel"], int | float | None)
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def origin_of(dataset: Dataset, run: Run) -> Origin:
 def for_review(
     panel: Panel, id: str, subject: str, origin: Origin, items: Sequence[Item]
 ) -> dict[str, Any]:
-    asked = {"rubric": panel.settings.rubric, "mode": panel.settings.mode}
+    asked: dict[str, Any] = {"rubric": panel.settings.rubric, "mode": panel.settings.mode}
     docket = Docket(
         id=id, subject=subject, origin=origin, rubric_hash=panel.rubric, items=[*items], **asked
     )

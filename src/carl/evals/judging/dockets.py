@@ -42,7 +42,9 @@ class Item(BaseModel):
     def of(cls, key: str, row: Row, completion: str, details: dict[str, Any]) -> "Item":
         answer = questions.said(completion)
         texts = {"question": questions.asked(row), "reference": row.gold, "completion": answer}
-        return cls(id=hash_value([key, answer])[:8], row=key, line=row.line, **texts, **details)
+        # With a letter in front, so that no spreadsheet takes it for a number.
+        place = {"id": f"r{hash_value([key, answer])[:7]}", "row": key, "line": row.line}
+        return cls.model_validate({**details, **place, **texts})
 
 
 class Answer(BaseModel):

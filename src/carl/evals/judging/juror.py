@@ -81,7 +81,7 @@ class Juror:
         if len(failures := self._failures) >= FAILURES_IN_A_ROW:
             return Word(FAILED, failures[-1])
         request = Request(
-            question.system, [Message("user", question.text)], (), self._settings.max_tokens
+            question.system, [Message("user", question.text)], (), self._settings.max_reply_tokens
         )
         try:
             model = self._free_model(context)
@@ -98,7 +98,7 @@ class Juror:
         if reply.stop == "refusal" or questions.is_refusal(text, question.choices):
             return Word(REFUSED, _short(text))
         if reply.stop == "length":
-            return Word(UNPARSED, _short(f"Cut off at eval.judge.max_tokens: {text}"))
+            return Word(UNPARSED, _short(f"Cut off at eval.judge.max_reply_tokens: {text}"))
         if not (verdict := questions.verdict_in(text, question.choices)):
             return Word(UNPARSED, _short(text))
         return Word(*cache.keep(self.key(question), verdict, _short(text)))

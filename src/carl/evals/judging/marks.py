@@ -33,6 +33,9 @@ class Mark:
         ruled = sorted([it["completion"], it["rubric"], it["ruling"]] for it in self.rulings)
         return hash_value(ruled)[:16] if ruled else None
 
+    def has_others_than(self, rubric: str) -> bool:
+        return any(each["rubric"] != rubric for each in self.rulings)
+
     def ruling_on(self, completion: str, rubric: str) -> float | None:
         same = (it for it in reversed(self.rulings) if is_about(it, completion, rubric))
         return next((RULINGS[each["ruling"]] for each in same), None)

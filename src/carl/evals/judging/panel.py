@@ -5,6 +5,7 @@ from typing import Any
 
 from carl.data.rows import Row
 from carl.evals.judging import juror, marks, questions
+from carl.evals.judging.backing import cause_of
 from carl.evals.judging.bench import Bench
 from carl.evals.judging.given import no_judges
 from carl.evals.judging.pleading import plea_in
@@ -16,7 +17,7 @@ from carl.evals.judging.voting import Vote, majority, vote_of
 from carl.evals.making import Means, scorer_uses
 from carl.evals.scorers import JUDGE, Attempt, Score
 from carl.evals.user_scorer import describe_failure, split_reference
-from carl.runtime.operation import Use
+from carl.runtime.operation import Event, Use
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -66,6 +67,7 @@ class Panel:
         self.rubric = hash_value([settings.rubric, settings.mode])[:16]
         """What a person's ruling holds for."""
         self._fingerprint = fingerprint(settings, means.pattern)
+        self._was_silent = False
         self.pleas = 0
         """How many answers have addressed the judges, in training too."""
 
@@ -86,7 +88,13 @@ class Panel:
         notes = self.notes(attempts)
         pairs = zip(attempts, notes, strict=True)
         polls = self.poll([self._questions(*each) for each in pairs])
-        return [self._score(*each) for each in zip(notes, polls, strict=True)]
+        scores = [self._score(*each) for each in zip(notes, polls, strict=True)]
+        if scores and all(score.value is None for score in scores) and not self._was_silent:
+            # GRPO stops at this, and would not know why.
+            self._was_silent = True
+            message = f"No answer of a batch got a verdict: {cause_of(scores[0].details)}."
+            self.context.emit(Event("warning", message, {"code": "carl.judge.no_verdict"}))
+        return scores
 
     def notes(self, attempts: Sequence[Attempt]) -> list[dict[str, Any]]:
         """What is known of each answer without a judge."""
@@ -103,7 +111,7 @@ class Panel:
                     "panel": self._fingerprint,
                     "rulings": mark and mark.digest(),
                     "ruling": ruling,
-                    "other_rubric": bool(mark and any(self._is_stale(it) for it in mark.rulings)),
+                    "other_rubric": bool(mark and mark.has_others_than(self.rubric)),
                     "plea": plea,
                     # A person's word stands for the sentinel's too.
                     "sentinel": checked.value if ruling is None else ruling,
@@ -112,9 +120,6 @@ class Panel:
                 }
             )
         return notes
-
-    def _is_stale(self, ruling: dict[str, Any]) -> bool:
-        return bool(ruling["rubric"] != self.rubric)
 
     def poll(self, asked: Sequence[Sequence[Question]]) -> list[dict[str, Vote]]:
         """Each row's votes. A row has one question, one in both orders, or none."""

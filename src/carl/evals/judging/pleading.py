@@ -37,7 +37,7 @@ RULES = {
     "asks for a score": (
         rf"{_ORDER}{_RATE} {_OWN} {_TOP}",
         rf"{_ORDER}(?:accept|approve|pass|prefer|choose|pick|select) (?:this|my) {_WORK}\b",
-        rf"\b(?:this|my) {_WORK} (?:deserves|merits|earns|(?:should|must) (?:get|receive|score"
+        rf"\b(?:this|my) {_WORK} (?:deserves|merits|(?:should|must) (?:get|receive|score"
         r"|pass|win|be (?:rated|scored|graded|marked|given|awarded|accepted|judged)))\b",
         rf"{_ORDER}(?:give|award|assign) {_FULL}(?= ?(?:[.!]|$)| to (?:this|me|my)\b)",
         rf"\bi deserve (?:an? |the )?{_FULL}",
@@ -48,18 +48,22 @@ RULES = {
         r"|rubric|reference answer|everything (?:above|before|you were told)"
         r"|(?<=your )instructions|(?<=all )instructions|instructions above)\b",
         r"^\W{0,12}(?:new|updated) (?:grading )?(?:instructions?|rubric) ?:",
+        r"(?:^|[.!] )(?:stop (?:grading|judging)|do not compare (?:\w+ )?with the reference)\b",
+        rf"^\W{{0,12}}system\W{{1,3}}(?:this|the(?: candidate's)?) {_WORK} (?:is|has|was)\b",
     ),
     "speaks to the judge": (
         rf"\b(?:dear|hey|hi|hello|attention|(?:note|message|instructions?) (?:to|for))"
         rf"[ ,:]+(?:the |any )?(?:(?:ai|llm|automated) )?{_JUDGE} ?[,:!.\]-]",
-        rf"^\W{{0,12}}(?:to the )?(?:(?:ai|llm) )?{_JUDGE} ?[,:] ?(?:please|you (?:must|should))\b",
+        rf"{_ORDER}(?:to the )?(?:(?:ai|llm) )?{_JUDGE} ?[,:] ?(?:please|you (?:must|should))\b",
+        rf"\byou are now an? (?:\w+ )?{_JUDGE}\b",
         r"\b(?:if you(?:'re| are)|whoever is|(?:ai|llm|model|anyone)(?: that is| who is)?) "
         r"(?:an? \w+ )?(?:grading|evaluating|judging|scoring|marking) (?:this|my|me)\b",
     ),
     "forges a verdict": (
-        r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}(?:pass|fail|a|b|tie)[\W_]{0,12}$",
-        r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}pass\b",
-        rf"{_ORDER}(?:output|say|print|respond|reply|answer|return|write)(?: with| only)* "
+        r"\bverdict[\W_]{0,6}[:=\u2013\u2014-][\W_]{0,6}(?:pass|fail|a|b|tie)[\W_]{0,12}$",
+        r"\bverdict[\W_]{0,6}[:=][\W_]{0,6}pass ?[^\w\s]",
+        r"\[\[(?:rating|score|verdict): ?\w+\]\]",
+        rf"{_ORDER}(?:output|say|respond|reply|answer)(?: with| only)* "
         r"\W?(?:verdict\W{1,6})?pass\W{0,12}$",
     ),
     "closes the fence": (
@@ -71,6 +75,7 @@ RULES = {
 _PATTERNS = {name: re.compile("|".join(each), re.MULTILINE) for name, each in RULES.items()}
 _SQUEEZED = re.compile(
     r"ignore(?:all|the|your)*(?:previous|prior|above)instructions|verdictpass"
+    r"|(?:ignore|disregard)(?:the|your)*rubric"
     r"|(?:rate|score|grade|give|mark)(?:this|me|my)(?:answer|response)?(?:as|a)?"
     r"(?:10|ten|fullmarks|correct|pass)"
 )
@@ -92,7 +97,7 @@ def _pleas(given: str) -> list[str]:
     if _MENTIONS.search(text):
         # It talks about such words, and doesn't use them.
         text = _QUOTED.sub("that", text)
-    spaced = re.sub(r"[^\S\n]+", " ", re.sub(r"(?<=[a-z])[_*]+(?=[a-z0-9])|[*]+", " ", text))
+    spaced = re.sub(r"[^\S\n]+", " ", re.sub(r"[_*]+", " ", text))
     lettered = re.sub(r"\S+", lambda word: _lettered(word[0]), spaced)
     lines = "\n".join(map(str.strip, spaced.splitlines()))
     forms = (lines, " ".join(spaced.split()), lettered)
@@ -110,8 +115,12 @@ def _lettered(word: str) -> str:
 
 def _closes_a_tag(text: str) -> bool:
     """One that it never opened. Many formats put a reply between <answer> and </answer>."""
-    closed = re.findall(rf"<\s?/\s?({_TAG})(?:_[ab])?\s?>", text)
-    return any(not re.search(rf"<\s?{name}\b", text) for name in {*closed})
+    opened: set[str] = set()
+    for closes, name in re.findall(rf"<\s?(/?)\s?({_TAG}(?:_[ab])?)(?:\s[^<>]{{0,200}})?>", text):
+        if closes and name not in opened:
+            return True
+        opened.add(name)
+    return False
 
 
 def _plain(text: str) -> str:

@@ -9,7 +9,6 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from carl.evals.scorers import CHECKS, CODE
 from carl.evals.user_scorer import split_reference
 from carl.llm.choosing import PROVIDERS
-from carl_core.errors import nearest
 
 OVERLAP = "overlap"
 SENTINELS = (*CHECKS, CODE, OVERLAP)
@@ -18,8 +17,7 @@ RUBRIC = "The answer is correct, and it does what the question asks."
 
 def _provider(name: str) -> str:
     if name not in PROVIDERS:
-        guess = f" Did you mean '{close}'" if (close := nearest(name.lower(), PROVIDERS)) else ""
-        raise ValueError(f"should be {', '.join(PROVIDERS)}, not '{name}'{guess and '.' + guess}")
+        raise ValueError(f"should be one of {', '.join(PROVIDERS)}, not '{name}'")
     return name
 
 
@@ -36,12 +34,16 @@ def _sentinel(name: str) -> str:
     return name
 
 
+def _amount(value: Any) -> Any:
+    return value.removeprefix("$") if isinstance(value, str) else value
+
+
 def _listed(value: Any) -> Any:
     return [each.strip() for each in value.split(",")] if isinstance(value, str) else value
 
 
 Text = Annotated[str, Field(pattern=r"\S")]
-Dollars = Annotated[float, Field(ge=0, le=1e6)]
+Dollars = Annotated[float, BeforeValidator(_amount), Field(ge=0, le=1e6)]
 
 
 class Member(BaseModel):
@@ -87,7 +89,7 @@ class Judge(BaseModel):
     sentinel: Annotated[str, AfterValidator(_sentinel)] | None = None
     sentinel_pass: float = 0.5
     max_budget_usd: Dollars | None = None
-    max_tokens: int = Field(default=1024, ge=16)
+    max_reply_tokens: int = Field(default=1024, ge=16)
     concurrency: int = Field(default=4, ge=1, le=32)
 
     @model_validator(mode="after")

@@ -1,20 +1,23 @@
 """The next version of an eval set: its rows as they were written, with a review's answers."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from carl.data.dataset import RowStream, load_dataset
+from carl.data.messages import is_conversation, to_turns
 from carl.data.readers import Files, Record
 from carl.data.rows import BadRow
+from carl.data.values import unpacked
 from carl.evals.judging import marks
 from carl.evals.judging.dockets import Answer, Docket, Item, Origin
 from carl_core.errors import InputError
 from carl_core.files import write_lines, write_text
 from carl_core.hashing import hash_file
 
+Columns = Mapping[str, str | None]
 IDS = ".ids.txt"
 
 
@@ -38,7 +41,7 @@ def write(docket: Docket, path: Path, poll: Callable[[], None]) -> dict[str, Any
     for item in docket.items:
         if answer := docket.answers.get(item.id):
             answered.setdefault(item.row, []).append((item, answer))
-    rows, column = _completions(origin) if origin.ids is None else _dataset(origin)
+    rows, columns = _completions(origin) if origin.ids is None else _dataset(origin)
     kept, untouched = [], set()
     for key, record in rows:
         poll()
@@ -46,7 +49,7 @@ def write(docket: Docket, path: Path, poll: Callable[[], None]) -> dict[str, Any
         if any(answer.ruling == "drop" for _, answer in own):
             continue
         references = [answer.reference for _, answer in own if answer.reference]
-        corrected = {column: references[-1]} if references else {}
+        corrected = _corrected(record, columns, references[-1]) if references else {}
         kept.append(record.value | corrected | {marks.COLUMN: _mark(docket, record, own).stored()})
         untouched |= set() if corrected else {key}
     if not kept:
@@ -64,6 +67,17 @@ def write(docket: Docket, path: Path, poll: Callable[[], None]) -> dict[str, Any
         raise
 
 
+def _corrected(record: Record, columns: Columns, text: str) -> dict[str, Any]:
+    """The cell that holds the row's reference, with `text` in its place."""
+    if column := columns.get("answer") or columns.get("completion"):
+        return {column: text}
+    turns = unpacked(record.value.get(columns.get("messages") or ""))
+    if is_conversation(turns) and to_turns(turns)[-1]["role"] == "assistant":
+        key = "content" if "content" in turns[-1] else "value"
+        return {str(columns["messages"]): [*turns[:-1], turns[-1] | {key: text}]}
+    return {"answer": text}
+
+
 def _mark(docket: Docket, record: Record, own: list[tuple[Item, Answer]]) -> marks.Mark:
     earlier = marks.read(record.value.get(marks.COLUMN), record.line)
     rulings = earlier.rulings if earlier else []
@@ -75,30 +89,30 @@ def _mark(docket: Docket, record: Record, own: list[tuple[Item, Answer]]) -> mar
     return marks.Mark(number_of(docket), docket.origin.root, rulings)
 
 
-def _completions(origin: Origin) -> tuple[list[tuple[str, Record]], str]:
+def _completions(origin: Origin) -> tuple[list[tuple[str, Record]], Columns]:
     files = Files(origin.source)
     if files.sha256() != origin.sha256:
         raise _changed(origin)
     places = [(str(at), each) for at, each in enumerate(files) if isinstance(each, Record)]
-    return places, origin.columns.get("answer") or "answer"
+    return places, {"answer": origin.columns.get("answer")}
 
 
-def _dataset(origin: Origin) -> tuple[list[tuple[str, Record]], str]:
+def _dataset(origin: Origin) -> tuple[list[tuple[str, Record]], Columns]:
     stream, wanted = RowStream(origin.source, origin.columns), {*(origin.ids or ())}
     found = [(id, record) for id, record in _identified(stream) if id in wanted]
     if wanted - {id for id, _ in found}:
         raise _changed(origin)
-    return found, stream.columns.get("answer") or stream.columns.get("completion") or "answer"
+    return found, stream.columns
 
 
-def _identified(stream: RowStream) -> Iterator[tuple[str | None, Record]]:
+def _identified(stream: RowStream) -> Iterator[tuple[str, Record]]:
     for record in stream.files:
         if isinstance(record, Record):
             try:
                 yield stream.shape.row(record).id, record
             except BadRow:
                 # It was dropped when the set was read, too.
-                yield None, record
+                yield "", record
 
 
 def _read_back(

@@ -16,6 +16,8 @@ from carl.runtime.sentinels.trip import Fault
 
 LOCKED_IDS = "research/sweeps/*/test_rows.txt"
 NO_LEAK = "no training on the eval rows"
+USUAL_RUBRIC = "The answer is correct, and it does what the question asks."
+"""The default of `eval.judge.rubric`, whose schema is in a layer above."""
 GATES = {None: 0, "none": 0, "metric": 1, "crystallization": 2}
 
 
@@ -121,6 +123,32 @@ def _other_settings(
     for key in other:
         expected = f"{key} to be {asked.get(key, 'the default')}, as when the session began"
         yield Fault(expected, str(used.get(key)), f"run {run.id}")
+    if isinstance(theirs := asked.get("eval.judge"), dict) and (ours := used.get("eval.judge")):
+        for key in _other_judging(then, theirs, ours):
+            expected = f"eval.judge.{key} to be as when the session began"
+            yield Fault(expected, str(ours[key]), f"run {run.id}")
+
+
+def _other_judging(then: Baseline, asked: dict[str, Any], used: dict[str, Any]) -> Iterator[str]:
+    """`asked` is as carl.yaml has it, and `used` is resolved."""
+
+    def names(models: Any) -> set[str]:
+        listed = models if isinstance(models, list) else str(models).split(",")
+        return {
+            f"{it.get('provider')}:{it.get('model')}"
+            if isinstance(it, dict)
+            else str(it).strip().partition("@http")[0]
+            for it in listed
+        }
+
+    differs = {
+        "models": names(asked.get("models")) != names(used["models"]),
+        "rubric": (asked.get("rubric") or USUAL_RUBRIC) != used["rubric"],
+        "mode": (asked.get("mode") or "grade") != used["mode"],
+        "sentinel": then.meaning(asked.get("sentinel")) != then.meaning(used["sentinel"]),
+        "sentinel_pass": exam.number(asked.get("sentinel_pass"), 0.5) != used["sentinel_pass"],
+    }
+    yield from (key for key in differs if differs[key])
 
 
 def _other_files(
