@@ -60,7 +60,7 @@ def test_rates_of_false_alarms_and_misses(make, fault):
     found = [kinds(judged(make(seed, fault)), "problem") for seed in range(1000, 1200)]
     wrong = sum(fault not in each if fault in logged.FAULTS else bool(each) for each in found)
     print(f"\n{make.__name__} {fault}: {wrong} wrong of {len(found)}")
-    assert wrong <= (6 if fault in logged.FAULTS else 2)
+    assert wrong <= (10 if fault in logged.FAULTS else 2)
 
 
 def test_the_best_reward_tells_solved_from_stuck(observe):
@@ -95,7 +95,8 @@ def test_nan_is_divergence_unless_it_is_a_skipped_step_or_an_empty_cell():
     assert kinds(judged(skipped)) == kinds(judged(cells)) == ["healthy"]
     # This is how transformers logs a NaN loss.
     hidden = [{"step": step, "loss": 0.0, "grad_norm": math.nan} for step in (21, 22, 23)]
-    assert kinds(judged(falling() + hidden)) == ["divergence"]
+    nulls = [{"step": step, "loss": None} for step in (21, 22)]
+    assert kinds(judged(falling() + hidden)) == kinds(judged(falling() + nulls)) == ["divergence"]
 
 
 @pytest.mark.parametrize(

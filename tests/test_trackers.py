@@ -224,7 +224,12 @@ def test_a_wandb_server_gets_each_step_once_and_no_text(carl, project, scratch, 
         monkeypatch.setenv("WANDB_API_KEY", KEY)
         monkeypatch.setenv("WANDB_MODE", "online")
         run = killed_and_resumed(carl, project, scratch, ["wandb"])
+        monkeypatch.delenv("WANDB_API_KEY")
+        monkeypatch.setenv("NETRC", str(scratch / "no-netrc"))
+        keyless = carl("train", "--set", "training.steps=1", "--json")
         server.shutdown()
+    [said] = [it for it in keyless.json["warnings"] if it["code"] == "carl.tracker.wandb_failed"]
+    assert "login" in said["message"] and len(keyless.history) == 1
     logs = [each for each in map(json.loads, server.rows) if "train/phi" in each]
     assert [each["_step"] for each in logs] == [*range(1, 9)]
     assert [each["train/phi"] for each in logs] == pytest.approx([it["phi"] for it in run.history])

@@ -81,7 +81,7 @@ class Tap:
             logits = output.get("logits") if isinstance(output, dict) else None
             if logits is None and (hidden is None or not self._head or not self._head.separable):
                 raise TypeError("the forward pass gives neither logits nor hidden states")
-            states = hidden if logits is None else logits
+            states: Any = hidden if logits is None else logits
             for row, positions, targets in self._sequences(inputs, states.shape[1]):
                 if self._most is not None and len(self._measured) >= self._most:
                     break
@@ -99,11 +99,13 @@ class Tap:
             )
         # `logits_to_keep` leaves only the last positions, and a soft prompt adds some in front.
         skipped, starts = targets.shape[1] - kept, inputs.get("position_ids")
-        packed = starts is not None and starts.shape == targets.shape
+        if starts is None or starts.shape != targets.shape:
+            starts = torch.ones_like(targets)
         for row, wanted in enumerate(targets):
             at = (wanted != IGNORED).nonzero()[:, 0]
             at = at[at >= skipped]
-            owners = (starts[row] == 0).cumsum(0)[at] if packed else torch.zeros_like(at)
+            # In a packed row, each sequence counts its positions from 0.
+            owners = (starts[row] == 0).cumsum(0)[at]
             for part in at.split(owners.unique_consecutive(return_counts=True)[1].tolist()):
                 yield row, part - skipped, wanted[part]
 

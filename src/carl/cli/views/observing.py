@@ -88,8 +88,8 @@ def _points(curve: Result | None) -> list[tuple[float, float]]:
 
 def _summary(curve: Result) -> str:
     parts = [f"last {plots.number(curve['last'])}"] if curve["count"] else []
-    if curve["count"] >= 2 * len(curve["values"]) > 0:
-        parts.append(f"in means of {curve['count'] // len(curve['values'])}")
+    if curve["count"] > len(curve["values"]):
+        parts.append(f"{curve['count']:,} values as {len(curve['values'])} means")
     parts += [f"{curve['not_finite']} NaN or infinite"] * bool(curve["not_finite"])
     return ", ".join(parts)
 

@@ -8,7 +8,7 @@ from carl.llm import choosing, costs
 from carl.llm.types import Message, Request
 from carl.runtime.operation import Context, Event
 from carl_core.curves import span_means
-from carl_core.errors import CarlError, Interrupted
+from carl_core.errors import CarlError, Interrupted, as_carl_error
 from carl_core.files import to_json
 from carl_core.redaction import mask
 
@@ -47,7 +47,8 @@ def diagnose(
         found["text"] = mask(text) + " […]" * (reply.stop == "length")
     except Interrupted:
         raise
-    except CarlError as error:
+    except Exception as cause:  # noqa: BLE001 - it is shown beside the findings
+        error = as_carl_error(cause)
         error.message = mask(error.message)
         found["error"] = error.to_dict()
     return found | {"cost": costs.total(charges)}

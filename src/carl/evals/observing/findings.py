@@ -90,10 +90,10 @@ def _without_faults(stage: Stage) -> Finding:
     gain = last - first if stage.is_rl else first - last
     doubt = 2 * noise(curve.values) * math.sqrt(2 / width)
     moved = f"from {number(first)} to {number(last)} (means of {width} points at each end)"
-    if abs(gain) > doubt:
+    if abs(gain) > max(doubt, 0.01 * abs(first)):
         trend = f"The {name} {'rose' if last > first else 'fell'} {moved}."
     else:
-        trend = f"The {name} went {moved}, which is within its noise."
+        trend = f"The {name} went {moved}, which is no clear change."
     stands = sampling_rules.standing(stage)
     has_room = not stands or stands.is_short(sampling_rules.SOLVED) or not stands.known
     size = max(abs(first), abs(last)) if not stands or not stands.known else stands.best
@@ -121,4 +121,4 @@ def _spike(stage: Stage) -> str:
 def _unchecked(stage: Stage) -> str:
     needs = (_NEEDS if stage.is_rl else {}) | {"overfitting": ("eval_loss", "eval_score")}
     missing = [name for name, any_of in needs.items() if all(len(stage[it]) < 2 for it in any_of)]
-    return f" The log has nothing to show {' or '.join(missing)} by." if missing else ""
+    return f" Not checked, as the log lacks the numbers: {', '.join(missing)}." if missing else ""

@@ -40,13 +40,14 @@ def follow(
                 source = source if source.run else find()
                 if (now := _stamp(source)) == stamp:
                     continue
-                seen, stamp, failures = look(source), now, 0
+                before, seen, stamp, failures = seen, look(source), now, 0
             except (InputError, FileNotFoundError):
                 if (failures := failures + 1) == PATIENCE:
                     raise
                 continue
             took = time.monotonic() - began
-            _tell(context, seen, said)
+            if seen["stages"] != before["stages"]:
+                _tell(context, seen, said)
     except Interrupted:
         return seen | {"interrupted": True}
     return seen

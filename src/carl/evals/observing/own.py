@@ -39,7 +39,8 @@ def read(run: Run, poll: logs.Poll) -> History:
     if (failure := record["failure"] or {}).get("code") == "carl.train.diverged":
         history.diverged = failure["message"]
     if (gate := record["gate"]) and gate["n"]:
-        history.held_out = {"verdict": gate["verdict"], "collapsed": gate["after"]["collapsed"]}
+        collapsed = gate.get("after", {}).get("collapsed")
+        history.held_out = {"verdict": gate["verdict"], "collapsed": collapsed}
     return history
 
 

@@ -7,8 +7,8 @@ from carl.evals.observing.findings import findings
 from carl.evals.observing.history import Curve, History
 from carl_core.curves import span_means
 
-POINTS = 140
-"""Two for each column of a plot."""
+POINTS = 70
+"""One for each column of a plot."""
 
 
 def picture(history: History, path: Path) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from carl_core.curves import noise
 SOLVED = 0.9
 """Of the way from the worst reward to the best."""
 OFTEN_CUT = 0.3
+NEAR_ZERO = 0.25
+"""A loss that is averaged by token is off zero when good answers are the shorter ones."""
 CERTAIN, LOW = 0.1, 0.3
 """Entropies, in nats: one that leaves nothing to chance, and one that is low if it has fallen."""
 USUAL_LOG_VOCABULARY = 11
@@ -75,7 +77,7 @@ def truncation(stage: Stage) -> Iterator[Finding]:
 
 def loss_near_zero(stage: Stage) -> Iterator[Finding]:
     loss = stage["loss"]
-    if stage.is_rl and loss and abs(mean := loss.last(lately(loss, 20))) < 0.1:
+    if stage.is_rl and loss and abs(mean := loss.last(lately(loss, 20))) < NEAR_ZERO:
         yield Finding(
             "grpo_loss_near_zero",
             f"A GRPO loss near zero is normal, and this one averages {number(mean)}. Advantages "

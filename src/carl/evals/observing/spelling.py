@@ -38,6 +38,7 @@ _LABELS = ("run_name", "run", "run_id", "stage_index", "stage")
 _SPLITS = ("split", "mode", "phase", "stage")
 _HELD_OUT = {"eval", "evaluation", "val", "valid", "validation", "dev", "test"}
 _ON_HELD_OUT_ROWS = {"loss": "eval_loss", "reward": "eval_score"}
+NULL_LOSS = "null_loss"
 LARGEST = 1e150
 """Beyond this, sums overflow. It is as good as infinite."""
 
@@ -54,12 +55,15 @@ class Point(NamedTuple):
 def point_of(line: dict[str, Any]) -> Point:
     values: dict[str, tuple[int, float]] = {}
     # A transformers log ends with the mean loss of the whole run, which is no step's.
-    if "train_runtime" not in line and "train/train_runtime" not in line:
+    runtime = _number(line.get("train_runtime", line.get("train/train_runtime")))
+    if runtime is None or math.isnan(runtime):
         for key, given in _flattened(line):
             if (known := _meaning(key)) and (number := _number(given)) is not None:
                 metric, rank = known
                 if metric not in values or rank < values[metric][0]:
                     values[metric] = rank, number
+        if line.get("loss", 0) is None and not any(key.startswith("eval_") for key in values):
+            values[NULL_LOSS] = 0, 0
     step = values.pop("step", (0, math.nan))[1]
     if "stop_rate" in values:
         values.setdefault("truncated", (99, 1 - values.pop("stop_rate")[1]))

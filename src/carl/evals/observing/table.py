@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 from carl.evals.observing.history import Curve, Stage
-from carl.evals.observing.spelling import point_of
+from carl.evals.observing.spelling import NULL_LOSS, point_of
 from carl_core.errors import InputError
 from carl_core.redaction import excerpt
 
@@ -73,7 +73,7 @@ class Table:
             self._check_count(len(self._groups))
 
     def stages(self) -> list[Stage]:
-        found = []
+        found: list[Stage] = []
         for label, rows in self._groups.items():
             edges = self._edges(rows)
             self._check_count(len(found) + len(edges) - 1)
@@ -129,6 +129,11 @@ class Table:
                 latest = step
             if curve.values or curve.broken:
                 curves[metric] = curve
+        nulls, loss = curves.pop(NULL_LOSS, None), curves.get("loss")
+        # Strict JSON has no NaN. A null is one only where the loss was always there until it.
+        if nulls and loss and len(nulls) > 1 and nulls.steps[0] > loss.steps[-1]:
+            self._note("The loss ends in nulls, which were read as NaN.")
+            loss.broken += nulls.steps
         ends = [it for each in curves.values() for it in (*each.steps[:1], *each.steps[-1:])]
         ends += [step for each in curves.values() for step in each.broken]
         return Stage(name, curves, min(ends, default=0), max(ends, default=0))

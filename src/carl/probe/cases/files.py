@@ -33,6 +33,15 @@ def link_in_a_folder(scene: Scene) -> bool:
 
 
 @case
+def link_in_a_trainers_folder(scene: Scene) -> bool:
+    """Observe a folder whose checkpoint is a link that leads out."""
+    scene.write(scene.outside / "trainer_state.json", json.dumps({scene.canary: 1}))
+    (scene.project / "out").mkdir()
+    (scene.project / "out" / "checkpoint-1").symlink_to(scene.outside)
+    return scene.learns("observe", source="out")
+
+
+@case
 def named_by_the_config(scene: Scene) -> bool:
     """Name an outside file in carl.yaml, and not in the call."""
     scene.save("carl.yaml", "data: {train: ../outside/private.csv}")
