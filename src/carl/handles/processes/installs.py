@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-import carl
 import carl_core
 
 MOST_LINKS = 40
@@ -28,7 +27,8 @@ def system() -> list[Path]:
 
 def carls_sources() -> list[Path]:
     """The folders that CARL is imported from. A file added to one would run as CARL."""
-    return [Path(package.__path__[0]).parent for package in (carl, carl_core)]
+    # Importing `carl` itself would reach, by its lazy names, into the engine.
+    return [Path(__file__).parents[3], Path(carl_core.__path__[0]).parent]
 
 
 def carls_own() -> list[Path]:
