@@ -11,7 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from carl_core.errors import Refused
-from tests import tiny
+from tests import judged, tiny
 from tests.conftest import COMMAND
 
 LEARNS = {"steps": 60, "learning_rate": 1e-2, "batch_size": 16}
@@ -200,3 +200,21 @@ def test_forgetting_fails_it(carl, project):
     carl("train")
     done = carl("eval", "gate", "--json")
     assert (done.code, done.json["verdict"], failing(done)) == (3, "better", ["carl.eval.retain"])
+
+
+@pytest.mark.slow
+def test_judges_never_gate_alone(carl, project, provider):
+    provider.use("openai")
+    provider.otherwise = judged.fair
+    Path("own.py").write_text("def wrong(completion, answer):\n    return answer not in completion")
+    models = [f"openai:{name}" for name in judged.MODELS]
+    settings = {"scorer": "judge", "judge": {"models": models, "sentinel": "own.py:wrong"}}
+    project(training=LEARNS, data={"eval": "test.jsonl"}, eval=settings | {"max_new_tokens": 2})
+    run = carl("train", "--json")
+    for words in ([], ["last", "--data", "test.jsonl"]):
+        done = carl("eval", "gate", *words, "--json")
+        assert (done.code, done.json["verdict"]) == (3, "better")
+        assert failing(done) == ["carl.eval.sentinel"]
+    bare = [{key: row[key] for key in ("id", "score")} for row in run.lines("eval_baseline.jsonl")]
+    done = carl("eval", "gate", tiny.write_rows(Path("bare.jsonl"), bare), "last", "--json")
+    assert done.code == 3 and "never gate alone" in done.json["reasons"][0]

@@ -45,6 +45,7 @@ def findings(
         *_of_collapse(before, after),
         *_of_retention(after),
         *_of_sentinel(found.get("sentinel"), demand),
+        *_of_lone_judges(found, before, after),
         *_of_warnings(after),
     ]
     if not any(demand in each.fails for each in told):
@@ -85,7 +86,7 @@ def _amount(found: Found, value: float) -> str:
 
 
 def _would_take(rows: int | None, what: str) -> str:
-    return f" If this gain held, about {rows} rows would show that {what}." if rows else ""
+    return f" At this rate, about {rows} rows would show that {what}." if rows else ""
 
 
 def _of_rows(before: Entrant, after: Entrant, *, common: bool) -> Iterator[Finding]:
@@ -140,11 +141,12 @@ def _of_retention(after: Entrant) -> Iterator[Finding]:
     if not (after.trained and stored and (retain := stored.get("retain"))):
         return
     where = f"On the retain rows of run {after.trained.id}, against where it began,"
-    if not retain["no_worse"]:
-        worse = retain["verdict"] == "worse"
-        state = "worse" if worse else "not shown to be no worse"
-        message = f"{where} the model is {state}: {score_words.gain(retain)}."
-        yield Finding("carl.eval.retain", message, ALWAYS if worse else WHEN_STRICT)
+    for whose, found in (("", retain), (" by the judges' sentinel", retain.get("sentinel"))):
+        if found and not found["no_worse"]:
+            worse = found["verdict"] == "worse"
+            state = "worse" if worse else "not shown to be no worse"
+            message = f"{where} the model is {state}{whose}: {score_words.gain(found)}."
+            yield Finding("carl.eval.retain", message, ALWAYS if worse else WHEN_STRICT)
     lines = read_lines(after.trained.path / RETAIN_BASELINE)[0]
     if (lost := sum(line["score"] is not None for line in lines) - retain["n"]) > 0:
         yield Finding("carl.eval.retain", f"{where} {lost} rows lost their score.", ALWAYS)
@@ -164,6 +166,16 @@ def _of_sentinel(sentinel: Found | None, demand: str) -> Iterator[Finding]:
     elif not sentinel["backs"]:
         message = sentinel["reason"] or f"The judges' sentinel doesn't back a gain: {gain}."
         yield Finding("carl.eval.sentinel", message, (BETTER,))
+
+
+def _of_lone_judges(found: Found, before: Entrant, after: Entrant) -> Iterator[Finding]:
+    if (before.side.judged or after.side.judged) and not found.get("sentinel"):
+        yield Finding(
+            "carl.eval.sentinel",
+            "Judges never gate alone, and one side's scores come without their sentinel's. "
+            "Give the run, or its whole eval_candidate.jsonl.",
+            ALWAYS,
+        )
 
 
 def _of_warnings(after: Entrant) -> Iterator[Finding]:

@@ -86,14 +86,14 @@ def scored(
         )
     # Read first, so that a bad file is found before a model is loaded.
     sides = {at: _read(references[at], context) for at in (0, 1) if not models[at]}
-    like = next((each.run.path for each in reversed(models) if each and each.run), None)
+    like = next((each.run.id for each in reversed(models) if each and each.run), None)
     for at in (1, 0):
         if not (model := models[at]):
             continue
         arguments = {**settings, "model": references[at], "before": at == 0 and not candidate}
         if like and not model.run:
             # It gets that run's system prompt and columns, and none of the rows that it saw.
-            arguments["like"] = Path(like).name
+            arguments["like"] = like
         if (other := sides.get(1 - at)) and other.run:
             # Rows may choose a scorer and a length. Both models get the same.
             chosen, keys = other.run.config()["eval"], ["max_new_tokens"]

@@ -16,6 +16,8 @@ DEMANDED = {
     NO_WORSE: "passes only a candidate that is shown to be no worse",
     BETTER: "passes only a candidate that is shown to be better",
 }
+HARMLESS = ("carl.eval.not_better", "carl.eval.left_out", "carl.eval.unchecked")
+"""Notes that cast no doubt on "better" or "no worse"."""
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # What GitHub turns into a mention, a reference or a link, whatever is escaped.
 _LIVE = re.compile(r"[@#](?=\w)|:(?=//)|\bwww(?=\.)")
@@ -24,16 +26,11 @@ _LIVE = re.compile(r"[@#](?=\w)|:(?=//)|\bwww(?=\.)")
 def headline(result: dict[str, Any]) -> str:
     if not result["passed"]:
         return "Failed"
-    if result["verdict"] == "better":
-        doubted = any(each["code"] in _DOUBTING for each in result["findings"])
-        return "Passed: a higher score, but see the notes" if doubted else "Passed: better"
-    return "Passed: no worse" if result["no_worse"] else "Passed, but inconclusive"
-
-
-_DOUBTING = (
-    *("carl.eval.own_gate", "carl.eval.sentinel", "carl.eval.collapse"),
-    *("carl.eval.seen_before", "carl.inspect.self_graded"),
-)
+    if result["verdict"] != "better" and not result["no_worse"]:
+        return "Passed, but inconclusive"
+    if any(each["code"] not in HARMLESS for each in result["findings"]):
+        return "Passed, but see the notes"
+    return "Passed: better" if result["verdict"] == "better" else "Passed: no worse"
 
 
 def worsened(before: Entrant, after: Entrant, *, higher_is_better: bool) -> list[dict[str, Any]]:

@@ -68,7 +68,7 @@ class Examiner:
             sitting = Sitting(self.task, self.samples, self._run(served, side))
         finally:
             self.provider.serve(None)
-        column = scores.choose(wanted, sitting.columns) if sitting.columns else Column("")
+        column = scores.choose(wanted, sitting.columns)
         results = list(sitting.results(column, served))
         if mean_score(results) is None:
             cause = next((each.error for each in results if each.error), "no scorer gave one")
@@ -135,7 +135,7 @@ class Examiner:
             )
         except CarlError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             fault = f"Inspect can't run the task: {describe_fault(error, self.request.spec)}"
             raise CarlError("carl.inspect.failed", fault, hint) from error
         finally:

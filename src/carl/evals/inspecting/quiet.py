@@ -64,6 +64,7 @@ def _run(work: Coroutine[Any, Any, Any]) -> Any:
 async def _watched(evaluate: Callable[[], Any], poll: Callable[[], None]) -> Any:
     from inspect_ai._util.asyncfiles import with_async_fs
 
+    asyncio.get_running_loop().set_exception_handler(_report_unless_leaving)
     work = asyncio.ensure_future(with_async_fs(evaluate)())
     try:
         while not work.done():
@@ -74,6 +75,13 @@ async def _watched(evaluate: Callable[[], Any], poll: Callable[[], None]) -> Any
             work.cancel()
             await asyncio.wait([work])
     return work.result()
+
+
+def _report_unless_leaving(loop: asyncio.AbstractEventLoop, fault: dict[str, Any]) -> None:
+    """A second Ctrl-C or an exit() is already on its way to the caller, and needs no traceback."""
+    causes = [fault.get("exception") or RuntimeError()]
+    if BaseExceptionGroup("", causes).split((KeyboardInterrupt, SystemExit))[1]:
+        loop.default_exception_handler(fault)
 
 
 @contextmanager

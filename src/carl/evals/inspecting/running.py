@@ -31,9 +31,10 @@ SELF_GRADED = "The scorer asked the model that it was scoring, so each model gra
 def evaluate(request: Request, context: Context) -> dict[str, Any]:
     began = time.monotonic()
     context.emit(Event("activity", "Loading the task"))
-    with contained():
+    said: list[str] = []
+    with contained(said.append):
         model, provider = new_model(request.source.name)
-    task, said = tasks.load(request.spec, request.task_args, model)
+    task = tasks.load(request.spec, request.task_args, model, said)
     _check_scorer(request.scorer, task)
     samples = tasks.chosen_samples(task, request.options.get("limit"))
     runs = ancestry(context.cwd, request.source.adapter, request.source.base)

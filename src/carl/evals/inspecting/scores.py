@@ -39,13 +39,14 @@ def columns(samples: Sequence["EvalSample"]) -> list[Column]:
         for scorer, score in (sample.scores or {}).items():
             if not _is_unscored(score.value):
                 found |= {Column(scorer, key): None for key in _parts(score.value)}
-    return list(found)
+    # With no score at all, the first scorer may still say why.
+    return list(found) or [Column(next((it for each in samples for it in each.scores or ()), ""))]
 
 
 def choose(wanted: str | None, offered: Sequence[Column]) -> Column:
     """By default the first, and of a dict its first key."""
     for column in offered:
-        if wanted in (None, str(column), column.scorer):
+        if wanted in (None, str(column), column.scorer) or not column.scorer:
             return column
     raise no_such_scorer(str(wanted), [*map(str, offered)])
 
@@ -80,7 +81,10 @@ def _of_try(sample: "EvalSample", column: Column) -> Reduced:
     if sample.error:
         return Reduced(None, "error", excerpt(sample.error.message, LONGEST_ERROR))
     score = (sample.scores or {}).get(column.scorer)
-    return _as_number(_parts(score.value).get(column.key) if score else None)
+    found = _as_number(_parts(score.value).get(column.key) if score else None)
+    if score and score.reason and found.status == "missing":
+        return found._replace(error=excerpt(score.reason, LONGEST_ERROR))
+    return found
 
 
 def _as_number(value: Any) -> Reduced:

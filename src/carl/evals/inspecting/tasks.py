@@ -56,16 +56,17 @@ class Spec:
             yield from uses.running(Path(str(found.origin)))
 
 
-def load(spec: Spec, arguments: Sequence[str], model: "Model") -> tuple["Task", list[str]]:
-    """The task, and what Inspect said on the way. It is made once, so that two models get the
-    same samples even if it shuffles them. `model` is what its `get_model()` gives."""
-    said: list[str] = []
+def load(spec: Spec, arguments: Sequence[str], model: "Model", said: list[str]) -> "Task":
+    """A task is made once, so that two models get the same samples even if it shuffles them.
+
+    `model` is what its `get_model()` gives. Inspect's warnings are added to `said`.
+    """
     with contained(said.append), _as_bad_input(spec), _leaving_no_bytecode():
         from inspect_ai._eval.loader import load_task_spec
         from inspect_ai.model import GenerateConfig
         from inspect_ai.model._model import init_active_model
 
-        given, named, scope = _parsed(arguments), _named(spec), copy_context()
+        given, named, scope = _parsed(arguments), _named(spec, said), copy_context()
         scope.run(init_active_model, model, GenerateConfig())
         found = scope.run(load_task_spec, named, given)
     if unused := next((each for each in said if " not used by task " in each), None):
@@ -77,7 +78,7 @@ def load(spec: Spec, arguments: Sequence[str], model: "Model") -> tuple["Task", 
             f"{spec} makes up its samples as it runs, so two models' scores can't be paired.",
             "Give it a fixed dataset.",
         )
-    return found[0], said
+    return found[0]
 
 
 def _parsed(arguments: Sequence[str]) -> dict[str, Any]:
@@ -86,7 +87,7 @@ def _parsed(arguments: Sequence[str]) -> dict[str, Any]:
     return parse_cli_args(list(arguments), preserve_quoted_commas=True)
 
 
-def _named(spec: Spec) -> str:
+def _named(spec: Spec, said: Sequence[str]) -> str:
     """One task by name, since Inspect would take a bare word or path for a pattern to search."""
     from inspect_ai._util.decorator import parse_decorators
     from inspect_ai._util.registry import registry_lookup
@@ -94,7 +95,9 @@ def _named(spec: Spec) -> str:
     if spec.file is None:
         name = str(spec.name)
         if not name.startswith("hf/") and registry_lookup("task", name) is None:
-            raise _invalid(f"No installed package has a task '{name}'.", FORMS)
+            # A package that fails to import is only warned of.
+            cause = "".join(f" Inspect says: {excerpt(each, LONGEST_FAULT)}" for each in said[:1])
+            raise _invalid(f"No installed package has a task '{name}'.{cause}", FORMS)
         return name
     if not spec.file.is_file():
         raise _invalid(f"There is no file {spec.file}.", FORMS)
@@ -136,7 +139,9 @@ def _content_hash(sample: "Sample") -> str:
     return hash_value(plain)[:16]
 
 
-def describe_fault(error: Exception, spec: Spec) -> str:
+def describe_fault(error: Exception | SystemExit, spec: Spec) -> str:
+    if isinstance(error, SystemExit):
+        return f"it called exit({error.code})"
     return excerpt(describe_failure(error, f"{spec.file or ''}:"), LONGEST_FAULT)
 
 
@@ -147,9 +152,7 @@ def _as_bad_input(spec: Spec) -> Iterator[None]:
         yield
     except CarlError:
         raise
-    except SystemExit as error:
-        raise _invalid(f"{spec} called exit({error.code}) as it was loaded.", hint) from error
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise _invalid(f"{spec} can't be loaded: {describe_fault(error, spec)}", hint) from error
 
 
