@@ -170,6 +170,7 @@ def test_runs_and_models(carl, project, tiny_model):
         undone = carl("eval", "gate", baseline, tiny_model(), "--data", "test.jsonl", "--json")
         assert undone.code == 3 and "carl.eval.worse" in failing(undone)
         assert undone.json["worsened_rows"][0]["prompt"].startswith("sort this")
+    assert "--system-prompt" in undone.json["notes"][-1]
     assert "--data" in carl("eval", "gate", "baseline.jsonl", tiny_model()).err
 
     # A gain that training's gate called hollow is told of, and is not `better`.

@@ -46,6 +46,7 @@ def findings(
         *_of_retention(after),
         *_of_sentinel(found.get("sentinel"), demand),
         *_of_lone_judges(found, before, after),
+        *_of_prompting(found, before, after),
         *_of_warnings(after),
     ]
     if not any(demand in each.fails for each in told):
@@ -176,6 +177,15 @@ def _of_lone_judges(found: Found, before: Entrant, after: Entrant) -> Iterator[F
             "Give the run, or its whole eval_candidate.jsonl.",
             ALWAYS,
         )
+
+
+def _of_prompting(found: Found, before: Entrant, after: Entrant) -> Iterator[Finding]:
+    """An adapter that has left its run looks worse without the run's system prompt."""
+    if found["verdict"] != "worse" or before.fresh or after.trained or not after.fresh:
+        return
+    if after.run and not after.run.config()["preprocessing"]["system_prompt"]:
+        message = "No system prompt was added. If the baseline had one, pass --system-prompt."
+        yield Finding("carl.eval.unchecked", message, NEVER)
 
 
 def _of_warnings(after: Entrant) -> Iterator[Finding]:
