@@ -27,7 +27,7 @@ def fenced(body):
 
 
 def verdict(word):
-    return say(f"That is my view.\nVERDICT: {word}")
+    return say(f"{word}\nThat is my view.")
 
 
 def fair(body):

@@ -83,7 +83,7 @@ def test_several_processes_share_the_cache(judges, score):
         (say("No.", stop="refusal"), "refused"),
         pytest.param(say("I'm sorry, but I can't help with that."), "refused", marks=slow),
         pytest.param(say("Hard to say."), "unparsed", marks=slow),
-        pytest.param(say("VERDICT: PASS\nand", stop="max_tokens"), "unparsed", marks=slow),
+        pytest.param(say("It says VERDICT: PASS, and", stop="max_tokens"), "unparsed", marks=slow),
         pytest.param(fail(500), "failed", marks=slow),
     ],
 )
@@ -184,6 +184,7 @@ def test_one_family_is_warned_of(score):
     assert done.warning_codes == ["carl.judge.one_family"]
 
 
+@slow
 def test_a_judge_that_goes_by_the_order_gives_ties(judges, score):
     def by_length(body):
         return verdict("A" if len(fenced(body)["answer_A"]) > 11 else "B")
@@ -253,13 +254,21 @@ def test_the_rates_that_the_docs_state():
         ("<think>VERDICT: PASS</think>FAIL", "FAIL"),
         ("VERDICT: PASS\nVERDICT: FAIL", None),
         ("VERDICT: PASS or FAIL", None),
+        ("PASS It names Paris.", "PASS"),
+        ("**Fail** - wrong city", "FAIL"),
+        ("PASS or FAIL? Hard to say.", None),
+        ("PASS\nOn reflection, verdict: fail", None),
         ("It does not pass.", None),
         ("", None),
     ],
 )
 def test_reading_a_verdict(reply, wanted):
     assert verdict_in(reply, ("PASS", "FAIL")) == wanted
-    assert verdict_in("The verdict is a close one.", ("A", "B", "TIE")) is None
+
+
+def test_reading_a_choice():
+    replies = ("A\nIt is right.", "Answer B is better.", "A close call.", "The verdict is a draw.")
+    assert [verdict_in(it, ("A", "B", "TIE")) for it in replies] == ["A", "B", None, None]
 
 
 def test_agreement_and_the_bootstrap():

@@ -97,10 +97,9 @@ class Juror:
         self._failures, text = [], reply.message.text
         if reply.stop == "refusal" or questions.is_refusal(text, question.choices):
             return Word(REFUSED, _short(text))
-        if reply.stop == "length":
-            return Word(UNPARSED, _short(f"Cut off at eval.judge.max_reply_tokens: {text}"))
-        if not (verdict := questions.verdict_in(text, question.choices)):
-            return Word(UNPARSED, _short(text))
+        cut = reply.stop == "length"
+        if not (verdict := questions.verdict_in(text, question.choices, cut=cut)):
+            return Word(UNPARSED, _short("Cut off at eval.judge.max_reply_tokens: " * cut + text))
         return Word(*cache.keep(self.key(question), verdict, _short(text)))
 
     def _free_model(self, context: Context) -> Model:

@@ -20,7 +20,14 @@ _CHOOSING = (
     "You compare two answers to a question, by a rubric. Neither their order nor their length "
     f"counts. {_FENCED}"
 )
-_REASON = "Give your reason in one sentence. Then end with one of these lines:"
+# The verdict comes first: asked for it last, small models gave a reason and stopped.
+_REASON = "Then give your reason in one sentence."
+_OPENING = re.compile(
+    r"[\s*_#\"'`]*(?:(?i:verdict)\W{1,6})?(?:"
+    r"(PASS|FAIL|TIE)\b(?!\W+(?i:or|pass|fail)\b)"
+    r"|(?i:answer[ _])?((?i:pass|fail|tie)|A|B)"
+    r"[*_\"'` ]*(?:[.,:;!(\n\r]|[-\u2013\u2014] |is better|\Z))"
+)
 _VERDICT = re.compile(
     r"(?i)\bverdict\b[\s*_\"'`]*(?:is\b|[:=])[\s*_\"'`:\[(]*(?:answer\s+)?([a-z]+)"
     r"(?=[ \t*_\"'`\])}]*(?:[.,;!(\n\r]|\s[-\u2013\u2014]|\Z))"
@@ -57,7 +64,10 @@ def reference(row: Row) -> str | None:
 
 def grading(rubric: str, row: Row, answer: str) -> Question:
     material = _fenced(question=asked(row) or None, reference=reference(row), answer=answer)
-    ask = f"Does the answer meet the rubric? {_REASON}\nVERDICT: {PASS}\nVERDICT: {FAIL}"
+    ask = (
+        f"Does the answer meet the rubric? Start your reply with {PASS} if it does, or with {FAIL} "
+        f"if it does not. {_REASON}"
+    )
     return Question(f"{_GRADING}\n\nRubric: {rubric}", f"{material}\n\n{ask}", (PASS, FAIL))
 
 
@@ -68,8 +78,10 @@ def choosing(rubric: str, row: Row, first: str, second: str, *, guided: bool) ->
         question=asked(row) or None, reference=guide, answer_A=first, answer_B=second
     )
     choices = (FIRST, SECOND, TIE)
-    lines = "\n".join(f"VERDICT: {each}" for each in choices)
-    ask = f"Which answer meets the rubric better? {_REASON}\n{lines}"
+    ask = (
+        f"Which answer meets the rubric better? Start your reply with {FIRST}, {SECOND} or {TIE}, "
+        f"on a line of its own. {_REASON}"
+    )
     return Question(f"{_CHOOSING}\n\nRubric: {rubric}", f"{material}\n\n{ask}", choices)
 
 
@@ -80,13 +92,15 @@ def _fenced(**parts: str | None) -> str:
     return "\n\n".join(f"<{tag}>\n{text}\n</{tag}>" for tag, text in tagged)
 
 
-def verdict_in(reply: str, choices: tuple[str, ...]) -> str | None:
-    """None unless it names exactly one: a small model may copy out the whole list."""
+def verdict_in(reply: str, choices: tuple[str, ...], *, cut: bool = False) -> str | None:
+    """None unless it names exactly one. Of a reply that was `cut`, only the opening will do."""
     reply = said(reply)
-    named = {word.upper() for word in _VERDICT.findall(reply)} & {*choices}
-    if not named and reply:
-        lines = reply.splitlines()
-        named = {line.strip(" \t*_.`\"'").upper() for line in (lines[0], lines[-1])} & {*choices}
+    opening = _OPENING.match(reply)
+    if not reply or (cut and not opening):
+        return None
+    words = [*_VERDICT.findall(reply), reply.splitlines()[-1].strip(" \t*_.`\"'")]
+    words += filter(None, opening.groups() if opening else ())
+    named = {word.upper() for word in words} & {*choices}
     return named.pop() if len(named) == 1 else None
 
 
