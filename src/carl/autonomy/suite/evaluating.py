@@ -59,7 +59,7 @@ class Evaluating:
         order = sorted(self.tasks, key=lambda task: (task.is_note, classify(task.prompt)))
         with ExitStack() as stack:
             choice = variants[0].choice
-            host = choice and stack.enter_context(closing(Host(self.context, choice)))
+            host = stack.enter_context(closing(Host(self.context, choice))) if choice else None
             for who in variants:
                 trying = Trying(
                     self.context, who, self.caps, self.purse, host, self._rows[who.name]

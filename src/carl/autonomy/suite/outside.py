@@ -12,6 +12,7 @@ from carl.handles.data import opening
 from carl.handles.processes import running
 from carl.handles.processes.job import Job
 from carl.handles.processes.plan import Plan
+from carl.handles.processes.process import not_started
 from carl.handles.secrets.using import reveal
 from carl.handles.table import holder
 from carl.runtime.operation import UNCONFINED, Context
@@ -74,5 +75,5 @@ def run(context: Context, project: Path, job: Job) -> dict[str, Any]:
         for stream in running.STREAMS:
             opening.VAULT.revoke(result[stream]["handle"], holder(there))
     if result["status"] == "not_started":
-        raise running.not_started(held.plan, result["reason"])
+        raise not_started(held.plan, result["reason"])
     return result
