@@ -30,7 +30,9 @@ def judged(found: dict[str, Any]) -> Parts:
     """Of one model's answers, or of one model's against another's."""
     if drawn := found["bootstrap"]:
         of = "the candidate's share" if found["mode"] == "head_to_head" else "the judged score"
-        yield field("Bootstrap", f"95% interval {drawn['low']:.1%} to {drawn['high']:.1%}, of {of}")
+        scale = drawn | {"pass_fail": not found["outcomes"]["tie"]}
+        low, high = (wording.score(scale, key) for key in ("low", "high"))
+        yield field("Bootstrap", f"95% interval {low} to {high}, of {of}")
     else:
         yield field("Bootstrap", "none, since no two rows score differently")
     agreed = found["agreement"]

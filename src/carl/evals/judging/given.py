@@ -33,7 +33,7 @@ def no_judges() -> InputError:
         "carl.judge.no_models",
         "No judges are named.",
         "List them in eval.judge.models, or give `carl eval` a --judge PROVIDER:MODEL for each. "
-        "With no account, try local:ibm-granite/granite-4.0-350m.",
+        "docs/judges.md has an example.",
     )
 
 

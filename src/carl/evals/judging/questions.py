@@ -26,7 +26,7 @@ _OPENING = re.compile(
     r"[\s*_#\"'`]*(?:(?i:verdict)\W{1,6})?(?:"
     r"(PASS|FAIL|TIE)\b(?!\W+(?i:or|pass|fail)\b)"
     r"|(?i:answer[ _])?((?i:pass|fail|tie)|A|B)"
-    r"[*_\"'` ]*(?:[.,:;!(\n\r]|[-\u2013\u2014] |is better|\Z))"
+    r"[*_\"'` ]*(?:[.,:;!(\n\r]|[-\u2013\u2014] |(?:is|meets the rubric) better|\Z))"
 )
 _VERDICT = re.compile(
     r"(?i)\bverdict\b[\s*_\"'`]*(?:is\b|[:=])[\s*_\"'`:\[(]*(?:answer\s+)?([a-z]+)"
