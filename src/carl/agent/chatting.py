@@ -5,9 +5,9 @@ from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from carl.agent import costs, sessions
+from carl.agent import sessions
 from carl.agent.intent import INTENTS, classify
-from carl.llm import choosing
+from carl.llm import choosing, costs
 from carl.runtime import gate, trust
 from carl.runtime.access import approvals
 from carl.runtime.access.allowances import parse_dollars

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from carl.agent import conditions, costs
+from carl.agent import conditions
 from carl.agent.compaction import Window
 from carl.agent.ruts import Ruts
 from carl.agent.sessions import Session
 from carl.agent.toolbox import Result, Toolbox
+from carl.llm import costs
 from carl.llm.types import CONTEXT_OVERFLOW, Message, Model, Reply, Request, ToolCall
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError

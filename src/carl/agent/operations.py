@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from carl.agent import costs, sessions
+from carl.agent import sessions
 from carl.agent.chatting import (
     Budget,
     ChatModel,
@@ -13,7 +13,7 @@ from carl.agent.chatting import (
     flags_for,
     open_agent,
 )
-from carl.llm import choosing
+from carl.llm import choosing, costs
 from carl.runtime import registry, trust
 from carl.runtime.operation import About, Context, operation
 from carl.runtime.project import find_project

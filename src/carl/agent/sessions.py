@@ -12,7 +12,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from carl.agent import costs
+from carl.llm import costs
 from carl.llm.types import Charge, Message
 from carl.runtime.project import find_project, user_state
 from carl_core.errors import CarlError, InputError, too_new

@@ -7,12 +7,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from carl.agent import costs
 from carl.agent.chatting import budget
 from carl.agent.hypotheses import judging, predictions, statements, writing
 from carl.agent.hypotheses.proposing import by_model
 from carl.agent.rules import consulting
-from carl.llm import choosing
+from carl.llm import choosing, costs
 from carl.llm.types import Charge
 from carl.runtime.access.places import project_of, real
 from carl.runtime.operation import Context, Event, Use

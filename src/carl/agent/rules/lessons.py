@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from carl.agent import costs, sessions
+from carl.agent import sessions
 from carl.agent.chatting import budget, flags_for
 from carl.agent.rules import consulting
 from carl.agent.rules.adding import LONGEST, Lesson
-from carl.llm import choosing
+from carl.llm import choosing, costs
 from carl.llm.types import Message, Model, Tool
 from carl.runtime.access import approvals
 from carl.runtime.operation import Context

@@ -7,10 +7,10 @@ from decimal import Decimal
 from statistics import fmean
 from typing import Any
 
-from carl.agent import costs
 from carl.autonomy.suite import outage
 from carl.autonomy.suite.attempt import Attempt
 from carl.autonomy.suite.task import Task
+from carl.llm import costs
 from carl_core.comparison import estimate_mean
 
 Row = dict[str, Any]

@@ -54,7 +54,10 @@ a sweep shows which change did it. eval_failures clusters a run's mistakes on it
 say what each large cluster has in common. If that points to a change of config, leave it with \
 queue_propose.""",
     ("eval.run", "eval.compare", "eval.failures"),
-    ("infer", "research.audit", "research.sweep.audit", "queue.propose"),
+    (
+        *("infer", "observe", "run.diff", "run.report"),
+        *("research.audit", "research.sweep.audit", "queue.propose"),
+    ),
 )
 TRAIN = Role(
     "train",

@@ -16,7 +16,7 @@ from carl.engine.opening import open_policy
 from carl.engine.policy import Policy
 from carl.evals import measures, paired
 from carl.evals.exam import Exam
-from carl.evals.scorers import LOSS, PREFERENCE, BuiltIn
+from carl.evals.scorers import JUDGE, LOSS, PREFERENCE, BuiltIn
 from carl.research.optimizing.record import Trained
 from carl.research.running import Runner
 from carl.runtime.models import trained_by
@@ -27,6 +27,7 @@ from carl_core.files import read_lines
 from carl_core.hashing import hash_file, hash_value
 
 OWN = "scorer"
+SENTINEL = "the judges' sentinel"
 PROBABILITY = "probability of the right reply"
 LEAST_PROBABILITY = 0.2
 """A model that never gives the gold reply word for word can't lose two points of that."""
@@ -41,7 +42,10 @@ def assess(run: Run, plan: Plan, runner: Runner) -> Trained:
     with using_threads(plan.config.training.threads):
         policy = open_policy(source, plan.encoder.chat, runner.device)
         policy.poll = runner.context.poll
-        scores = {OWN: [result.score for result in exam.evaluator(policy)(exam.rows)]}
+        results = exam.evaluator(policy)(exam.rows)
+        scores = {OWN: [result.score for result in results]}
+        if exam.scorer_name == JUDGE:
+            scores[SENTINEL] = [(result.details or {}).get("sentinel") for result in results]
         if not isinstance(exam.measure, str):
             scores |= _likelihoods(exam, policy)
     if exam.measure == PREFERENCE:
@@ -82,13 +86,15 @@ def _deciding(plan: Plan, baseline: Trained) -> str:
     measure, scores = plan.exams["dev"].measure, baseline.scores
     if measure == PREFERENCE:
         return PROBABILITY if plan.config.eval.margin is None else OWN
+    # Judges never decide alone.
+    own = SENTINEL if SENTINEL in scores else OWN
     if LOSS not in scores:
-        return OWN
+        return own
     likely = fmean(it or 0 for it in scores[PROBABILITY]) >= LEAST_PROBABILITY
     if likely and isinstance(measure, BuiltIn):
         return PROBABILITY
     # The loss on gold replies says little about a model that was trained toward a reward.
-    return LOSS if plan.stages[-1].method == "sft" else OWN
+    return LOSS if plan.stages[-1].method == "sft" else own
 
 
 def compared(plan: Plan, baseline: Trained, candidate: Trained) -> dict[str, Any]:
@@ -107,7 +113,7 @@ def _on(name: str, plan: Plan, baseline: Trained, candidate: Trained) -> dict[st
     found = paired.describe(pairs, higher_is_better=higher, margin=margin)
     unscored = sum(each is not None for each in before) - len(pairs)
     # The interval takes equal scores for ties on a coarse scale, and allows for what those hide.
-    smooth = name != OWN or isinstance(exam.measure, str)
+    smooth = name not in (OWN, SENTINEL) or isinstance(exam.measure, str)
     still = len(pairs) >= MIN_ROWS and smooth
     still = still and all(abs(a - b) <= ROUNDING * found["margin"] for a, b in pairs)
     same = still or baseline.fingerprint == candidate.fingerprint

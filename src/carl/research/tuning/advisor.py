@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
-from carl.agent import costs
 from carl.agent.rules.consulting import consult, unusable
-from carl.llm import choosing
+from carl.llm import choosing, costs
 from carl.llm.types import Charge, Model, Tool
 from carl.research.tuning.record import Call, Record, Trial
 from carl.research.tuning.space import Choice, Range, Space, spelt

@@ -6,7 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from carl.agent import costs
+from carl.llm import costs
 from carl.llm.choosing import Choice
 from carl.research.running import alone, resumed_by
 from carl.research.tuning import advisor, doubts, trials

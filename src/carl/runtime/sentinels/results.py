@@ -10,7 +10,7 @@ from carl.runtime.runs import RECORD, Run
 from carl.runtime.sentinels import run_facts
 from carl.runtime.sentinels.trip import Fault, trips_of
 
-MAKE_RUNS = ("train", "demo", "eval.run")
+MAKE_RUNS = ("train", "demo", "eval.run", "eval.inspect", "adapt")
 NAMED_FILES = {
     "data.convert": ("output",),
     "data.curate": ("output", "data", "card", "lineage", "recipe"),
