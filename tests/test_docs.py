@@ -33,4 +33,5 @@ def test_links_lead_somewhere():
         for target, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", file.read_text("utf-8")):
             text = (file.parent / target if target else file).read_text("utf-8")
             headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-            assert not anchor or anchor in [each.lower().replace(" ", "-") for each in headings]
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert not anchor or anchor in anchors

@@ -17,7 +17,9 @@ EPILOGS = {
 }
 SECTIONS = {
     "Start": "chat ask init demo env",
-    "Train and judge": "data train run eval research optimize infer hypothesize export push flow",
+    "Train and judge": (
+        "data train observe run eval research optimize infer hypothesize export push flow"
+    ),
     "The agent": "session status queue heartbeat commit rules memory context skill file code",
 }
 NAMED_ONLY = {
