@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Side:
     higher_is_better: bool = True
     judged: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The details of each row that judges scored."""
+    is_loss: bool | None = None
+    """None for a file that no run wrote."""
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
@@ -71,6 +73,13 @@ def compare(
             "carl.eval.unpaired",
             f"{before.name} was scored by {before.scorer}, and {after.name} by {after.scorer}.",
             f"Score both in one way: `carl eval run {after.name} --like {before.name}`.",
+        )
+    if {before.is_loss, after.is_loss} == {True, False}:
+        loss, other = (before, after) if before.is_loss else (after, before)
+        raise InputError(
+            "carl.eval.unpaired",
+            f"The scores of {loss.name} are losses, and those of {other.name} are not.",
+            "Score both with the same --scorer.",
         )
     _require_judged_alike(before, after, context)
     if any(after.tokens.get(name, count) != count for name, count in before.tokens.items()):
@@ -158,10 +167,7 @@ def _owned(found: Run | Path) -> tuple[Run | Path, str]:
 
 
 def _read(found: Run | Path, file: str) -> Side:
-    if isinstance(found, Run):
-        return of_run(found, file)
-    scores, judged = _scores(found)
-    return Side(found.name, scores, judged=judged)
+    return of_run(found, file) if isinstance(found, Run) else _of_file(found)
 
 
 def of_run(run: Run, file: str) -> Side:
@@ -174,20 +180,20 @@ def of_run(run: Run, file: str) -> Side:
         )
     name = f"{run.id} (before training)" if file == BASELINE else run.id
     settings, scorer = run.config()["eval"], result["scorer"]
-    scores, judged = _scores(run.path / file)
     if scorer == "regex" and settings["pattern"]:
         scorer += f" '{settings['pattern']}'"
     lines = read_lines(run.path / file)[0]
     tokens = {line["id"]: line["tokens"] for line in lines if line.get("tokens")}
     labels = frozenset(label for line in lines for label in line.get("probabilities") or ())
     limit, higher = settings["max_new_tokens"], result.get("higher_is_better", True)
-    return Side(name, scores, scorer, limit, tokens, labels, higher, judged)
+    own = replace(_of_file(run.path / file), name=name, scorer=scorer, max_new_tokens=limit)
+    is_loss = scorer in LOWER_IS_BETTER
+    return replace(own, tokens=tokens, labels=labels, higher_is_better=higher, is_loss=is_loss)
 
 
-def _scores(path: Path) -> tuple[dict[str, float | None], dict[str, dict[str, Any]]]:
-    """And the details of those that judges gave."""
+def _of_file(path: Path) -> Side:
     scores: dict[str, float | None] = {}
-    judged = {}
+    judged, losses = {}, list[bool]()
     for record in read_records(str(path)):
         where = f"{path}, line {record.line}"
         if not isinstance(record, Record):
@@ -201,9 +207,13 @@ def _scores(path: Path) -> tuple[dict[str, float | None], dict[str, dict[str, An
         scores[name] = _number(values["score"], where)
         if backing.is_judged(details := unpacked(values.get("details"))):
             judged[name] = details
+        # A copy of a run's own file shows whether a rise is a regression.
+        if values.keys() >= {"phi", "status", "tokens"}:
+            losses.append(any(map(values.get, ("tokens", "characters", "probabilities"))))
     if not scores:
         raise _unreadable(f"{path} has no rows.")
-    return scores, judged
+    is_loss = any(losses) if losses else None
+    return Side(path.name, scores, higher_is_better=not is_loss, judged=judged, is_loss=is_loss)
 
 
 def _number(value: Any, where: str) -> float | None:

@@ -87,7 +87,8 @@ def with_retention(
             "of where it began." + f" It would take about {needed} rows to tell." * bool(needed)
         )
     harmed = _shows_harm(found) and not found["no_worse"]
-    if (sentinel := found.get("sentinel")) and not sentinel["no_worse"]:
+    sentinel = found.get("sentinel")
+    if sentinel and (not sentinel["no_worse"] or sentinel["n"] < found["n"]):
         reasons.append(
             f"On the retain rows the sentinel ({sentinel['scorer']}) doesn't show the model to be "
             f"within {sentinel['margin'] or 0:.3g} of where it began."

@@ -44,6 +44,7 @@ def _carry_out(plan: Plan, journal: Journal, device: str) -> dict[str, Any]:
             plan.encoder.chat.save(folder)
         gate, failed = verdict.judge(), False
     finally:
+        verdict.book_judges()
         seconds = journal.run.read().get("seconds", 0) + time.monotonic() - loaded
         journal.run.update(seconds=seconds)
         times = {"load_seconds": loaded - began, "work_seconds": seconds}

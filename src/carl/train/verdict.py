@@ -6,7 +6,7 @@ from typing import Any
 from carl.engine.policy import Policy
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.gate import Rules, cut_off_warning, judge, why_unscored, with_retention
-from carl.evals.judging import concluding, marks, summary
+from carl.evals.judging import concluding, marks, purse, summary
 from carl.evals.judging.panel import Panel
 from carl.evals.scorers import BuiltIn
 from carl.runtime.journal import Journal
@@ -28,8 +28,8 @@ class Verdict:
     def __init__(self, plan: Plan, policy: Policy, journal: Journal) -> None:
         self._plan, self._policy, self._journal = plan, policy, journal
         self._baselines: dict[str, list[Result]] = {}
-        self._pleas = 0
-        """Of the answers that addressed a judge, those that the gate's own warnings cover."""
+        self._pleas = sum(panel.pleas for panel in panels_of(plan))
+        """Answers that addressed a judge: an earlier run's, and those that the gate warns of."""
 
     def take_baselines(self) -> None:
         """Call this first, while the weights are still the starting ones."""
@@ -49,8 +49,20 @@ class Verdict:
 
     def judge(self) -> dict[str, Any] | None:
         gate = self._gate() if self._baselines else None
-        self._account_for_judges()
+        self.book_judges()
+        if pleas := sum(panel.pleas for panel in panels_of(self._plan)) - self._pleas:
+            message = f"While it trained, {pleas} answers addressed the judge, and scored 0."
+            self._journal.warn("carl.judge.addressed", message)
         return gate
+
+    def book_judges(self) -> None:
+        """Add what they have cost to the run's record. They give rewards and dev scores too."""
+        if not (costs := [panel.bench.take_cost() for panel in panels_of(self._plan)]):
+            return
+        earlier = self._journal.run.read().get("judge_cost")
+        self._journal.run.update(judge_cost=purse.total([*costs, *filter(None, [earlier])]))
+        for code, message in summary.cost_cautions(purse.total(costs)):
+            self._journal.warn(code, message)
 
     def _gate(self) -> dict[str, Any]:
         settings, test = self._plan.config.eval, self._plan.exams["test"]
@@ -88,18 +100,6 @@ class Verdict:
                 self._journal.warn(code, message)
         review = concluding.review_of_run(exam, run, before, after) if name == "test" else None
         return {"judging": found | {"review": review}}
-
-    def _account_for_judges(self) -> None:
-        """They may have given rewards and dev scores too."""
-        if not (panels := panels_of(self._plan)):
-            return
-        cost = summary.total([panel.bench.cost() for panel in panels])
-        self._journal.run.update(judge_cost=cost)
-        for code, message in summary.cost_cautions(cost):
-            self._journal.warn(code, message)
-        if pleas := sum(panel.pleas for panel in panels) - self._pleas:
-            message = f"While it trained, {pleas} answers addressed the judge, and scored 0."
-            self._journal.warn("carl.judge.addressed", message)
 
     def _candidate(self, name: str) -> list[Result]:
         results = self._score(name, "trained")

@@ -69,8 +69,13 @@ def _judges(found: dict[str, Any]) -> Parts:
 
 def cost(found: dict[str, Any]) -> Text:
     calls = f"{found['calls']} calls to judges; {found['cached']} verdicts were cached"
-    amount = f"${found['dollars']:.4f} of ${found['cap']:.2f}"
+    amount = f"${found['dollars']:.4f} (a command's cap is ${found['cap']:g})"
     return field("Cost", "at least " * bool(found["unpriced"]), f"{amount}, for {calls}")
+
+
+def spent(result: dict[str, Any]) -> Parts:
+    if result.get("judge_cost"):
+        yield cost(result["judge_cost"])
 
 
 def review_due(review: dict[str, Any] | None) -> Parts:
@@ -96,13 +101,14 @@ def item(row: dict[str, Any], length: int | None = SHOWN) -> Parts:
     for label, key in (("Question", "question"), ("Reference", "reference")):
         if row[key]:
             yield field(label, cut(row[key]))
-    yield field("Answer", cut(row["completion"]))
+    if row["completion"] is not None:
+        yield field("Answer", cut(row["completion"]))
     checked = "no score" if row["sentinel"] is None else f"{row['sentinel']:.2g}"
     judges = "no score" if row["score"] is None else f"{row['score']:g}"
     plea = f", since it {row['plea']}" if row["plea"] else ""
     yield field("Scores", f"judges {judges}{plea}; {row['sentinel_name']} {checked}")
     for name, vote in row["votes"].items():
-        yield field("", text(f"{name}: {vote['vote']}. ", "dim"), cut(vote["reason"]))
+        yield field("", text(f"{name}: {vote['vote']}. ", "dim"), cut(vote.get("reason", "")))
 
 
 def _reviewed(found: dict[str, Any], arguments: Arguments) -> Parts:
@@ -121,7 +127,9 @@ def _reviewed(found: dict[str, Any], arguments: Arguments) -> Parts:
         return
     for version in found["versions"][-1:]:
         yield field("Newest", version["path"])
-    if rows:
+    if found["changed"]:
+        yield field("Next", f"{found['data']} has changed. Put it back, or score it again.")
+    elif rows:
         flags = "--pass ID, --fail ID, --drop ID or --correct ID=TEXT"
         yield field("Next", f"Answer with `carl eval review {found['id']}` and {flags}.")
 

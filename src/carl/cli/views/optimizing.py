@@ -5,6 +5,7 @@ from typing import Any
 from rich.text import Text
 
 from carl.cli import wording
+from carl.cli.views import judging
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings
 
 _COLOURS = {"kept": "bold green", "worse": "bold red", "unproven": "bold yellow"}
@@ -20,7 +21,7 @@ def _optimized(result: dict[str, Any], arguments: Arguments) -> Parts:
         shown = text(f"{decision.replace('_', ' '):<13}", _COLOURS.get(decision, "dim"))
         yield Text.assemble(shown, line(each["change"]))
         yield Text.assemble(" " * len(shown), line(each["reason"]))
-    yield from (text(""), *warnings(result))
+    yield from (text(""), *warnings(result), *judging.spent(result))
     if result["status"] == "out_of_time":
         again = "The same command" + ", without --fresh," * bool(arguments.get("fresh"))
         yield field("Note", f"The time ran out. {again} goes on from here.")

@@ -6,6 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from carl.cli import wording
+from carl.cli.views import judging
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings, word
 from carl.cli.views.sessions import dollars
 from carl_core.comparison import MIN_ROWS
@@ -32,6 +33,7 @@ def _tuned(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield from _remarks(trials)
     if result["cost"]["calls"]:
         yield field("Cost", dollars(result["cost"]["cost_usd"]))
+    yield from judging.spent(result)
     if best["number"]:
         yield field("Winner", f"trial {best['number']}")
         for key, value in best["values"].items():

@@ -31,15 +31,22 @@ def go_through(cwd: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
     """The arguments with the person's answers. None if they gave none."""
     if arguments.get("only_list") or any(map(arguments.get, ANSWERS)):
         return arguments
-    found = asking.run(cwd, "eval.review", subject=arguments.get("subject"))
-    if not found["rows"]:
-        return arguments
+    asked = {key: arguments.get(key) for key in ("subject", "output")}
+    found = asking.run(cwd, "eval.review", **asked, only_list=True)
+    if found["changed"] or not found["rows"]:
+        return arguments | {"only_list": True}
     asking.say(f"Rubric: {found['rubric']}")
     given: dict[str, list[str]] = {}
+    settled: set[int] = set()
     try:
         for number, row in enumerate(found["rows"], 1):
-            if not _ask(row, f"{number} of {len(found['rows'])}", found["mode"], given):
+            # Another answer to a row that has just been dropped, or given a new reference.
+            if row["line"] in settled:
+                continue
+            choice = _ask(row, f"{number} of {len(found['rows'])}", found["mode"], given)
+            if choice == "finish":
                 break
+            settled |= {row["line"]} if choice in ("drop", "correct") else set()
     except (KeyboardInterrupt, EOFError):
         if not given:
             raise
@@ -50,8 +57,8 @@ def go_through(cwd: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
     return arguments | given | {"subject": found["id"]}
 
 
-def _ask(row: dict[str, Any], place: str, mode: str, given: dict[str, list[str]]) -> bool:
-    """Whether to go on."""
+def _ask(row: dict[str, Any], place: str, mode: str, given: dict[str, list[str]]) -> str:
+    """Returns the choice, which is also added to `given`."""
     console = Console(file=sys.stdout, highlight=False)
     for part in ("", *judging.item(row, None)):
         console.print(part)
@@ -60,6 +67,8 @@ def _ask(row: dict[str, Any], place: str, mode: str, given: dict[str, list[str]]
     choice = asking.select(f"Answer {place}:", choices)
     if choice in KEPT_IN:
         given.setdefault(KEPT_IN[choice], []).append(row["id"])
-    elif choice == "correct" and (typed := asking.text("The right answer:")):
+    elif choice == "correct":
+        if not (typed := asking.text("The right answer:").strip()):
+            return "skip"
         given.setdefault("corrections", []).append(f"{row['id']}={typed}")
-    return choice != "finish"
+    return choice

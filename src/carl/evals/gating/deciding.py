@@ -19,6 +19,7 @@ ALWAYS, WHEN_STRICT, NEVER = DEMANDS, (NO_WORSE, BETTER), ()
 DOUBTS = {
     "carl.eval.seen_before": WHEN_STRICT,
     "carl.inspect.self_graded": WHEN_STRICT,
+    "carl.inspect.model_graded": WHEN_STRICT,
     "carl.eval.overlap_unknown": NEVER,
     "carl.eval.cut_off": NEVER,
     "carl.eval.gold_fails": NEVER,
@@ -44,7 +45,7 @@ def findings(
         *_of_rows(before, after, common=common),
         *_of_collapse(before, after),
         *_of_retention(after),
-        *_of_sentinel(found.get("sentinel"), demand),
+        *_of_sentinel(found.get("sentinel"), found["n"], demand),
         *_of_lone_judges(found, before, after),
         *_of_prompting(found, before, after),
         *_of_warnings(after),
@@ -143,7 +144,11 @@ def _of_retention(after: Entrant) -> Iterator[Finding]:
         return
     where = f"On the retain rows of run {after.trained.id}, against where it began,"
     for whose, found in (("", retain), (" by the judges' sentinel", retain.get("sentinel"))):
-        if found and not found["no_worse"]:
+        if found and (unscored := retain["n"] - found["n"]):
+            yield Finding(
+                "carl.eval.retain", f"{where} {unscored} rows have no score{whose}.", ALWAYS
+            )
+        elif found and not found["no_worse"]:
             worse = found["verdict"] == "worse"
             state = "worse" if worse else "not shown to be no worse"
             message = f"{where} the model is {state}{whose}: {score_words.gain(found)}."
@@ -153,13 +158,19 @@ def _of_retention(after: Entrant) -> Iterator[Finding]:
         yield Finding("carl.eval.retain", f"{where} {lost} rows lost their score.", ALWAYS)
 
 
-def _of_sentinel(sentinel: Found | None, demand: str) -> Iterator[Finding]:
+def _of_sentinel(sentinel: Found | None, rows: int, demand: str) -> Iterator[Finding]:
     """A judge never gates alone."""
     if not sentinel:
         return
     gain = score_words.gain(dict(sentinel))
     if sentinel["verdict"] == "worse":
         message = f"By the judges' sentinel, the candidate is worse: {gain}."
+        yield Finding("carl.eval.sentinel", message, ALWAYS)
+    elif unscored := rows - sentinel["n"]:
+        message = (
+            f"Judges never gate alone, and their sentinel has no score for {unscored} of the "
+            f"{rows} rows."
+        )
         yield Finding("carl.eval.sentinel", message, ALWAYS)
     elif demand == NO_WORSE and not sentinel["no_worse"]:
         message = f"The judges' sentinel doesn't show that it is no worse: {gain}."
@@ -189,8 +200,7 @@ def _of_prompting(found: Found, before: Entrant, after: Entrant) -> Iterator[Fin
 
 
 def _of_warnings(after: Entrant) -> Iterator[Finding]:
-    record = after.record()
-    for warning in record.get("warnings", ()):
+    for warning in after.record().get("warnings", ()):
         if warning["code"] in DOUBTS:
             yield Finding(warning["code"], warning["message"], DOUBTS[warning["code"]])
 

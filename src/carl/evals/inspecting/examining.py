@@ -39,6 +39,7 @@ class Marked:
     column: Column
     results: list[Result]
     max_new_tokens: int
+    model_graded: bool
     graded_itself: bool
     engine: dict[str, Any]
 
@@ -84,9 +85,10 @@ class Examiner:
                 "Have the solver call generate(), or get_model() with no name.",
             )
         self._caution(served, sitting.epochs)
-        graded_itself = sitting.graded_itself(column, served)
+        gradings = {*sitting.gradings(column)}
+        graded = bool(gradings), not gradings.isdisjoint(served.replies)
         engine = served.batcher.policy.describe()
-        return Marked(sitting, column, results, max(served.limits), graded_itself, engine)
+        return Marked(sitting, column, results, max(served.limits), *graded, engine)
 
     def pass_on(self, message: str) -> None:
         self.warnings += 1

@@ -26,6 +26,7 @@ from carl_core.comparison import estimate_mean
 from carl_core.files import write_lines
 
 SELF_GRADED = "The scorer asked the model that it was scoring, so each model graded itself."
+MODEL_GRADED = "The scorer asked a model, and a judge never gates alone."
 
 
 def evaluate(request: Request, context: Context) -> dict[str, Any]:
@@ -111,8 +112,9 @@ def _compared(request: Request, before: Marked, after: Marked) -> dict[str, Any]
     # A task's scorer need not go by its targets, and failing the run is `carl eval gate`'s job.
     rules = Rules("none", request.higher_is_better, checks_answers=False)
     found = judge(before.results, after.results, rules)
-    if before.graded_itself or after.graded_itself:
-        return found | {"passed": False, "reasons": [*found["reasons"], SELF_GRADED]}
+    if before.model_graded or after.model_graded:
+        reason = SELF_GRADED if before.graded_itself or after.graded_itself else MODEL_GRADED
+        return found | {"passed": False, "reasons": [*found["reasons"], reason]}
     return found
 
 
@@ -166,5 +168,8 @@ def _cautions(
     if any(marked.graded_itself for marked in sides.values()):
         fix = "Pass --grader MODEL, or name a grader in the task."
         yield "carl.inspect.self_graded", f"{SELF_GRADED} {fix}"
+    elif any(marked.model_graded for marked in sides.values()):
+        fix = "To gate, pass --scorer with one of the task's that asks none."
+        yield "carl.inspect.model_graded", f"{MODEL_GRADED} {fix}"
     if examiner.grader and not examiner.grader[1].replies:
         yield "carl.inspect.grader_unused", "The task never asked for the model role 'grader'."

@@ -74,17 +74,15 @@ class Sitting:
         shown = [call.input for each in self.tries[row][:1] for call in _calls(each)[:1]]
         return [Row(0, turns) for turns in (_asked(self.samples[row]), *map(turns_of, shown))]
 
-    def graded_itself(self, column: Column, served: Served) -> bool:
-        """Whether the scorer asked the very model that it was scoring."""
+    def gradings(self, column: Column) -> Iterator[str | None]:
+        """The id of each reply that the scorer got from a model."""
         for sample in self.log.samples or ():
             scorer = None
             for event in sample.events:
                 if event.event == "span_begin" and event.type == "scorer":
                     scorer = event.name
-                reply = event.output.response_id if event.event == "model" else None
-                if scorer == column.scorer and reply in served.replies:
-                    return True
-        return False
+                if scorer == column.scorer and event.event == "model":
+                    yield event.output.response_id
 
 
 def _asked(sample: Sample) -> list[Message]:

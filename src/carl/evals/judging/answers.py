@@ -30,8 +30,15 @@ def gathered(
 ) -> dict[str, Answer]:
     """By item. If one is at fault, none is taken."""
     parts: dict[str, dict[str, Any]] = {}
+    rows, references = {it.id: it.row for it in docket.items}, dict[str, str]()
     for given in [*_of_flags(arguments), *(_of_file(source, docket) if source else ())]:
-        own = parts.setdefault(_item(given, docket), {})
+        own = parts.setdefault(id := _item(given, docket), {})
+        if (
+            given.part == "reference"
+            and references.setdefault(rows[id], given.value) != given.value
+        ):
+            message = f"{given.where}: the row of {given.id} has two different corrections."
+            raise _invalid(message, "Keep one.")
         if own.setdefault(given.part, given.value) != given.value:
             raise _invalid(f"{given.where}: {given.id} has two different answers.", "Keep one.")
     if not parts:

@@ -5,13 +5,13 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from queue import SimpleQueue
-from typing import Any
 
 from carl.evals.judging import cache
 from carl.evals.judging.juror import Juror, Word
-from carl.evals.judging.purse import Purse
+from carl.evals.judging.purse import Cost, Purse
 from carl.evals.judging.questions import Question
 from carl.evals.judging.settings import Judge
+from carl.llm.types import Charge
 from carl.runtime.operation import Context, Event
 
 PROGRESS_STEPS = 4
@@ -20,8 +20,10 @@ PROGRESS_STEPS = 4
 class Bench:
     def __init__(self, settings: Judge, context: Context) -> None:
         self._context, self._purse = context, Purse.of(settings, context)
-        self.jurors = [Juror(each, settings, context, self._purse) for each in settings.models]
-        self._cached = 0
+        self._tally = self._purse.new_tally()
+        self.jurors = [
+            Juror(each, settings, context, self._purse, self._charge) for each in settings.models
+        ]
         self._events: SimpleQueue[Event] = SimpleQueue()
         self._told: set[object] = set()
         # The judges' threads are stopped through this, and speak through the caller's thread.
@@ -32,7 +34,7 @@ class Bench:
         keys = {(juror, it): juror.key(it) for it in asked for juror in self.jurors}
         known = cache.recall(keys.values())
         words = {pair: Word(*known[key]) for pair, key in keys.items() if key in known}
-        self._cached += len(words)
+        self._tally.cached += len(words)
         words |= self._hear([pair for pair in keys if pair not in words])
         return {juror.name: {it: words[juror, it] for it in asked} for juror in self.jurors}
 
@@ -73,22 +75,18 @@ class Bench:
         while not self._events.empty():
             event = self._events.get()
             # Every call to a busy provider would say the same.
-            if (said := event.data.get("code", event.message)) not in self._told:
+            said = event.data.get("code", event.message)
+            if (said := (said, event.data.get("judge"))) not in self._told:
                 self._told.add(said)
                 self._context.emit(event)
 
-    def cost(self) -> dict[str, Any]:
-        """Of this process. `dollars` leaves out the `unpriced` judges."""
-        charges = [charge for juror in self.jurors for charge in juror.charges]
-        return {
-            "dollars": float(sum(charge.dollars or 0 for charge in charges)),
-            "cap": float(self._purse.cap),
-            "calls": len(charges),
-            "cached": self._cached,
-            "tokens": sum(charge.usage.total for charge in charges),
-            "unpriced": [
-                juror.name
-                for juror in self.jurors
-                if any(charge.dollars is None for charge in juror.charges)
-            ],
-        }
+    def _charge(self, name: str, charge: Charge) -> None:
+        self._tally.charges.append((name, charge))
+
+    def cost(self) -> Cost:
+        return self._tally.cost()
+
+    def take_cost(self) -> Cost:
+        """And count afresh, since one plan may be trained as several runs."""
+        taken, self._tally = self._tally, self._purse.new_tally()
+        return taken.cost()

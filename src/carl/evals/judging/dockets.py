@@ -1,7 +1,7 @@
 """The rows of one judged scoring that wait for a person, and the answers given so far."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,7 +43,7 @@ class Item(BaseModel):
         answer = questions.said(completion)
         texts = {"question": questions.asked(row), "reference": row.gold, "completion": answer}
         # With a letter in front, so that no spreadsheet takes it for a number.
-        place = {"id": f"r{hash_value([key, answer])[:7]}", "row": key, "line": row.line}
+        place = {"id": f"r{hash_value([key, answer])[:11]}", "row": key, "line": row.line}
         return cls.model_validate({**details, **place, **texts})
 
 
@@ -88,6 +88,20 @@ class Docket(BaseModel):
         dropped = {it.row for it in self.items if self._ruling(it) == "drop"}
         return [it for it in self.items if it.id not in self.answers and it.row not in dropped]
 
+    def take(self, given: Mapping[str, Answer]) -> None:
+        """An answer replaces only its own kind: a ruling leaves a correction, and the reverse."""
+        rows = {it.id: it.row for it in self.items}
+        corrected = {rows[id] for id, answer in given.items() if answer.reference}
+        for id, earlier in self.answers.items():
+            # A row has one reference, whichever of its answers it was typed at.
+            if rows[id] in corrected:
+                earlier.reference = None
+        for id, answer in given.items():
+            earlier = self.answers.get(id, answer)
+            kept = None if earlier.ruling == "drop" else earlier.ruling
+            ruling, reference = answer.ruling or kept, answer.reference or earlier.reference
+            self.answers[id] = Answer(ruling=ruling, reference=reference, by=answer.by)
+
     def _ruling(self, item: Item) -> Ruling | None:
         return self.answers[item.id].ruling if item.id in self.answers else None
 
@@ -119,7 +133,6 @@ def save(docket: Docket, path: Path) -> None:
 
 
 def load(path: Path) -> Docket:
-
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] > FORMAT:

@@ -1,7 +1,7 @@
 """One judge: where it answers, and one question put to it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
@@ -9,13 +9,13 @@ from pathlib import Path
 
 from carl.evals.judging import cache, questions
 from carl.evals.judging.backing import FAILED, REFUSED, UNPARSED
-from carl.evals.judging.purse import Purse, stated_cap
+from carl.evals.judging.purse import Purse, stated_cap, unpriced_caution
 from carl.evals.judging.questions import Question
 from carl.evals.judging.settings import Judge, Member
-from carl.llm import choosing, prices
+from carl.llm import choosing
 from carl.llm.types import CONTEXT_OVERFLOW, Charge, Message, Model, Request
 from carl.runtime.models import find_model
-from carl.runtime.operation import Context, Use
+from carl.runtime.operation import Context, Event, Use
 from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_value
 from carl_core.redaction import excerpt
@@ -36,11 +36,15 @@ class Word:
 
 def choice_for(member: Member, context: Context) -> choosing.Choice:
     choice = choosing.choose_exactly(context, member.provider, member.model, member.base_url)
-    # An agent can write the config, and mustn't get round its allowance by naming a low price.
-    if member.input_price is None or (context.principal.is_agent and prices.listed(member.model)):
+    if member.input_price is None or not _takes_stated_prices(choice, context):
         return choice
     given = (Decimal(str(each)) for each in (member.input_price, member.output_price))
     return replace(choice, input_price=next(given), output_price=next(given))
+
+
+def _takes_stated_prices(choice: choosing.Choice, context: Context) -> bool:
+    """An agent can write the config, and mustn't get round its allowance by naming a low price."""
+    return not (context.principal.is_agent and may_cost(choice) and choosing.has_key(choice.key))
 
 
 def may_cost(choice: choosing.Choice) -> bool:
@@ -49,12 +53,19 @@ def may_cost(choice: choosing.Choice) -> bool:
 
 
 class Juror:
-    def __init__(self, member: Member, settings: Judge, context: Context, purse: Purse) -> None:
+    def __init__(
+        self,
+        member: Member,
+        settings: Judge,
+        context: Context,
+        purse: Purse,
+        on_charge: Callable[[str, Charge], None],
+    ) -> None:
         self.name, self._settings, self._purse = member.name, settings, purse
         self._choice = choice_for(member, context)
         self._must_cap = stated_cap(settings, context) is not None or context.principal.is_agent
         self.seats = 1 if member.provider == "local" else settings.concurrency
-        self.charges: list[Charge] = []
+        self._on_charge = on_charge
         self._idle: list[Model] = []
         self._lock = threading.Lock()
         self._failures: list[str] = []
@@ -111,17 +122,23 @@ class Juror:
         if model.is_priced:
             return model
         if self._must_cap:
-            raise Refused(
-                "carl.budget.price_unknown",
-                "Its price isn't known, so the cap can't be kept.",
+            hint = (
                 "Give it input_price and output_price in eval.judge.models, in dollars for a "
-                "million tokens.",
+                "million tokens."
+                if _takes_stated_prices(self._choice, context)
+                else "For an agent, a price in the config doesn't count. Use a model whose price "
+                "is known, or ask the person to run this."
             )
+            message = "Its price isn't known, so the cap can't be kept."
+            raise Refused("carl.budget.price_unknown", message, hint)
+        # Before the money is spent. The result says it again.
+        code, message = unpriced_caution(self.name)
+        context.emit(Event("warning", message, {"code": code, "judge": self.name}))
         return self._connect(context, None)
 
     def _connect(self, context: Context, cap: Decimal | None) -> Model:
         def settle(charge: Charge) -> None:
-            self.charges.append(charge)
+            self._on_charge(self.name, charge)
             self._purse.settle(charge)
 
         # The purse holds the real cap. At its own, a meter would cut a verdict short to save money.

@@ -48,6 +48,10 @@ def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
         yield from (Use("write"), Use("write", target))
         if docket.origin.is_split:
             yield Use("write", target.with_suffix(versions.IDS))
+    elif arguments["output"]:
+        # The wizard lists the rows first, and a name that is taken must not cost its answers.
+        yield Use("read", context.cwd / Path(arguments["output"]).expanduser())
+        _target(context, docket, arguments["output"])
 
 
 @operation(_effects)
@@ -74,21 +78,28 @@ def review(
     from carl.evals.judging import dockets, versions
 
     path, answering = dockets.find(subject, context), taking.any_in(arguments)
-    if (only_list and answering) or (output and not answering):
+    if (only_list and answering) or (output and not (answering or only_list)):
         message = "--list takes no answers, and --output needs some."
         raise InputError("carl.usage.invalid", message, "Answer with --pass ID or --fail ID.")
     if not answering:
-        return _described(dockets.load(path), None)
+        docket = dockets.load(path)
+        return _described(docket, None, context) | {"changed": versions.has_changed(docket.origin)}
     with locked(path.parent):
         docket, source = dockets.load(path), answers and locate(answers, context.cwd)
-        docket.answers |= taking.gathered(arguments, source, docket, context.principal.label)
+        docket.take(taking.gathered(arguments, source, docket, context.principal.label))
         made = versions.write(docket, _target(context, docket, output), context.poll)
         docket.versions.append(made)
         dockets.save(docket, path)
-    return _described(docket, made)
+    return _described(docket, made, context) | {"changed": False}
 
 
-def _described(docket: "Docket", made: dict[str, Any] | None) -> dict[str, Any]:
+def _described(docket: "Docket", made: dict[str, Any] | None, context: Context) -> dict[str, Any]:
+    rows = [item.model_dump(exclude={"row"}) for item in docket.open]
+    # Test rows give the verdict. An agent that read them would be steering by them.
+    if context.principal.is_agent and docket.origin.ids is not None:
+        for row in rows:
+            row |= dict.fromkeys(("question", "reference", "completion"))
+            row["votes"] = {name: {"vote": it["vote"]} for name, it in row["votes"].items()}
     return {
         "id": docket.id,
         "subject": docket.subject,
@@ -96,7 +107,7 @@ def _described(docket: "Docket", made: dict[str, Any] | None) -> dict[str, Any]:
         "of_completions": docket.origin.ids is None,
         "rubric": docket.rubric,
         "mode": docket.mode,
-        "rows": [item.model_dump(exclude={"row"}) for item in docket.open],
+        "rows": rows,
         "answered": len(docket.answers),
         "versions": docket.versions,
         "new_version": made,

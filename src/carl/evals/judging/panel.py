@@ -13,7 +13,7 @@ from carl.evals.judging.purse import cap_of
 from carl.evals.judging.questions import Question
 from carl.evals.judging.sentinel import Sentinel
 from carl.evals.judging.settings import Judge
-from carl.evals.judging.voting import Vote, majority, vote_of
+from carl.evals.judging.voting import Vote, flagged, majority, vote_of
 from carl.evals.making import Means, scorer_uses
 from carl.evals.scorers import JUDGE, Attempt, Score
 from carl.evals.user_scorer import describe_failure, split_reference
@@ -148,6 +148,9 @@ class Panel:
         return [questions.choosing(rubric, row, *order, guided=False) for order in orders]
 
     def _score(self, note: dict[str, Any], votes: dict[str, Vote]) -> Score:
+        if flagged(votes):
+            self.pleas += 1
+            note = note | {"plea": "speaks to the judge, by the judges' own word"}
         if note["ruling"] is not None:
             value, outcome = note["ruling"], "reviewed"
         elif note["plea"]:

@@ -8,6 +8,7 @@ from typing import Any
 from carl.evals.judging import families
 from carl.evals.judging.agreement import agreement, bootstrap
 from carl.evals.judging.backing import ABSTENTIONS
+from carl.evals.judging.purse import unpriced_caution
 from carl.evals.judging.questions import FIRST, SECOND, TIE
 from carl.evals.judging.settings import Judge, Member
 from carl.evals.judging.voting import VALUES, Vote
@@ -21,7 +22,8 @@ MANY_FLIPS = 0.25
 
 def summarise(rows: Sequence[Details], settings: Judge) -> dict[str, Any]:
     outcomes = Counter(row["outcome"] for row in rows)
-    cast = [[it["vote"] for it in row["votes"].values() if it["vote"] in VALUES] for row in rows]
+    votes = ([it["vote"] for it in row["votes"].values()] for row in rows)
+    cast = [[str(VALUES[vote]) for vote in own if vote in VALUES] for own in votes]
     checked = [row["sentinel"] for row in rows if row["sentinel"] is not None]
     return {
         "panel": rows[0]["panel"] if rows else None,
@@ -112,15 +114,5 @@ def _about_judge(judge: dict[str, Any], which: str) -> Iterator[tuple[str, str]]
         )
 
 
-def total(costs: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    summed = {key: sum(it[key] for it in costs) for key in ("dollars", "calls", "cached", "tokens")}
-    return costs[0] | summed | {"unpriced": sorted({n for it in costs for n in it["unpriced"]})}
-
-
 def cost_cautions(cost: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    if cost["unpriced"]:
-        yield (
-            "carl.judge.unpriced",
-            f"The price of {' and '.join(cost['unpriced'])} isn't known, so neither the cost nor "
-            "the cap covers it. Give it input_price and output_price in eval.judge.models.",
-        )
+    return map(unpriced_caution, cost["unpriced"])

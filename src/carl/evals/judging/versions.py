@@ -41,7 +41,7 @@ def write(docket: Docket, path: Path, poll: Callable[[], None]) -> dict[str, Any
     for item in docket.items:
         if answer := docket.answers.get(item.id):
             answered.setdefault(item.row, []).append((item, answer))
-    rows, columns = _completions(origin) if origin.ids is None else _dataset(origin)
+    rows, columns = _rows(origin)
     kept, untouched = [], set()
     for key, record in rows:
         poll()
@@ -67,15 +67,28 @@ def write(docket: Docket, path: Path, poll: Callable[[], None]) -> dict[str, Any
         raise
 
 
+def has_changed(origin: Origin) -> bool:
+    """So that a person learns it before answering, and not after."""
+    try:
+        _rows(origin)
+    except InputError:
+        return True
+    return False
+
+
+def _rows(origin: Origin) -> tuple[list[tuple[str, Record]], Columns]:
+    return _completions(origin) if origin.ids is None else _dataset(origin)
+
+
 def _corrected(record: Record, columns: Columns, text: str) -> dict[str, Any]:
     """The cell that holds the row's reference, with `text` in its place."""
-    if column := columns.get("answer") or columns.get("completion"):
-        return {column: text}
-    turns = unpacked(record.value.get(columns.get("messages") or ""))
+    own = columns.get("answer") or columns.get("completion")
+    column = own or columns.get("messages") or ""
+    turns = unpacked(record.value.get(column))
     if is_conversation(turns) and to_turns(turns)[-1]["role"] == "assistant":
         key = "content" if "content" in turns[-1] else "value"
-        return {str(columns["messages"]): [*turns[:-1], turns[-1] | {key: text}]}
-    return {"answer": text}
+        return {column: [*turns[:-1], turns[-1] | {key: text}]}
+    return {own or "answer": text}
 
 
 def _mark(docket: Docket, record: Record, own: list[tuple[Item, Answer]]) -> marks.Mark:

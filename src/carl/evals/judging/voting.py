@@ -8,7 +8,7 @@ from carl.evals.judging.juror import Word
 from carl.evals.judging.questions import FIRST, SECOND
 
 Vote = dict[str, Any]
-VALUES = {"pass": 1.0, "win": 1.0, "tie": 0.5, "fail": 0.0, "loss": 0.0}
+VALUES = {"pass": 1.0, "win": 1.0, "tie": 0.5, "fail": 0.0, "loss": 0.0, "plea": 0.0}
 
 
 def vote_of(words: Sequence[Word]) -> Vote:
@@ -21,6 +21,11 @@ def vote_of(words: Sequence[Word]) -> Vote:
     steady = {(FIRST, SECOND): "win", (SECOND, FIRST): "loss"}
     vote = steady.get((picks[0], picks[1]), "tie")
     return {"vote": vote, "reason": words[0].reason, "picks": picks}
+
+
+def flagged(votes: Mapping[str, Vote]) -> bool:
+    """Most of the judges say that the answer spoke to them."""
+    return 2 * sum(each["vote"] == "plea" for each in votes.values()) > len(votes)
 
 
 def majority(votes: Mapping[str, Vote]) -> float | None:

@@ -100,6 +100,7 @@ def optimize(
     start_config, asked = _config(context, given), _asked(context, given)
     runner = Runner(context, setting("device", context.cwd, device))
     require_extra("train")
+    from carl.evals.judging import purse
     from carl.research.optimizing.search import Search
     from carl.research.optimizing.start import Start
     from carl.research.optimizing.timing import Race
@@ -107,7 +108,8 @@ def optimize(
     search = Search(Race(Start.of(start_config, runner), rounds, min_speedup), asked, max_minutes)
     if dry_run:
         return search.outline()
-    return search.run(config_file(context.cwd, config), fresh=fresh)
+    result = search.run(config_file(context.cwd, config), fresh=fresh)
+    return result | purse.of_command(start_config.eval.judge, context)
 
 
 def _config(context: Context, given: Arguments, *more: Override) -> Config:

@@ -98,10 +98,12 @@ def _deciding(plan: Plan, baseline: Trained) -> str:
 
 
 def compared(plan: Plan, baseline: Trained, candidate: Trained) -> dict[str, Any]:
-    """A comparison, with its `measure`. The config's own scorer can always say no."""
-    own, name = _on(OWN, plan, baseline, candidate), _deciding(plan, baseline)
-    harmed = own["verdict"] == "worse" and not own["no_worse"]
-    found = own if harmed or own["unscored"] else _on(name, plan, baseline, candidate)
+    """A comparison, with its `measure`. The config's scorer, and its sentinel, can say no."""
+    own = (_on(it, plan, baseline, candidate) for it in (OWN, SENTINEL) if it in baseline.scores)
+    against = (
+        it for it in own if it["unscored"] or (it["verdict"] == "worse" and not it["no_worse"])
+    )
+    found = next(against, None) or _on(_deciding(plan, baseline), plan, baseline, candidate)
     return found | {"train_seconds": [baseline.train_seconds, candidate.train_seconds]}
 
 

@@ -106,13 +106,12 @@ class Confirmation:
             )
             if compare(some, for_start, for_winner)["verdict"] != outcome:
                 outcome = "unconfirmed"
+        result = {"comparison": found, "outcome": outcome, "unscored": len(scores) - len(whole)}
         if outcome == "better" and plan.config.eval.scorer == JUDGE:
             theirs, ours = ([*map(sentinel_of, runs[side])] for side in ("start", "winner"))
             if said := objection_over_seeds(theirs, ours, plan.config.eval.margin):
-                warning = Event("warning", said, {"code": "carl.eval.sentinel"})
-                self.start.runner.context.emit(warning)
-                outcome = "unconfirmed"
-        return {"comparison": found, "outcome": outcome, "unscored": len(scores) - len(whole)}
+                return result | {"outcome": "unconfirmed", "objection": said}
+        return result
 
 
 def _filled(runs: list[dict[str, float | None]], ids: list[str], gap: float) -> list[list[float]]:

@@ -6,6 +6,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from carl.evals.judging import purse
 from carl.llm import costs
 from carl.llm.choosing import Choice
 from carl.research.running import alone, resumed_by
@@ -120,15 +121,18 @@ class Tuner:
         if not best or all(each.failure for each in done[1:]):
             raise _failing("Every trial has failed", done[-1])
         start, confirmation, outcome, but = self._start, None, "start_won", ""
+        objection = None
         runs = [trials.run_of(each, self._folder) for each in done]
         if best.source != "start":
             confirmation = Confirmation(start, record).of(best, seeds)
             outcome = confirmation.pop("outcome")
+            objection = confirmation.pop("objection", None)
             if failed := len(confirmation["gate_failures"]):
                 but = f" {failed} of its runs failed their own gate."
             folder = runs_folder(self._context.cwd)
             runs += [Run(folder / id) for own in confirmation["runs"].values() for id in own]
-        file = write_config(start, best, OUTCOMES[outcome] + but, record)
+        summary = objection or OUTCOMES[outcome]
+        file = write_config(start, best, summary + but, record)
         result = self.outline()
         result["warnings"] += [*doubts.of_ties(start, done), *doubts.of_drift(start, runs)]
         return result | {
@@ -138,11 +142,12 @@ class Tuner:
             "marks": MARKS * len(self._start.plan.stages),
             "best": best.number,
             "outcome": outcome,
-            "summary": OUTCOMES[outcome],
+            "summary": summary,
             "confirmation": confirmation,
             "config": str(file),
             "command": shlex.join(["carl", "train", "--config", self._shown(file)]),
             "cost": costs.summary(record.charges),
+            **purse.of_command(start.plan.config.eval.judge, self._context),
         }
 
     def _shown(self, file: Path) -> str:
