@@ -309,6 +309,12 @@ def test_caps_end_a_try_as_failed_and_waste_is_counted(carl, provider):
     assert (note["stop"], note["turns"], note["replans"]) == ("turns", 8, 2)
     assert agent["recovery"] == {"count": 0, "of": 1, "rate": 0}
 
+    provider.otherwise = Player(
+        state_goal=[[call("state_goal", {"goal": "?", "question": "Why?"})]]
+    )
+    (row,) = evaluate(carl, "note-convert")["agents"][0]["attempts"]
+    assert (row["reason"], row["plan_quality"]) == ("It stopped for an answer: Why?", 0)
+
     provider.otherwise = hang()
     (agent,) = evaluate(carl, "read-best-step", "note-convert", flags=["--max-seconds=2"])["agents"]
     assert [(row["stop"], row["passed"]) for row in agent["attempts"]] == [("time", False)] * 2

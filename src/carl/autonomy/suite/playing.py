@@ -21,7 +21,7 @@ from carl.runtime.database import transaction
 from carl.runtime.operation import Context
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, as_carl_error
-from carl_core.redaction import mask_all
+from carl_core.redaction import excerpt, mask_all
 
 _THE_AGENTS_OWN = {
     conditions.OUT_OF_TURNS: "turns",
@@ -108,8 +108,10 @@ class Playing:
         if outcome["status"] == "done":
             self._attempt.reply = outcome["result"]["report"] or ""
         elif waiting := outcome.get("waiting"):
-            code = "carl.llm.failed" if waiting["for"] == "provider" else "carl.queue.waiting"
-            raise CarlError(code, waiting["message"], waiting["hint"])
+            if waiting["for"] == "provider":
+                raise CarlError("carl.llm.failed", waiting["message"], waiting["hint"])
+            asked = excerpt(waiting["message"], 120)
+            raise CarlError("carl.queue.waiting", f"It stopped for an {waiting['for']}: {asked}")
         else:
             self.context.poll()
             raise CarlError(**outcome["error"])
