@@ -16,7 +16,7 @@ from carl.evals.observing.table import Table
 from carl.runtime import gate
 from carl.runtime.operation import Context
 from carl_core.errors import CarlError
-from tests import logged
+from tests import logged, stored_runs
 from tests.provider_server import fail, say
 
 
@@ -83,6 +83,66 @@ def test_neither_a_few_steps_nor_a_flat_loss_is_healthy():
     assert kinds(judged([])) == kinds(judged(falling(4))) == ["too_little_data"]
     flat = [{"step": at, "loss": 2 + 0.01 * math.sin(at * at)} for at in range(60)]
     assert kinds(judged(flat)) == ["no_progress"]
+
+
+def by_hand(count, **curves):
+    """Each curve is a number, or a function of how far along the run is."""
+    return [
+        {"step": at + 1}
+        | {key: it(at / (count - 1)) if callable(it) else it for key, it in curves.items()}
+        for at in range(count)
+    ]
+
+
+def to_zero(along):
+    return max(0.01, 2 - 2 * along)
+
+
+SHORT_LOGS = [
+    ("collapse", {"reward": 0.25, "entropy": to_zero}),
+    ("collapse", {"reward": lambda at: 0.6 - 0.4 * at, "entropy": to_zero}),
+    ("collapse", {"reward": 0.25, "phi": lambda at: min(0.99, 0.6 + 0.6 * at)}),
+    ("collapse", {"reward": 2.5, "entropy": to_zero}),
+    ("tied_groups", {"reward": 0, "entropy": 1.2}),
+    ("truncation", {"reward": 0.2, "clipped_ratio": 0.8}),
+    ("divergence", {"loss": lambda at: 2 - at if at < 1 else 400}),
+    ("healthy", {"reward": lambda at: 0.2 + 0.75 * at, "entropy": to_zero}),
+    ("healthy", {"reward": lambda at: min(0.6, 0.2 + at), "entropy": lambda at: 2 - 1.8 * at}),
+    ("healthy", {"reward": lambda at: 0.2 + 0.5 * at, "truncated": 7}),
+    ("too_little_data", {"loss": 2.0}),
+    ("too_little_data", {"loss": 0.0, "entropy": to_zero}),
+    ("too_little_data", {"reward": 0.3, "frac_reward_zero_std": 0.85}),
+    ("too_little_data", {"reward": 0.3, "entropy": lambda at: 2 - 1.6 * at}),
+]
+
+
+@pytest.mark.parametrize("count", [10, 25])
+def test_short_logs_with_few_keys(count):
+    found = [kinds(judged(by_hand(count, **curves)))[0] for _, curves in SHORT_LOGS]
+    assert found == [wanted for wanted, _ in SHORT_LOGS]
+
+
+def test_what_a_flat_or_a_rising_loss_is_called():
+    assert "grpo_loss_near_zero" in kinds(judged(by_hand(12, loss=lambda at: 0.01 * at - 0.005)))
+    assert kinds(judged([{"step": 10 * at, "loss": 2} for at in range(12)])) == ["no_progress"]
+    [rising] = judged(by_hand(12, loss=lambda at: 2 + 0.4 * at * (at > 0.8)))
+    assert rising["code"].endswith("no_progress") and "lower learning rate" in rising["message"]
+
+
+@pytest.mark.slow
+def test_a_run_that_died_is_not_healthy(carl):
+    losses = stored_runs.sft(*(each["loss"] for each in falling()))
+    for status, wanted in (
+        ("failed", "unfinished"),
+        ("killed", "unfinished"),
+        ("stopped", "healthy"),
+    ):
+        run = stored_runs.store(history=losses, status=status)
+        assert kinds(carl("observe", run.id, "--json").json["findings"]) == [wanted]
+    (run.path / "config.yaml").write_text("")
+    assert carl("observe", run.path, "--json").error["code"] == "carl.run.unreadable"
+    (run.path / "config.yaml").unlink()
+    assert carl("observe", run.path, "--json").error["code"] == "carl.run.unreadable"
 
 
 def test_nan_is_divergence_unless_it_is_a_skipped_step_or_an_empty_cell():

@@ -11,7 +11,7 @@ from carl_core.curves import largest_jump, noise
 
 LEAST_POINTS = 8
 LONG_ENOUGH = 30
-"""Points, before a flat curve is called flat."""
+"""Steps, before a flat curve is called flat."""
 _NEEDS = {
     "tied groups": ("tied", "reward_std"),
     "collapse": ("entropy", "phi"),
@@ -53,6 +53,10 @@ def _of_ending(history: History) -> Iterator[Finding]:
     if history.diverged:
         step = history.stages[-1].last_step + 1 if history.stages else 1
         yield Finding("divergence", f"Training stopped at step {step}. {history.diverged}")
+    elif history.cut_short:
+        evidence = f"The run {history.cut_short} before it had finished."
+        advice = f"`carl run show {history.run_id}` says more, and how to go on."
+        yield Finding("unfinished", evidence, advice=advice)
     if (held_out := history.held_out or {}).get("collapsed"):
         evidence = "On the held-out rows, the model gives one answer to nearly every prompt."
         advice = "Try a lower training.learning_rate, and check that the rows' answers vary."
@@ -74,13 +78,17 @@ def _of_stage(stage: Stage | None, ending: list[Finding]) -> list[Finding]:
         *level_rules.overfitting(stage),
     ]
     found += [each for each in ending if all(each.kind != other.kind for other in found)]
-    if all(each.level != "problem" for each in found):
+    if all(each.level != "problem" or each.kind == "unfinished" for each in found):
         found.append(_without_faults(stage))
     return [*found, *sampling_rules.loss_near_zero(stage)]
 
 
 def _without_faults(stage: Stage) -> Finding:
     curve, name = stage[stage.measure], stage.measure
+    if sampling_rules.lacks_its_reward(stage):
+        evidence = "Too little to judge: the loss begins at about zero, and the log has no reward."
+        advice = "For GRPO, log it as `reward`. For SFT, check that any tokens are trained on."
+        return Finding("too_little_data", evidence, "note", advice)
     if len(curve) < LEAST_POINTS:
         evidence = f"Too little to judge: it takes {LEAST_POINTS} values of the {name}, and the log"
         advice = "Train for longer, or log more often."
@@ -90,7 +98,7 @@ def _without_faults(stage: Stage) -> Finding:
     gain = last - first if stage.is_rl else first - last
     doubt = 2 * noise(curve.values) * math.sqrt(2 / width)
     moved = f"from {number(first)} to {number(last)} (means of {width} points at each end)"
-    if abs(gain) > max(doubt, 0.01 * abs(first)):
+    if is_clear := abs(gain) > max(doubt, 0.01 * abs(first)):
         trend = f"The {name} {'rose' if last > first else 'fell'} {moved}."
     else:
         trend = f"The {name} went {moved}, which is no clear change."
@@ -98,13 +106,24 @@ def _without_faults(stage: Stage) -> Finding:
     has_room = not stands or stands.is_short(sampling_rules.SOLVED) or not stands.known
     size = max(abs(first), abs(last)) if not stands or not stands.known else stands.best
     # Flat is a claim too, so even the most that the noise could hide must be little.
-    flat = len(curve) >= LONG_ENOUGH and gain <= doubt and gain + doubt <= 0.05 * size
-    if has_room and (flat or gain < -max(2 * doubt, 0.05 * size)):
+    flat = has_room and gain <= doubt and gain + doubt <= 0.05 * size
+    if has_room and gain < -max(2 * doubt, 0.05 * size):
+        advice = "That is the wrong way: try a lower learning rate, and check the data."
+        return Finding("no_progress", f"It is not learning. {trend}", advice=advice)
+    if flat and curve.steps[-1] - curve.steps[0] >= LONG_ENOUGH - 1:
         return Finding("no_progress", f"It is not learning. {trend}")
     if has_room and gain < -max(doubt, 0.05 * size):
         evidence = f"Too little to judge. {trend} That is the wrong way, but may yet be noise."
         return Finding("too_little_data", evidence, "note", "Look again after more steps.")
-    evidence = f"No sign of trouble. {trend}{_spike(stage)}{_unchecked(stage)}"
+    if flat and not stage.is_rl:
+        evidence = f"Too little to judge. {trend} It may still be warming up."
+        return Finding("too_little_data", evidence, "note", "Look again after more steps.")
+    opening = "No sign of trouble" + ", nor yet of learning" * (has_room and not is_clear)
+    signs = " ".join(sampling_rules.early_signs(stage)) if has_room else ""
+    if signs and not is_clear:
+        evidence = f"Too little to judge. {trend} {signs}"
+        return Finding("too_little_data", evidence, "note", "Look again after more steps.")
+    evidence = f"{opening}. {trend} {signs}".rstrip() + _spike(stage) + _unchecked(stage)
     return Finding("healthy", evidence, "ok")
 
 

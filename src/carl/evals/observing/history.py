@@ -71,4 +71,6 @@ class History:
     """What was left out or assumed in reading it."""
     diverged: str | None = None
     """Why our own trainer stopped, if it did so for a NaN."""
+    cut_short: str | None = None
+    """How one of our runs ended, if neither its curves nor its owner ended it."""
     held_out: dict[str, object] | None = None

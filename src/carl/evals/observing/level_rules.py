@@ -116,6 +116,8 @@ def _runaway(stage: Stage) -> Iterator[str]:
             if it.now - it.low >= max(0.25 * abs(it.low), min(0.2 * start, 0.75)):
                 yield _moved("loss", "rose", it)
                 break
+        else:
+            yield from _last_leap(stage["loss"])
         limits = {}
     for metric, (times, by) in limits.items():
         for it in _climbs(stage[metric]):
@@ -128,6 +130,13 @@ def _runaway(stage: Stage) -> Iterator[str]:
         usual = max(median(norms[:WINDOW]), median(norms[: len(norms) // 2]))
         if (now := median(norms[-WINDOW:])) >= 20 * usual:
             yield f"The gradient norm grew from about {number(usual)} to {number(now)}."
+
+
+def _last_leap(loss: Curve) -> Iterator[str]:
+    """A log often ends on the first step that blew up."""
+    if len(loss) > 1 and (now := loss.values[-1]) >= 4 * max(*loss.values[:-1], LEAST_LOSS):
+        before = number(loss.values[-2])
+        yield f"The loss leapt from {before} to {number(now)} at step {loss.steps[-1]}, the last."
 
 
 def _ends_high(curve: Curve) -> bool:

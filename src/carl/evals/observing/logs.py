@@ -45,8 +45,8 @@ def finished(history: History, table: Table) -> History:
         keys = excerpt(", ".join(table.keys[:12]), 200)
         raise InputError(
             "carl.observe.no_metrics",
-            f"{history.name} holds no loss, reward, entropy or phi. Its keys are: {keys}.",
-            "Name the numbers `loss`, `reward`, `entropy`, `phi` or `eval_loss`.",
+            f"{history.name} holds no step's loss, reward, entropy or phi. Its keys are: {keys}.",
+            "Give each step an object, with a number as `loss`, `reward`, `entropy` or `phi`.",
         )
     return history
 

@@ -8,9 +8,11 @@ from carl.data.readers.streams import open_bytes, open_text
 from carl.evals.observing import logs
 from carl.evals.observing.history import Curve, History, Stage
 from carl.evals.observing.table import Table
+from carl.evals.reporting.reading import Stored
 from carl.evals.scorers import CHECKS, LOWER_IS_BETTER
 from carl.runtime.runs import CONFIG, EVALUATION, HISTORY, RECORD, SURFACE, VALIDATIONS, Run
 from carl_core.errors import InputError
+from carl_core.trap import TRAP
 
 KIND = "run"
 FILES = (RECORD, CONFIG, SURFACE, HISTORY, VALIDATIONS)
@@ -25,19 +27,22 @@ def read(run: Run, poll: logs.Poll) -> History:
             f"`carl run show {run.id}` has its score.",
         )
     history = History(KIND, record["name"], [], record["status"], record["total_steps"], run.id)
-    table, config = Table(HISTORY), run.config()
+    table, config = Table(HISTORY), Stored(run).config
     for line in _lines(run.path / HISTORY, history, poll):
         table.add(line)
     stages = logs.finished(history, table).stages
-    settings = config["training"].get("stages") or [config["training"]]
+    training = config.get("training") or {}
+    settings = training.get("stages") or [training]
     for stage, given in zip(stages, settings, strict=False):
         stage.best_reward = _best_reward(given)
     for stage, ending in zip(stages, record.get("stages") or [], strict=False):
         stage.kept_step = ending.get("kept_step")
         stage.trapped = ending.get("stopped_by") == "coherence_trap"
-    _add_dev_scores(run, config["eval"].get("scorer"), history, poll)
+    _add_dev_scores(run, (config.get("eval") or {}).get("scorer"), history, poll)
     if (failure := record["failure"] or {}).get("code") == "carl.train.diverged":
         history.diverged = failure["message"]
+    elif failure.get("code") != TRAP:
+        history.cut_short = {"failed": "failed", "killed": "was killed"}.get(record["status"])
     if (gate := record["gate"]) and gate["n"]:
         collapsed = gate.get("after", {}).get("collapsed")
         history.held_out = {"verdict": gate["verdict"], "collapsed": collapsed}

@@ -75,9 +75,27 @@ def truncation(stage: Stage) -> Iterator[Finding]:
         )
 
 
+def lacks_its_reward(stage: Stage) -> bool:
+    """Whether its loss is like GRPO's. A likelihood's doesn't begin at zero or under it."""
+    loss = stage["loss"].values
+    if stage.is_rl or not loss:
+        return False
+    return min(loss[: 2 * trap.WINDOW]) <= 0 and fmean(map(abs, loss[:3])) < NEAR_ZERO
+
+
+def early_signs(stage: Stage) -> Iterator[str]:
+    """What is short of a finding, and would be wrong to pass over."""
+    if (ties := _ties(stage)) and (tied := ties.last(lately(ties))) >= 0.5:
+        yield f"Lately, {tied:.0%} of groups were tied, and those teach nothing."
+    if stage["reward"] and (entropy := stage["entropy"]):
+        early, now = entropy.first(2), entropy.last(3)
+        if now < early / 3 and not _has_gained(stage["reward"]):
+            yield f"Entropy fell from {number(early)} to {number(now)}, as before a collapse."
+
+
 def loss_near_zero(stage: Stage) -> Iterator[Finding]:
-    loss = stage["loss"]
-    if stage.is_rl and loss and abs(mean := loss.last(lately(loss, 20))) < NEAR_ZERO:
+    loss, sampled = stage["loss"], stage.is_rl or lacks_its_reward(stage)
+    if sampled and loss and abs(mean := loss.last(lately(loss, 20))) < NEAR_ZERO:
         yield Finding(
             "grpo_loss_near_zero",
             f"A GRPO loss near zero is normal, and this one averages {number(mean)}. Advantages "
@@ -88,10 +106,12 @@ def loss_near_zero(stage: Stage) -> Iterator[Finding]:
 
 
 def _ties(stage: Stage) -> Curve:
-    """Without a count of tied groups, a step with no spread at all has only such."""
+    """Without a count of tied groups, a step with no spread, or no reward at all, has only such."""
     if stage["tied"]:
         return stage["tied"]
     found, spread = Curve(), stage["reward_std"]
+    if not spread and stage["reward"] and min(stage["reward"].values) == 0:
+        spread = stage["reward"]
     found.steps.extend(spread.steps)
     found.values.extend(float(value < 1e-6) for value in spread.values)
     return found
@@ -99,24 +119,29 @@ def _ties(stage: Stage) -> Curve:
 
 def _collapse(stage: Stage, ties: Curve, stands: Standing) -> Finding | None:
     reward, phi, diversity = stage["reward"], stage["phi"], stage["diversity"]
-    if not stage.trapped and (len(reward) < trap.WINDOW or not stands.is_short()):
+    # With no best to go by, a reward that has gained nothing may as well be stuck.
+    in_vain = not stands.known and not _has_gained(reward)
+    if not stage.trapped and (len(reward) < trap.WINDOW or not (stands.is_short() or in_vain)):
         return None
     count = lately(reward)
     tied = ties.last(count) if ties else 0.0
     signs = [f"{tied:.0%} of groups are tied"] * (tied >= 0.5)
     if phi and diversity:
-        sure = trap.is_uniform(phi.last(count), tied, diversity.last(count))
+        sure = stands.is_short() and trap.is_uniform(phi.last(count), tied, diversity.last(count))
         signs.insert(0, f"phi is {phi.last(count):.2f}, diversity {diversity.last(count):.2f}")
     elif len(entropy := stage["entropy"] or phi) >= trap.WINDOW:
-        early, now = entropy.first(max(1, count // 2)), entropy.last(count)
+        # It may still be falling, which a mean over many steps would hide.
+        early, now = entropy.first(max(1, count // 2)), entropy.last(max(3, count // 2))
         name = "entropy" if stage["entropy"] else "phi"
         signs.insert(0, f"{name} went from {number(early)} to {number(now)}")
         if name == "phi":
             early, now = ((1 - each) * USUAL_LOG_VOCABULARY for each in (early, now))
         if tied >= trap.MOSTLY_TIED:
-            sure = now <= CERTAIN or now <= min(LOW, early / 4)
+            sure = now <= min(2 * LOW, early / 4) or (now <= CERTAIN and stands.is_short())
         else:
-            sure = now <= min(CERTAIN, early / 8) and not _is_rising(reward)
+            # A model that has learned something is expected to be surer.
+            most = min(CERTAIN, early / 8) if _has_gained(reward) else min(LOW, early / 6)
+            sure = now <= most and not _is_rising(reward)
     else:
         sure = False
     if not sure and not stage.trapped:
@@ -126,6 +151,12 @@ def _collapse(stage: Stage, ties: Curve, stands: Standing) -> Finding | None:
         f"The model has stopped exploring while its reward is only {stands.words}. Over "
         f"{span(reward, count)}: {'; '.join(signs)}.",
     )
+
+
+def _has_gained(reward: Curve) -> bool:
+    width = max(1, len(reward) // 10)
+    rise = reward.last(lately(reward)) - reward.first(width)
+    return rise > 2 * noise(reward.values) / width**0.5
 
 
 def _is_rising(reward: Curve) -> bool:

@@ -11,7 +11,7 @@ from carl.evals.observing import logs, own, trackio_store
 from carl.evals.observing.history import History
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
-from carl.runtime.runs import CONFIG, RECORD, Run
+from carl.runtime.runs import CONFIG, HISTORY, RECORD, Run
 from carl_core.errors import InputError
 
 STATE = "trainer_state.json"
@@ -77,7 +77,10 @@ def _within(place: Path, reference: str, run: str | None, allow: Allow) -> Sourc
         return _project(place, run)
     if not place.exists():
         raise InputError("carl.observe.not_found", f"{place} does not exist.", _WHAT_IT_TAKES)
-    if (place / RECORD).is_file() and (place / CONFIG).is_file() and not (place / STATE).exists():
+    record, config, history, state = (
+        (place / name).is_file() for name in (RECORD, CONFIG, HISTORY, STATE)
+    )
+    if record and (config or history) and not state:
         _refuse_run(run)
         files = tuple(place / name for name in own.FILES)
         ours = Run(place.resolve())

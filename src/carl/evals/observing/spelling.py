@@ -21,7 +21,8 @@ SPELLINGS = {
     "policy_entropy_avg optim_entropy",
     "phi": "phi coherence_phi phi_mean mean_phi",
     "diversity": "diversity",
-    "truncated": "completions_clipped_ratio response_length_clip_ratio truncated truncation_rate",
+    "truncated": "completions_clipped_ratio response_length_clip_ratio clipped_ratio "
+    "truncation_rate truncated_ratio truncated_frac truncated_fraction frac_truncated truncated",
     "stop_rate": "stop_rate",
     "kl": "kl kl_divergence actor_kl_loss",
     "grad_norm": "grad_norm gradient_norm actor_grad_norm",

@@ -129,6 +129,10 @@ class Table:
                 latest = step
             if curve.values or curve.broken:
                 curves[metric] = curve
+        for metric in ("tied", "truncated"):
+            if any(not 0 <= each <= 1 for each in curves.get(metric, Curve()).values):
+                self._note(f"Its `{metric}` is not a share from 0 to 1, and was left out.")
+                del curves[metric]
         nulls, loss = curves.pop(NULL_LOSS, None), curves.get("loss")
         # Strict JSON has no NaN. A null is one only where the loss was always there until it.
         if nulls and loss and len(nulls) > 1 and nulls.steps[0] > loss.steps[-1]:
