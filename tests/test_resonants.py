@@ -21,6 +21,7 @@ from carl_core.coherence import Trace
 from carl_core.eml import Constant, Head, Input, Node
 from carl_core.errors import CarlError, InputError
 from tests import tiny
+from tests.sweeping import Sweeping
 from tests.test_train import GRPO, UNGATED, reward, same_weights
 
 CLOUD = Input("cloud")
@@ -287,6 +288,26 @@ def test_a_run_is_fitted_on_and_the_next_is_pinned_to_that_head(carl, project, s
     assert carl("train", "--set", "training.coherence.resonant=mine").code == 3
     carl("train", "--method", "sft", "--json")
     assert carl("resonant", "fit", "last", "--json").error["code"] == "carl.resonant.no_completions"
+
+
+@pytest.mark.slow
+def test_a_sweep_holds_its_heads_fixed(carl, project):
+    first = saved(Head(Input("cloud"), 0, 1), name="first")
+    project(training=GRPO | {"rewards": ["exact"], "coherence": "eml"})
+    sweep = Sweeping(carl)
+    sweep.ok("create")
+    assert (
+        sweep.read("sweep.yaml")["anchor"]["config"]["training"]["coherence"]["resonant"]
+        == first.id
+    )
+    saved(Head(Input("multiscale"), 0, 1), name="second")
+    for newest in ("training.coherence=eml", "training.coherence.resonant=last"):
+        assert (
+            sweep.refused("add", "--delta", "x", "--set", newest)["code"] == "carl.sweep.unpinned"
+        )
+    sweep.add("x", "training.coherence.resonant=second")
+    sweep.edit_row(1, parameter_adequacy_plan=[{"training.coherence.resonant": "last"}])
+    assert "carl.sweep.unpinned" in sweep.problems()
 
 
 @pytest.mark.slow

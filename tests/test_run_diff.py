@@ -1,5 +1,6 @@
 """`carl run diff`."""
 
+import shlex
 import shutil
 
 import pytest
@@ -80,6 +81,18 @@ def test_runs_that_cant_be_paired_say_why_and_show_the_rest(carl):
     assert "was scored by exact" in shown
     fewer = store(WRONG[:12], RIGHT[:12])
     assert f"`carl eval compare {a.id} {fewer.id} --common`" in diff(carl, a, fewer)[1]
+
+
+@pytest.mark.slow
+def test_a_hint_can_be_followed_for_runs_that_hold_no_model(carl, project, tiny_model):
+    scoring = ("eval", "run", tiny_model(), "--data", "test.jsonl", "--json", "--scorer")
+    a, b = (carl(*scoring, scorer).json["run_id"] for scorer in ("exact", "contains"))
+    command = diff(carl, a, b)[0]["not_compared"]["hint"].split("`")[1]
+    again = carl(*shlex.split(command)[1:], "--json").json
+    assert diff(carl, a, again["run_id"])[0]["comparison"]["n"] == 60
+    assert tiny_model() in carl("run", "layers", a, "--json").error["hint"]
+    killed = store(status="killed")
+    assert "eval run" not in diff(carl, killed, a)[0]["not_compared"]["hint"]
 
 
 def test_a_path_differs_only_if_its_content_and_its_place_do(carl):

@@ -1,5 +1,8 @@
 """`carl run layers`, against what transformers itself returns."""
 
+import json
+from pathlib import Path
+
 import peft
 import pytest
 import torch
@@ -123,6 +126,16 @@ def test_a_run_beside_its_start(carl, project, tiny_model, scratch):
 def test_bad_usage(carl, tiny_model, flags, said):
     refused = carl("run", "layers", tiny_model(), *flags, "--json")
     assert (refused.code, said in refused.error["message"]) == (2, True)
+
+
+@pytest.mark.slow
+def test_a_run_that_recorded_no_columns(carl, project):
+    project(training={"steps": 1}, eval={"gate": "none"})
+    file = Path(carl("train", "--json").json["run_dir"], "training_surface_record.json")
+    surface = json.loads(file.read_text())
+    del surface["data"]["train"]["columns"]
+    file.write_text(json.dumps(surface))
+    assert carl("run", "layers", "last", "--prompt", "sort this", "--json").json["prompts"] == 1
 
 
 def test_an_agent_takes_no_prompts_from_outside_its_project(agent, scratch):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from carl.runtime import registry
-from carl.runtime.runs import RECORD, Run
+from carl.runtime.runs import EVALUATION, RECORD, Run
 from carl_core.errors import CarlError, InputError
 from carl_core.hashing import hash_file
 
@@ -60,10 +60,13 @@ def trained_by(run: Run) -> ModelSource:
             "running": f"Wait for it: `carl run wait {run.id}`.",
             "completed": "Give a run that `carl train` made.",
         }
+        hint = hints.get(record["status"], f"Finish it with `carl train --resume {run.id}`.")
+        if record["method"] == EVALUATION:
+            hint = f"It is an evaluation. Give the model that it scored, {record['model']}."
         raise InputError(
             "carl.run.no_model",
             f"Run {run.id} holds no trained model. Its status is {record['status']}.",
-            hints.get(record["status"], f"Finish it with `carl train --resume {run.id}`."),
+            hint,
         )
     start = started_from(run)
     if record["adapter_dir"]:
@@ -84,7 +87,8 @@ def started_from(run: Run) -> ModelSource:
         model["quantize"],
         surface.get("system_prompt") or config["preprocessing"]["system_prompt"],
         run,
-        documents="text" in surface["data"]["train"]["columns"],
+        # The first releases recorded no columns, and couldn't train on documents.
+        documents="text" in surface["data"]["train"].get("columns", ()),
     )
 
 
@@ -111,8 +115,9 @@ def ancestry(cwd: Path, *folders: str | None) -> list[Run]:
     while waiting:
         if (run := _maker(cwd, waiting.pop())) and run.path not in found:
             found[run.path], model = run, run.config()["model"]
-            waiting += [model["base"], model["start_adapter"]]
-    return list(found.values())
+            # An evaluation made nothing, and leads to the model that it scored.
+            waiting += [model["base"], model.get("start_adapter") or model.get("adapter")]
+    return [run for run in found.values() if run.read()["method"] != EVALUATION]
 
 
 def _maker(cwd: Path, name: str | None) -> Run | None:

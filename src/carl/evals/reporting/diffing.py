@@ -1,6 +1,7 @@
 """Two runs side by side: what went in, what came out, and where they part."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
@@ -83,11 +84,21 @@ def _comparison(a: Stored, b: Stored, context: Context) -> dict[str, Any]:
             *sides, context, min_gain=0, margin=None, lower_is_better=False, common=False
         )
     except CarlError as error:
-        if "--common" in (error.hint or ""):
-            both = f"`carl eval compare {a.run.id} {b.run.id} --common`"
-            error.hint = (error.hint or "").replace("pass --common", f"use {both}")
+        error.hint = error.hint and _as_it_can_be_run(error.hint, a, b)
         return {"comparison": None, "not_compared": error.to_dict()}
     return {"comparison": found, "not_compared": None}
+
+
+def _as_it_can_be_run(hint: str, a: Stored, b: Stored) -> str:
+    """A hint of `carl eval compare`, which takes every run to hold a model."""
+    for each in (a, b):
+        record, scoring = each.record, f"`carl eval run {each.run.id} "
+        if scoring not in hint or record["adapter_dir"] or record["model_dir"]:
+            continue
+        if record["method"] != EVALUATION:
+            return f"It has no model to score yet: see `carl run show {each.run.id}`."
+        hint = hint.replace(scoring, f"`carl eval run {shlex.quote(record['model'])} ")
+    return hint.replace("pass --common", f"use `carl eval compare {a.run.id} {b.run.id} --common`")
 
 
 def _first_divergence(a: Stored, b: Stored, tolerance: float) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from carl.research.sweeps import drift, isolation
+from carl.research.sweeps import drift, isolation, locks
 from carl.research.sweeps.isolation import Change
 from carl.research.sweeps.schema import Row
 from carl.research.sweeps.sweep import Sweep
@@ -21,6 +21,7 @@ def changes_of(sweep: Sweep, row: Row, who: str) -> list[Change]:
         hint = "Write them in, or have `carl research sweep add` take them from the catalogue."
         raise InputError("carl.sweep.no_change", f"{who} has no overrides.", hint)
     config = sweep.anchor.config(row.overrides, origin=who)
+    locks.require_one_head(config, who)
     found = isolation.isolated(sweep.anchor, config, row.overrides, who)
     effect = sweep.effect(row.overrides)
     for other in sweep.rows:
@@ -41,6 +42,7 @@ def changes_of(sweep: Sweep, row: Row, who: str) -> list[Change]:
 def check_variant(sweep: Sweep, row: Row, variant: dict[str, Any], who: str) -> None:
     anchor = sweep.anchor
     config = anchor.config(row.overrides, variant, origin=who)
+    locks.require_one_head(config, who)
     isolation.keep_the_exam(anchor, config, variant, who)
     if not changes(anchor.keys(anchor.config(row.overrides)), anchor.keys(config)):
         message = f"{who} has a step that changes nothing: {', '.join(variant) or '{}'}."

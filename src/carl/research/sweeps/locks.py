@@ -12,6 +12,7 @@ from carl.research.sweeps.store import DEFINITION, TEST_ROWS
 from carl.research.sweeps.sweep import Sweep
 from carl.runtime.operation import Use
 from carl.train.config import portable
+from carl.train.defaults import stages_of
 from carl.train.row_ids import read_ids
 from carl.train.schema import Config
 from carl_core.errors import InputError
@@ -33,6 +34,18 @@ def scorer_hash(config: Config, root: Path) -> str:
         code = fingerprint(settings.judge, settings.pattern)
     name = portable(settings.scorer, root, root, "scorer")
     return hash_value([name, settings.pattern, settings.max_new_tokens, code])
+
+
+def require_one_head(config: Config, who: str) -> None:
+    """A name or a hash means one resonant for good. The newest is another after every fit."""
+    for stage in stages_of(config) if config.training.method else ():
+        bonus = stage.coherence
+        if stage.method == "grpo" and bonus.kind == "eml" and bonus.resonant in (None, "last"):
+            raise InputError(
+                "carl.sweep.unpinned",
+                f"{who} would take the newest resonant, which may change between its runs.",
+                "Set training.coherence.resonant to a name or a hash from `carl resonant list`.",
+            )
 
 
 def broken(sweep: Sweep) -> Iterator[InputError]:
