@@ -140,6 +140,16 @@ def test_answers_that_do_not_fit_the_rows(carl, shape, words, said):
     assert said in done.err
 
 
+@pytest.mark.parametrize("reward", ["calculator", "code", "game.py:Game"])
+def test_episodes_and_tests_are_rewards_and_give_the_verdict(carl, reward):
+    Path("game.py").write_text("class Game:\n    pass\n")
+    each = ({"prompt": f"{n} + 1?", "answer": n + 1, "tests": "assert f()"} for n in range(20))
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, each)))
+    carl("env", "--dataset", "rows.jsonl", "--method", "grpo", "--reward", reward)
+    config = yaml.safe_load(Path("carl.yaml").read_text())
+    assert (config["training"]["rewards"], config["eval"]["scorer"]) == ([reward], reward)
+
+
 def test_long_rows(carl, tiny_model):
     long = [f"{n} " + "word " * 5000 for n in range(3)]
     Path("chats.jsonl").write_text(

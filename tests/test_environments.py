@@ -1,5 +1,6 @@
 """Episodes of several turns, in training and in evaluation."""
 
+import asyncio
 import json
 import random
 from pathlib import Path
@@ -17,7 +18,10 @@ from carl.engine.types import Completion, Sampling
 from carl.evals.environments.calculator import INSTRUCTION, calculate
 from carl.evals.environments.environment import Environment
 from carl.evals.environments.episodes import play
+from carl.evals.evaluate import Result
 from carl.evals.user_scorer import load_scorer
+from carl.research.failures.kinds import kind_of
+from carl.research.failures.store import Scored
 from tests import tiny
 
 slow = pytest.mark.slow
@@ -148,6 +152,7 @@ def test_a_resumed_run_plays_the_same_episodes(carl, project, scratch):
     broken = carl("train", "--json")
     assert broken.error["code"] == "carl.train.reward_failed"
     assert "OSError: down (env.py, line" in broken.error["message"]
+    assert "on the row of line" in broken.error["message"]
     resumed = carl("train", "--resume", "last", "--json")
     weights = [Path(each.json["model_dir"], "model.safetensors") for each in (whole, resumed)]
     assert weights[0].read_bytes() == weights[1].read_bytes()
@@ -181,6 +186,57 @@ def test_an_environment_is_no_scorer_of_files_and_a_stage_plays_one(carl, projec
     assert (refused.code, "carl eval run" in refused.error["hint"]) == (2, True)
     project(training={"method": "grpo", "rewards": ["env.py:Peek", "calculator"]})
     assert "both environments" in carl("train", "--json").error["message"]
+
+
+@slow
+def test_later_scoring_plays_as_training_did(carl, project, scratch):
+    (scratch / "env.py").write_text(PEEK.replace("best = 1", "system_prompt = 'think big'"))
+    stages = [{"method": method, "steps": 1, "batch_size": 1} for method in ("sft", "grpo")]
+    project(training={"stages": stages, "rewards": "env.py:Peek"}, eval={"max_new_tokens": 3})
+    planned = carl("train", "--dry-run", "--no-estimate", "--set", "eval.scorer=exact", "--json")
+    assert "carl.eval.no_episodes" in [each["code"] for each in planned.json["warnings"]]
+    config = planned.json["config"]
+    assert config["preprocessing"]["system_prompt"] == "think big"
+    # The rows' own replies are one word long.
+    assert config["training"]["stages"][1]["max_new_tokens"] == 256
+    carl("train", "--set", "training.max_new_tokens=3")
+    tiny.write_rows(scratch / "more.jsonl", [{"prompt": "old pear", "answer": "fruit"}])
+    again = carl("eval", "run", "last", "--data", "more.jsonl", "--json")
+    assert again.json["scorer"] == "env.py:Peek"
+
+
+def test_async_methods_share_a_loop():
+    class Waiting:
+        async def reset(self):
+            self.told = asyncio.get_running_loop().create_future()
+            asyncio.get_running_loop().call_later(0.01, self.told.set_result, "late")
+
+        async def step(self, reply):
+            return await asyncio.wait_for(self.told, 5)
+
+        def score(self):
+            pass
+
+    session = Environment("waiting", Waiting).begin()
+    session.reset(asking("a", None), 0)
+    assert session.step("b", [])[0]["content"] == "late"
+
+
+def test_failures_are_sorted_by_how_an_episode_or_a_program_ended():
+    def kinds(scorer, *endings):
+        results = [
+            Result("id", 1, 0, completion="1 2", stopped=True, details=details, transcript=turns)
+            for details, said in endings
+            for turns in [[{"role": "assistant", "content": each} for each in said]]
+        ]
+        scored = Scored("", True, scorer, True, 9, [], {}, [], results)
+        return [tuple(kind_of(asking("a", "391"), each, scored)) for each in results]
+
+    done, out = ({"ending": "done"}, ["<calc>1</calc>", "-391"]), ({"ending": "max_turns"}, ["a"])
+    assert kinds("calculator", done, out) == [("wrong_sign", ()), ("out_of_turns", ())]
+    assert kinds("env.py:Endless", out) == [("wrong_answer", ())]
+    failed = {"failure": "NameError: name 'f' is not defined (line 1 of the tests)"}
+    assert kinds("code", (failed, [])) == [("failed_tests", ("NameError",))]
 
 
 class Scripted:

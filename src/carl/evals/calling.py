@@ -1,10 +1,14 @@
 """Calling the user's code with the arguments that it asks for."""
 
 import asyncio
+import atexit
 import inspect
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+_own = threading.local()
 
 
 def call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
@@ -16,6 +20,9 @@ def call_with(function: Callable[..., Any], offered: Mapping[str, Any]) -> Any:
     returned = function(**offered)
     if not inspect.iscoroutine(returned):
         return returned
-    # In a thread of its own, since the caller's may already run a loop, as a notebook's does.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, returned).result()
+    # One loop for every call, since a connection that one opens can't be used from another.
+    # It has a thread of its own, since the caller's may already run a loop, as a notebook's does.
+    if not hasattr(_own, "loop"):
+        _own.loop, _own.thread = asyncio.new_event_loop(), ThreadPoolExecutor(1)
+        atexit.register(_own.loop.close)
+    return _own.thread.submit(_own.loop.run_until_complete, returned).result()

@@ -7,7 +7,7 @@ from itertools import islice
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.evals import characters
-from carl.evals.coding.tasks import has_solution
+from carl.evals.coding.tasks import Task, has_solution, untold_name
 from carl.evals.environments.environment import Environment
 from carl.evals.environments.episodes import try_opening
 from carl.evals.making import Means, make_scorer
@@ -23,6 +23,7 @@ from carl.evals.scorers import (
     Attempt,
     BuiltIn,
     Scorer,
+    UnusableGold,
     score_each,
 )
 from carl.evals.user_scorer import describe_failure
@@ -74,14 +75,18 @@ def eval_room(scorer: str, fitting: int) -> int:
     return fitting if scorer in ("exact", *LIKELIHOODS) else max(fitting, OPEN_ENDED_TOKENS)
 
 
-def check_gold(row: Row, scorer: Scorer) -> None:
-    name = scorer.name
-    scorer = BuiltIn.named("numeric") if name == CALCULATOR else scorer
-    # Neither runs anything for an empty reply.
-    checks = isinstance(scorer, BuiltIn) or name == CODE
-    if checks and (error := scorer([Attempt(row, "")])[0].error):
-        fault = "which the {} scorer can't run" if name == CODE else "which the {} scorer needs"
-        raise BadRow(f"{error}, {fault.format(name)}")
+def check_gold(row: Row, scorer: Scorer | str) -> None:
+    """A built-in scorer's name will do."""
+    if (name := name_of(scorer)) == CODE:
+        try:
+            Task.of(row)
+        except UnusableGold as fault:
+            raise BadRow(f"{fault}, which the {name} scorer can't run") from fault
+        return
+    if name == CALCULATOR or isinstance(scorer, str):
+        scorer = BuiltIn.named("numeric" if name == CALCULATOR else name)
+    if isinstance(scorer, BuiltIn) and (error := scorer([Attempt(row, "")])[0].error):
+        raise BadRow(f"{error}, which the {name} scorer needs")
 
 
 def check_measurable(row: Row, encoder: Encoder, measure: Measure) -> None:
@@ -109,7 +114,15 @@ def doubt_about_gold(rows: Sequence[Row], encoder: Encoder, scorer: Scorer) -> s
         try_opening(scorer, rows[0], encoder)
         return None
     if scorer.name == CODE:
-        rows = [*islice(filter(has_solution, rows), GOLD_ROWS)]
+        solved = [*islice(filter(has_solution, rows), GOLD_ROWS)]
+        untold = _doubt_about_names([*map(encoder.shown, rows)])
+        return (
+            " ".join(filter(None, [_doubt_about_replies(solved, encoder, scorer), untold])) or None
+        )
+    return _doubt_about_replies(rows, encoder, scorer)
+
+
+def _doubt_about_replies(rows: Sequence[Row], encoder: Encoder, scorer: Scorer) -> str | None:
     shown = [encoder.shown(row) for row in rows[: None if scorer.best else GOLD_ROWS]]
     attempts = [
         Attempt(row, reply, () if scorer.best else encoder.chat.reply(reply))
@@ -132,4 +145,15 @@ def doubt_about_gold(rows: Sequence[Row], encoder: Encoder, scorer: Scorer) -> s
     return (
         f"{len(failed)} of {len(attempts)} gold replies earn nothing from {scorer.name} (the first "
         f"is on line {failed[0]}), so neither would a model that learned them. Check the scorer."
+    )
+
+
+def _doubt_about_names(rows: Sequence[Row]) -> str | None:
+    if not (untold := [(row, name) for row in rows if (name := untold_name(row))]):
+        return None
+    row, name = untold[0]
+    return (
+        f"In {len(untold)} of {len(rows)} rows the tests call a function that the prompt doesn't "
+        f"name, such as {name} on line {row.line}, so a right program under another name scores "
+        "0. Name it in the prompt, or show the tests too, as with --columns input=test_list."
     )

@@ -46,7 +46,7 @@ def score(
     for record, attempt, found in _scored(records, columns, scorer, filing):
         if filing and attempt:
             filing.add(len(lines), attempt, found)
-        details = {"details": found.details} if filing and found.details else {}
+        details = {"details": found.details} if found.details else {}
         lines.append({"id": _id(_parts(record, columns), repeats), "score": found.value} | details)
         unparsed += found.status == "unparsed"
         if found.value is None:

@@ -53,9 +53,8 @@ class Scorer(Protocol):
 def score_each(scorer: Scorer, attempts: Sequence[Attempt]) -> list[Score]:
     """One bad row fails a whole batch, so this finds out which rows are really at fault."""
     scores = scorer(attempts) if attempts else []
-    if any(score.error for score in scores):
-        return [scorer([attempt])[0] for attempt in attempts]
-    return scores
+    found = zip(attempts, scores, strict=True)
+    return [scorer([attempt])[0] if score.error else score for attempt, score in found]
 
 
 class UnusableGold(ValueError):
@@ -143,6 +142,8 @@ CHECKS: dict[str, Check] = {
     "regex": _regex,
     "json": _json,
 }
+PASS_FAIL = (*CHECKS, CODE, CALCULATOR)
+"""Each gives 0 or 1, so its mean is an accuracy."""
 OF_TEXT = (*CHECKS, CODE, JUDGE, CALCULATOR)
 """Every built-in name for a scorer of what a model writes."""
 

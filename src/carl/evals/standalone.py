@@ -17,7 +17,8 @@ from carl.evals.exam import Exam, describe_rows, rows_hash
 from carl.evals.gate import cut_off_warning, profile, why_unscored
 from carl.evals.judging import marks
 from carl.evals.making import Means
-from carl.evals.scorers import JUDGE
+from carl.evals.scorers import CALCULATOR, CODE, JUDGE
+from carl.evals.user_scorer import split_reference
 from carl.runtime import registry
 from carl.runtime.extras import require_extra
 from carl.runtime.journal import Journal
@@ -60,12 +61,13 @@ class Request:
             usual = config["preprocessing"]["system_prompt"] or from_data
             given = replace(given, system_prompt=usual)
         if self.data is not None:
-            # Other rows may be of another kind, so they choose their own scorer. Judges suit any.
-            if self.scorer is not None or config["eval"]["scorer"] != JUDGE:
+            # Other rows may be of another kind, so they choose their own scorer, if rows can.
+            own = config["eval"]["scorer"]
+            if self.scorer is not None or not (own in (JUDGE, CODE) or _plays(self.like, own)):
                 return given
             limit = self.max_new_tokens or config["eval"]["max_new_tokens"]
             return replace(
-                given, scorer=JUDGE, pattern=config["eval"]["pattern"], max_new_tokens=limit
+                given, scorer=own, pattern=config["eval"]["pattern"], max_new_tokens=limit
             )
         if not (tested := self.like.surface()["data"].get("test")):
             raise InputError(
@@ -79,6 +81,17 @@ class Request:
         return replace(given, data=tested["path"], own_rows=True)
 
 
+def _plays(run: Run, scorer: str | None) -> bool:
+    """Whether its scorer is an environment, without running the user's file to see."""
+    if not split_reference(scorer or ""):
+        return scorer == CALCULATOR
+    return any(line.get("transcript") for line in _scores_of(run))
+
+
+def _scores_of(run: Run) -> list[dict[str, Any]]:
+    return read_lines(run.path / BASELINE)[0] or read_lines(run.path / CANDIDATE)[0]
+
+
 def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     context.emit(Event("activity", "Reading the data"))
     dataset, columns = _rows(request, context)
@@ -90,7 +103,8 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
         raise InputError(
             "carl.data.columns",
             f"The rows of {dataset.name} have no answers to score against.",
-            "Name them with --columns answer=COLUMN, or pass --scorer file.py:function.",
+            "Name them with --columns answer=COLUMN, or pass --scorer: code for rows that have "
+            "tests, or file.py:function.",
         )
     require_extra("train")
     from carl.engine.opening import open_chat, open_policy, resolved
@@ -165,8 +179,7 @@ def tested_rows(run: Run, context: Context) -> Dataset:
 
 
 def _tested_by(run: Run, dataset: Dataset) -> Dataset:
-    lines = read_lines(run.path / BASELINE)[0] or read_lines(run.path / CANDIDATE)[0]
-    ids = {line["id"] for line in lines}
+    ids = {line["id"] for line in _scores_of(run)}
     found = replace(dataset, rows=[row for row in dataset.rows if row.id in ids], dropped=[])
     if rows_hash(found) != run.surface()["data"]["test"]["rows_hash"]:
         raise InputError(

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.evals import measures
-from carl.evals.scorers import BITS, CHECKS, LOG_LOSS, LOSS, PREFERENCE
+from carl.evals.scorers import BITS, LOG_LOSS, LOSS, PASS_FAIL, PREFERENCE
 from carl.runtime.runs import CONFIG, Run
 from carl.train.config import load_config, portable
 from carl.train.plan import Plan
@@ -67,7 +67,7 @@ def freeze(given: Config, plan: Plan, metric: str | None, root: Path) -> dict[st
 
 
 def metric_of(scorer: str) -> str:
-    return "accuracy" if scorer in CHECKS else scorer if scorer in METRICS else "score"
+    return "accuracy" if scorer in PASS_FAIL else scorer if scorer in METRICS else "score"
 
 
 def _scorer(metric: str | None, plan: Plan) -> str:
@@ -79,7 +79,8 @@ def _scorer(metric: str | None, plan: Plan) -> str:
         raise InputError("carl.usage.invalid", f"There is no metric '{metric}'.", hint)
     if metric != "accuracy":
         return metric
-    if (found := own if own in CHECKS else measures.scorer_for(plan.sets["test"].rows)) in CHECKS:
+    found = own if own in PASS_FAIL else measures.scorer_for(plan.sets["test"].rows)
+    if found in PASS_FAIL:
         return str(found)
     raise InputError(
         "carl.usage.invalid",

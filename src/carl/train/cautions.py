@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from carl.data.doubts import DOUBTFUL
+from carl.evals.environments.environment import Environment
 from carl.evals.judging import concluding, families
 from carl.evals.judging.panel import Panel
 from carl.evals.measures import doubt_about_gold
@@ -65,6 +66,8 @@ def cautions(given: Config, plan: Plan) -> Iterator[tuple[str, str]]:
             ),
         )
     yield from (("carl.eval.gold_fails", doubt) for doubt in _doubts(plan))
+    if unplayed := _episodes_go_unplayed(plan):
+        yield "carl.eval.no_episodes", unplayed
     for panel in panels_of(plan)[:1]:
         yield from families.cautions(panel.settings)
     if hopeless := _retain_is_too_small(plan):
@@ -97,6 +100,16 @@ def _doubts(plan: Plan) -> Iterator[str]:
             if isinstance(scorer := plan.scorers[name], BuiltIn):
                 found.append(doubt_about_gold(plan.rows(stage), plan.encoder, scorer))
     yield from dict.fromkeys(filter(None, found))
+
+
+def _episodes_go_unplayed(plan: Plan) -> str | None:
+    exam, environment = plan.exams.get("test"), plan.environment(plan.stages[-1])
+    if not exam or not environment or isinstance(exam.measure, str | Environment):
+        return None
+    return (
+        f"Training plays {environment.name}, but {exam.scorer_name} scores only the first reply "
+        "to a held-out row, even if that is a call. Remove eval.scorer to score whole episodes."
+    )
 
 
 def _mix_is_too_small(plan: Plan) -> str | None:

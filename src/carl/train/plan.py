@@ -16,7 +16,7 @@ from carl.evals.environments.environment import Environment
 from carl.evals.environments.episodes import try_opening
 from carl.evals.exam import Exam, describe_rows, keeping_enough
 from carl.evals.making import Means, make_scorer
-from carl.evals.scorers import LIKELIHOODS, LOG_LOSS, LOSS, PREFERENCE, Scorer
+from carl.evals.scorers import CODE, LIKELIHOODS, LOG_LOSS, LOSS, PREFERENCE, Scorer
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ADAPTER_CONFIG
 from carl.runtime.operation import Context
@@ -124,9 +124,7 @@ def make_plan(given: Config, context: Context) -> Plan:
     if config.model.quantize:
         require_extra("quantize")
     chat = _open_chat(config)
-    # An environment's own is given in every stage, so that SFT prepares for what GRPO asks.
-    theirs = played[-1].system_prompt if played else None
-    encoder = Encoder(chat, config.preprocessing.system_prompt or theirs)
+    encoder = Encoder(chat, _settle_system_prompt(config, played, gathered.values()))
     plan = Plan(config, stages, gathered, scorers, encoder)
     _resolve_lora(config)
     _fit_training_rows(plan, poll)
@@ -140,6 +138,20 @@ def make_plan(given: Config, context: Context) -> Plan:
             note = f"Model-written: {count} of the {len(rows.rows)} {name} rows, in {rows.name}."
             plan.sets[name] = replace(rows, notes=[*rows.notes, note])
     return plan
+
+
+def _settle_system_prompt(
+    config: Config, played: list[Environment], loaded: Iterable[Dataset]
+) -> str | None:
+    """An environment's own is given in every stage, so that SFT prepares for what GRPO asks."""
+    settings, theirs = config.preprocessing, {each.system_prompt for each in played}
+    if settings.system_prompt or len(theirs) != 1:
+        return settings.system_prompt
+    (shared,) = theirs
+    # Whatever scores the run later goes by its config. But there, it would displace a column.
+    if shared and not any("system" in each.columns for each in loaded):
+        settings.system_prompt = shared
+    return shared
 
 
 def _open_chat(config: Config) -> "Chat":
@@ -191,6 +203,8 @@ def choose_scorers(config: Config, stages: list[Stage], loaded: dict[str, Datase
         from_data = LOSS
     # The loss on gold replies says little about a model that was trained toward a reward.
     from_rewards = _rewards(stages)[:1] if from_data in (None, *LIKELIHOODS) else []
+    # However short a program or its tests are, they are no label to be matched.
+    from_rewards = [CODE] if CODE in _rewards(stages) else from_rewards
     config.eval.scorer = config.eval.scorer or next(iter(from_rewards), from_data) or LOSS
     # A log loss is no reward, but its labels are answers that can be checked.
     reward = from_data if config.eval.scorer == LOG_LOSS else config.eval.scorer
@@ -270,7 +284,9 @@ def _resolve_stages(plan: Plan) -> None:
         defaults.fill_controls(stage, len(rows), lora=config.model.lora is not None)
         if not stage.max_new_tokens:
             fitting = measures.reply_room(rows, plan.encoder)
-            stage.max_new_tokens = fitting if brief else max(fitting, measures.OPEN_ENDED_TOKENS)
+            # A row's last reply says nothing of how long an earlier move may be.
+            is_known = brief and not plan.environment(stage)
+            stage.max_new_tokens = fitting if is_known else max(fitting, measures.OPEN_ENDED_TOKENS)
     if config.training.method == "cascade":
         config.training.stages = plan.stages
     else:

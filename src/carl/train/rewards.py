@@ -29,12 +29,9 @@ class Rewards:
         means = {}
         for scorer, weight in self._parts:
             scores = scorer(attempts, step)
-            if error := next((score.error for score in scores if score.error), None):
-                raise CarlError(
-                    "carl.train.reward_failed",
-                    f"The reward {scorer.name} failed: {describe_failure(error, scorer.name)}",
-                    _how_to_mend(scorer),
-                ) from error
+            for attempt, score in zip(attempts, scores, strict=True):
+                if score.error:
+                    raise _failed(scorer, attempt, score.error) from score.error
             for part, score in zip(parts, scores, strict=True):
                 part += [] if score.value is None else [weight * score.value]
             if values := [score.value for score in scores if score.value is not None]:
@@ -42,6 +39,16 @@ class Rewards:
             if isinstance(scorer, UserScorer):
                 means |= {f"{scorer.name}/{key}": value for key, value in scorer.logged.items()}
         return [math.fsum(part) if part else None for part in parts], means
+
+
+def _failed(scorer: Scorer, attempt: Attempt, error: Exception) -> CarlError:
+    # A function fails for its whole batch, and an episode for its own row.
+    where = f" on the row of line {attempt.row.line}" * isinstance(scorer, Environment)
+    return CarlError(
+        "carl.train.reward_failed",
+        f"The reward {scorer.name} failed{where}: {describe_failure(error, scorer.name)}",
+        _how_to_mend(scorer),
+    )
 
 
 def _how_to_mend(scorer: Scorer) -> str:

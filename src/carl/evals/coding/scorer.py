@@ -7,6 +7,7 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +72,8 @@ class CodeScorer:
                 if len(begun) == min(MOST_AT_ONCE, os.cpu_count() or 1):
                     finish_oldest()
                 word = secrets.token_hex(8)
-                given = {"tests": task.tests, "entry_point": task.entry_point, "sources": sources}
-                job = _job(task.seconds, json.dumps(given | {"word": word}))
+                given = asdict(task) | {"sources": sources, "word": word}
+                job = _job(task.seconds, json.dumps(given))
                 process = ending.enter_context(closing(Brief(self._context, job)))
                 begun.append(((task, sources), word, process))
                 self._warn_once(process.plan.warning())

@@ -1,24 +1,25 @@
-"""A row's tests, and the program in a completion."""
+"""A row's tests."""
 
 import ast
+import builtins
+import io
+import json
 import math
 import re
-import textwrap
-import warnings
+import tokenize
 from dataclasses import dataclass
 from typing import Any
 
 from carl.data.rows import Row
 from carl.data.values import name_key
+from carl.evals.coding import programs
+from carl.evals.coding.programs import DEFINITIONS, parsed
 from carl.evals.scorers import THOUGHT_END, UnusableGold
 
 TEST_COLUMNS = ("tests", "test", "test_list")
 SETUP_COLUMNS = ("test_imports", "test_setup_code")
+COLUMNS = (*TEST_COLUMNS, *SETUP_COLUMNS, "entry_point", "timeout")
 USUAL_SECONDS, MOST_SECONDS = 5, 600
-_FENCE = re.compile(
-    r"^[ \t]*```[ \t]*(\w*)[^\n]*\n(.*?)(?:^[ \t]*```|\Z)", re.DOTALL | re.MULTILINE
-)
-_DEFINITIONS = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 @dataclass(frozen=True)
@@ -28,78 +29,91 @@ class Task:
     seconds: int
     """Of CPU time, so that a busy machine changes no score."""
     stub: str
-    """The prompt, where it is Python that the completion goes on from."""
+    """The Python in the prompt that the completion may go on from."""
+    asked_for: tuple[str, ...]
+    """The names that the tests take from the program. It can't replace any other built-in one."""
 
     @classmethod
     def of(cls, row: Row) -> "Task":
         columns = {name_key(name): value for name, value in row.columns.items()}
-        given = _own_tests(row) or row.gold
+        given = own_tests(row) or row.gold
         if not given:
             raise UnusableGold("a lack of tests")
-        setup = (_source(columns.get(name_key(name))) for name in SETUP_COLUMNS)
-        tests = "\n".join(filter(None, [*setup, _fenced(given) or given]))
-        entry_point = str(columns.get(name_key("entry_point")) or "") or None
+        setup = (_source(columns.get(name)) for name in SETUP_COLUMNS)
+        unfenced = [given] if parsed(given) else [*programs.blocks(given)] or [given]
+        tests = "\n".join(filter(None, [*setup, *unfenced]))
+        entry_point = str(columns.get("entry_point") or "").strip() or None
         _require_a_check(tests, entry_point)
-        prompt = row.prompt[-1]["content"] if row.prompt and entry_point else ""
-        return cls(tests, entry_point, _seconds(columns.get("timeout")), prompt)
+        prompt = row.prompt[-1]["content"] if row.prompt else ""
+        stub = programs.stub_in(prompt, entry_point) if entry_point else ""
+        seconds = _seconds(columns.get("timeout"))
+        return cls(tests, entry_point, seconds, stub, _asked_for(tests, entry_point, prompt))
 
-    def program(self, completion: str) -> tuple[str, ...] | None:
-        """The sources to run in order. None if there is no Python in it."""
+    def program(self, completion: str) -> tuple[str, ...]:
         said = completion.rpartition(THOUGHT_END)[2]
-        code = _fenced(said) or said
-        stub = self.stub if parsed(self.stub) else ""
-        if stub and not re.search(rf"\bdef\s+{re.escape(str(self.entry_point))}\b", code):
-            whole = f"{stub.rstrip()}\n{code}"
-            return (whole,) if parsed(whole) else None
-        # The stub comes first for its imports.
-        return (stub, code) if parsed(code := textwrap.dedent(code)) else None
+        return programs.program(said, self.stub, self.entry_point)
 
 
 def has_solution(row: Row) -> bool:
     """Whether it has a reply that isn't itself the tests."""
-    return bool(row.taught.reply) and bool(_own_tests(row) or row.gold != row.taught.reply)
+    return bool(row.taught.reply) and bool(own_tests(row) or row.gold != row.taught.reply)
 
 
-def _own_tests(row: Row) -> str | None:
+def own_tests(row: Row) -> str | None:
     columns = {name_key(name): value for name, value in row.columns.items()}
-    return next(filter(None, (_source(columns.get(name_key(it))) for it in TEST_COLUMNS)), None)
+    return next(filter(None, (_source(columns.get(name)) for name in TEST_COLUMNS)), None)
 
 
-def parsed(source: str) -> list[ast.stmt]:
-    """Empty if it isn't Python."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source).body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return []
+def untold_name(row: Row) -> str | None:
+    """A function that the tests call, and whose name the model would have to guess."""
+    task, shown = Task.of(row), "\n".join(turn["content"] for turn in row.prompt)
+    calls = (it for it in ast.walk(ast.parse(task.tests)) if isinstance(it, ast.Call))
+    called = {task.entry_point, *(ast.unparse(call.func) for call in calls)}
+    untold = (name for name in task.asked_for if name in called and name not in vars(builtins))
+    return next((name for name in untold if not re.search(rf"\b{re.escape(name)}\b", shown)), None)
 
 
-def _fenced(text: str) -> str | None:
-    """The last block that defines something, since an example of its use often follows it."""
-    blocks = [
-        code
-        for language, code in _FENCE.findall(text)
-        if language.lower() in ("", "py", "python", "python3")
-    ]
-    defining = [
-        code
-        for code in blocks
-        if any(isinstance(node, _DEFINITIONS) for node in parsed(textwrap.dedent(code)))
-    ]
-    return defining[-1] if defining else next(iter(blocks), None)
+def _asked_for(tests: str, entry_point: str | None, prompt: str) -> tuple[str, ...]:
+    used, own = set(), {"__file__"}
+    for node in ast.walk(ast.parse(tests)):
+        match node:
+            case ast.Name(name, ast.Load()):
+                used.add(name)
+            case ast.ImportFrom("solution", names):
+                used |= {each.name for each in names}
+            case ast.Import(names) | ast.ImportFrom(_, names):
+                own |= {(each.asname or each.name).partition(".")[0] for each in names}
+            case ast.Name(name) | ast.arg(name) | ast.ExceptHandler(_, str(name)):
+                own.add(name)
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+                own.add(name)
+    built_in = (used - own) & vars(builtins).keys()
+    theirs = (used - own - built_in) | ({entry_point} if entry_point else set())
+    # The task may be to write `sum`.
+    named = {name for name in built_in if re.search(rf"(?:def |class |`){name}\b", prompt)}
+    return tuple(sorted(theirs | named if theirs or "solution" in own else built_in))
 
 
 def _source(value: Any) -> str | None:
-    # A spreadsheet holds a list as text.
     if isinstance(value, str) and value.lstrip().startswith("["):
-        match parsed(value.strip()):
-            case [ast.Expr(ast.List(items))] if all(isinstance(i, ast.Constant) for i in items):
-                value = [*map(ast.literal_eval, items)]
+        value = _listed(value.strip())
     if isinstance(value, list) and all(isinstance(each, str) for each in value):
         return "\n".join(value)
     if value is None or isinstance(value, str):
         return value and value.strip()
     raise UnusableGold("tests that are not text")
+
+
+def _listed(cell: str) -> Any:
+    """A table holds a list as JSON, as Python, or as NumPy prints it: with no commas."""
+    try:
+        return json.loads(cell)
+    except (ValueError, RecursionError):
+        match parsed(cell):
+            case [ast.Expr(ast.List(items))] if all(isinstance(i, ast.Constant) for i in items):
+                tokens = tokenize.generate_tokens(io.StringIO(cell).readline)
+                return [ast.literal_eval(it.string) for it in tokens if it.type == tokenize.STRING]
+    return cell
 
 
 def _require_a_check(tests: str, entry_point: str | None) -> None:
@@ -110,15 +124,25 @@ def _require_a_check(tests: str, entry_point: str | None) -> None:
         node.id for each in statements for node in ast.walk(each) if isinstance(node, ast.Name)
     }
 
+    def is_test(node: ast.stmt, given: int) -> bool:
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            return False
+        needs = len(node.args.args) - len(node.args.defaults) - given
+        # `mock.patch` brings its own.
+        needs -= sum("patch" in ast.unparse(each) for each in node.decorator_list)
+        if node.name.startswith("test") and needs > 0 and node.name not in loaded:
+            raise UnusableGold("a test that takes fixtures or parameters")
+        return node.name.startswith("test")
+
     def runs(statement: ast.stmt) -> bool:
-        if not isinstance(statement, _DEFINITIONS):
+        if not isinstance(statement, DEFINITIONS):
             return True
         name = statement.name
         if isinstance(statement, ast.ClassDef):
-            return name.startswith("Test") or bool(statement.bases) or name in loaded
-        if name.startswith("test") and name not in loaded and statement.args.args:
-            raise UnusableGold("a test that takes fixtures or parameters")
-        return name.startswith("test") or name in loaded or (name == "check" and bool(entry_point))
+            is_case = any("TestCase" in ast.unparse(each) for each in statement.bases)
+            found = [is_test(it, 1) for it in statement.body if is_case or name.startswith("Test")]
+            return any(found) or name in loaded
+        return is_test(statement, 0) or name in loaded or (name == "check" and bool(entry_point))
 
     if not any(_checks(node) for each in [*filter(runs, statements)] for node in ast.walk(each)):
         raise UnusableGold("tests that check nothing")

@@ -165,7 +165,9 @@ class _Game:
 
     def _render(self) -> bool:
         """Whether there is room for a reply."""
-        self.prompt = self._chat.prompt([*self.episode.opening, *self.episode.transcript], self._tools)
+        self.prompt = self._chat.prompt(
+            [*self.episode.opening, *self.episode.transcript], self._tools
+        )
         return len(self.prompt) < self._chat.context
 
     def _read(self, completion: Completion) -> tuple[str, list[dict[str, Any]], Message]:

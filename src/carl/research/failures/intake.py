@@ -13,8 +13,10 @@ from carl.data.dataset import Dataset, RowStream
 from carl.data.drops import NO_REPLY
 from carl.data.rows import MODEL_WRITTEN, BadRow, Drop, Row
 from carl.data.sources import locate
+from carl.data.values import name_key, unpacked
 from carl.evals import measures
-from carl.evals.scorers import CHECKS, Attempt, BuiltIn, plain
+from carl.evals.coding.tasks import COLUMNS
+from carl.evals.scorers import CALCULATOR, CHECKS, CODE, Attempt, BuiltIn, plain
 from carl.evals.user_scorer import split_reference
 from carl.research.failures.answers import final, labels_of
 from carl.research.failures.known import Known, in_runs_columns
@@ -78,7 +80,10 @@ class Target:
     def needed_columns(self) -> list[str]:
         """A Python reward is given a row's other columns, and may read any that all rows have."""
         rows, parts = self.like.rows, self.like.columns.values()
-        names = [name for name in rows[0].columns if name not in parts] if self.runs_code else []
+        names = [name for name in rows[0].columns if name not in parts]
+        if not self.runs_code:
+            names = [name for name in names if CODE in self.rewards and name_key(name) in COLUMNS]
+            return [name for name in names if all(unpacked(r.columns.get(name)) for r in rows)]
         return [name for name in names if all(name in row.columns for row in rows)]
 
     @cached_property
@@ -186,6 +191,9 @@ class Target:
             named = ", ".join(excerpt(label, 60) for label in self.labels[:LABELS_NAMED])
             more = ", ..." * (len(self.labels) > LABELS_NAMED)
             raise BadRow(f"an answer that is not one of the labels {named}{more}")
+        for name in (CODE, CALCULATOR):
+            if name in self.rewards:
+                measures.check_gold(row, name)
         for scorer in self._checks:
             measures.check_gold(row, scorer)
             # With no pattern of its own, a regex's answers are patterns and not replies.

@@ -10,7 +10,15 @@ from typing import NamedTuple
 from carl.data.rows import Row
 from carl.evals.evaluate import Result
 from carl.evals.numbers import final_number
-from carl.evals.scorers import CHECKS, LOG_LOSS, LOWER_IS_BETTER, PREFERENCE, plain
+from carl.evals.scorers import (
+    CALCULATOR,
+    CHECKS,
+    CODE,
+    LOG_LOSS,
+    LOWER_IS_BETTER,
+    PREFERENCE,
+    plain,
+)
 from carl.research.failures.answers import final
 from carl.research.failures.store import Scored
 
@@ -25,6 +33,8 @@ SAYINGS = {
     "not_a_label": "Answers with something that is not one of the labels",
     "extra_words": "Has the right answer in it, but with other words too",
     "cut_off": "Is cut off at the limit of {limit} new tokens",
+    "out_of_turns": "Runs out of turns before its episode ends",
+    "failed_tests": "Writes a program whose tests end in {0}",
     "empty": "Gives an empty reply",
     "unparsed": "Gives a reply in which the {scorer} scorer finds no answer",
     "wrong_sign": "Gives the right number with the wrong sign",
@@ -85,12 +95,32 @@ def kind_of(row: Row, result: Result, scored: Scored) -> Kind:
         return Kind("highest_loss")
     if not result.stopped:
         return Kind("cut_off")
-    if not (reply := final(result.completion)):
+    details = result.details or {}
+    # Where an environment never ends an episode, the best ones run out too.
+    if details.get("ending") == "max_turns" and any(map(_ended_by_itself, scored.after)):
+        return Kind("out_of_turns")
+    if not (reply := final(last_reply(result))):
         return Kind("empty")
+    if scored.scorer == CODE and (
+        raised := re.match(r"\w+(?=$|[:;]| \()", details.get("failure", ""))
+    ):
+        return Kind("failed_tests", (raised[0],))
     if result.status == "unparsed":
         return Kind("unparsed")
     otherwise = Kind("wrong_answer" if is_pass_fail(scored) else "lowest_score")
     return (_against_gold(reply, final(row.gold), scored) if row.gold else None) or otherwise
+
+
+def last_reply(result: Result) -> str | None:
+    """An episode's answer is in its last turn, and a call is no empty reply."""
+    replies = [turn for turn in result.transcript or () if turn["role"] == "assistant"]
+    if not replies or replies[-1].get("tool_calls"):
+        return result.completion
+    return str(replies[-1]["content"])
+
+
+def _ended_by_itself(result: Result) -> bool:
+    return (result.details or {}).get("ending") == "done"
 
 
 def likeliest(result: Result) -> str | None:
@@ -112,7 +142,7 @@ def _against_gold(reply: str, gold: str, scored: Scored) -> Kind | None:
         return None
     if plain(reply) in labels:
         return Kind(CONFUSION, (plain(gold), plain(reply)))
-    if scored.scorer == "numeric":
+    if scored.scorer in ("numeric", CALCULATOR):
         return _number(final_number(reply), final_number(gold))
     if scored.scorer == "json":
         return _field(reply, gold)

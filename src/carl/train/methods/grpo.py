@@ -93,7 +93,7 @@ class Grpo:
             sum(len(prompt) + len(completion.tokens) - 1 for prompt, completion in last_turns)
             * (1 + stage.iterations + bool(stage.kl)),
             sample={
-                "prompt": excerpt(shown.row.prompt[-1]["content"], 200),
+                "prompt": excerpt((shown.opening or shown.row.prompt)[-1]["content"], 200),
                 "completion": excerpt("\n".join(shown.replies), 400),
                 "reward": groups[0].rewards[0],
             },

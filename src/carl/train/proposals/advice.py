@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from carl.evals.scorers import CHECKS, LIKELIHOODS, LOWER_IS_BETTER
+from carl.evals.scorers import LIKELIHOODS, LOWER_IS_BETTER, PASS_FAIL
 from carl.train.keys import Keys, scaled
 
 MOVED = 0.1
@@ -121,7 +121,7 @@ def _elsewhere(facts: Facts, keys: Keys) -> Iterator[Idea]:
 
 def _curves(facts: Facts, keys: Keys) -> Iterator[Idea]:
     found = facts["held_out"] or {}
-    perfect = found.get("scorer") in CHECKS and found["candidate"] >= NEARLY_PERFECT
+    perfect = found.get("scorer") in PASS_FAIL and found["candidate"] >= NEARLY_PERFECT
     if perfect and not _falls_short(facts):
         reason = f"It scores {found['candidate']:.0%}, so there is only time left to win."
         kept = Prediction("score", round(found["candidate"] - 0.1, 2), "rules")

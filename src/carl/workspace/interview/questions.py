@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.data.sources import is_remote, kind_of, locate, split_selector
-from carl.evals.scorers import CHECKS
+from carl.evals.scorers import CALCULATOR, CODE, PASS_FAIL
 from carl.evals.user_scorer import split_reference
 from carl.runtime.operation import Context, Use
 from carl.workspace.interview.survey import Survey, column_guesses, surveyed
@@ -44,6 +44,8 @@ REWARDS = {
     "contains": "The reply holds the answer",
     "numeric": "The reply's last number is the answer",
     "json": "The reply is JSON, and equals the answer if there is one",
+    CODE: "The reply's Python passes the row's tests",
+    CALCULATOR: "The answer is right, after any calls to a calculator",
 }
 GATES = {
     "metric": "Only if it is shown to be better on held-out rows",
@@ -102,6 +104,15 @@ class Interview:
     @property
     def methods(self) -> list[str]:
         return self.answers.get("stages", self.answers["method"]).split(",")
+
+    @property
+    def scorer(self) -> str:
+        """No check of one reply's text can stand in for tests, or for an episode."""
+        reward = self.answers.get("reward")
+        reference = split_reference(reward or "")
+        if reward in (CODE, CALCULATOR) or (reference and _is_class(*reference)):
+            return str(reward)
+        return self.survey.scorer(self.methods, reward)
 
     def __iter__(self) -> Iterator[Question]:
         yield Question("mode", "How should the model be changed?", MODES, "lora")
@@ -224,7 +235,7 @@ class Interview:
                 if fault := _function_fault(file, reference[1]):
                     raise question.refusal(fault)
                 return f"{file}:{reference[1]}"
-            if answer not in CHECKS:
+            if answer not in PASS_FAIL:
                 raise question.refusal(f"there is no reward '{answer}'", answer)
             if not self.survey.checkable(answer):
                 raise question.refusal(f"too few rows have an answer that {answer} can check")
@@ -232,7 +243,7 @@ class Interview:
 
         choices = {name: REWARDS[name] for name in self.survey.rewards()}
         # With no answers, `json` would reward any JSON at all. That is for the user to choose.
-        default = next(iter(choices), None) if self.survey.suggested else None
+        default = next(iter(choices), None) if self.survey.suggested or CODE in choices else None
         question = Question("reward", "What earns a reward?", choices, default, check=check)
         question.other = "file.py:function"
         return question
@@ -250,6 +261,11 @@ def _machine() -> str:
     return "cuda" if shutil.which("nvidia-smi") else "cpu"
 
 
+def _is_class(file: Path, name: str) -> bool:
+    nodes = ast.walk(ast.parse(file.read_bytes()))
+    return any(isinstance(node, ast.ClassDef) and node.name == name for node in nodes)
+
+
 def _function_fault(file: Path, function: str) -> str | None:
     """By reading the file. Running it would take another kind of permission."""
     if not file.is_file():
@@ -260,7 +276,7 @@ def _function_fault(file: Path, function: str) -> str | None:
         return f"{file} is not valid Python: {error}"
     names = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             names.add(node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.add(node.id)

@@ -15,7 +15,8 @@ from carl.data.sources import is_remote
 from carl.data.splits import split_off
 from carl.data.values import as_text
 from carl.evals import measures
-from carl.evals.scorers import CHECKS, LIKELIHOODS, LOSS, PREFERENCE, BuiltIn
+from carl.evals.environments.calculator import OPENER
+from carl.evals.scorers import CALCULATOR, CHECKS, CODE, LIKELIHOODS, LOSS, PREFERENCE
 from carl.train.schema import Data
 from carl.train.sets import MOST_SPLIT_TEST
 
@@ -52,7 +53,7 @@ class Survey:
         return None
 
     def _checkable(self, scorer: str) -> bool:
-        return self.enough(lambda row: _has_gold(row, BuiltIn.named(scorer)))
+        return self.enough(lambda row: _has_gold(row, scorer))
 
     def scorer(self, methods: list[str], reward: str | None) -> str:
         """For the held-out rows. A reward is used only if the rows have no short answers."""
@@ -68,6 +69,8 @@ class Survey:
         names = [str(self.suggested), "exact", "contains"] if short else []
         golds = [row.gold for row in self.rows if row.gold is not None]
         names += ["json"] * all(gold.lstrip().startswith(("{", "[")) for gold in golds)
+        shown = any(OPENER in turn["content"] for turn in self.rows[0].messages)
+        names = [CODE, *[CALCULATOR] * shown, *names]
         return [name for name in dict.fromkeys(names) if self.checkable(name)]
 
 
@@ -90,7 +93,7 @@ def release() -> None:
     _latest.clear()
 
 
-def _has_gold(row: Row, scorer: BuiltIn) -> bool:
+def _has_gold(row: Row, scorer: str) -> bool:
     try:
         measures.check_gold(row, scorer)
     except BadRow:

@@ -42,7 +42,8 @@ def config_text(interview: Interview, folder: Path) -> str:
         config["training"]["rewards"] = [reward]
     config["eval"] = {}
     if answers["gate"] != "none":
-        config["eval"]["scorer"] = survey.scorer(interview.methods, reward)
+        is_reward = interview.scorer == answers.get("reward")
+        config["eval"]["scorer"] = reward if is_reward else interview.scorer
     if answers["gate"] != "report":
         config["eval"]["gate"] = answers["gate"]
     return HEADER + yaml.safe_dump(config, sort_keys=False, allow_unicode=True, width=1000)
