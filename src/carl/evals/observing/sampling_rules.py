@@ -1,5 +1,6 @@
 """The ways in which learning from rewards stops: collapse, tied groups and truncation."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
@@ -156,7 +157,7 @@ def _collapse(stage: Stage, ties: Curve, stands: Standing) -> Finding | None:
 def _has_gained(reward: Curve) -> bool:
     width = max(1, len(reward) // 10)
     rise = reward.last(lately(reward)) - reward.first(width)
-    return rise > 2 * noise(reward.values) / width**0.5
+    return rise > 2 * noise(reward.values) / math.sqrt(width)
 
 
 def _is_rising(reward: Curve) -> bool:
