@@ -1,11 +1,13 @@
 """Inspect tasks for the tests. They are loaded by `carl eval inspect`, never imported."""
 
 import asyncio
+import contextlib
 import json
 import os
 import random
 from pathlib import Path
 
+import anyio
 from inspect_ai import Epochs, Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageUser, GenerateConfig, get_model
@@ -120,6 +122,22 @@ def idle(seconds=0):
             (HERE / "begun").touch()
             await asyncio.sleep(seconds)
             return state
+
+        return solve
+
+    return Task(samples(), solver=wait(), scorer=includes())
+
+
+@task
+def stubborn():
+    @solver
+    def wait():
+        async def solve(state, generate):
+            await anyio.to_thread.run_sync((HERE / "begun").touch)
+            with anyio.CancelScope(shield=True):
+                while True:
+                    with contextlib.suppress(asyncio.CancelledError):
+                        await asyncio.sleep(3600)
 
         return solve
 

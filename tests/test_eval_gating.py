@@ -219,3 +219,33 @@ def test_judges_never_gate_alone(carl, project, provider):
     bare = [{key: row[key] for key in ("id", "score")} for row in run.lines("eval_baseline.jsonl")]
     done = carl("eval", "gate", tiny.write_rows(Path("bare.jsonl"), bare), "last", "--json")
     assert done.code == 3 and "never gate alone" in done.json["reasons"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("missing", [1, 400])
+def test_a_sentinel_with_no_score_fails_it(carl, provider, missing):
+    provider.use("openai")
+    provider.otherwise = judged.verdict("PASS")
+    Path("own.py").write_text(
+        f"def some(id, completion):\n    return 1 if id >= {missing} else None"
+    )
+    tiny.write_rows(Path("said.jsonl"), [judged.ROWS[0] | {"id": at} for at in range(400)])
+    words = ["said.jsonl", *judged.flags(), "--sentinel", "own.py:some", "--output", "s.jsonl"]
+    carl("eval", "score", *words)
+    for demand in ("no-regression", "no-worse"):
+        done = carl("eval", "gate", "s.jsonl", "s.jsonl", "--require", demand, "--json")
+        assert (done.code, failing(done)) == (3, ["carl.eval.sentinel"])
+        assert f"no score for {missing} of the 400" in done.json["reasons"][0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scorer", ["loss", "log_loss", "bits_per_character"])
+def test_a_copied_file_of_losses_keeps_its_direction(carl, project, tiny_model, scorer):
+    project(training=LEARNS, data={"eval": "test.jsonl"}, eval={"scorer": scorer})
+    folder = Path(carl("train", "--json").json["run_dir"])
+    shutil.copy(folder / "eval_candidate.jsonl", "good.jsonl")
+    shutil.copy(folder / "eval_baseline.jsonl", "bad.jsonl")
+    assert failing(carl("eval", "gate", "good.jsonl", "bad.jsonl", "--json")) == ["carl.eval.worse"]
+    assert carl("eval", "gate", "bad.jsonl", "good.jsonl").code == 0
+    other = carl("eval", "gate", "good.jsonl", tiny_model(), "--data", "test.jsonl", "--json")
+    assert other.code == 2 and "are losses" in other.error["message"]

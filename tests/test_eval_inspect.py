@@ -166,6 +166,10 @@ def test_turns_and_graders(carl, inspect, trained):
     assert "carl.inspect.self_graded" in own.warning_codes
     fixed = inspect("graded", "--max-new-tokens=4", "--grader", trained.json["run_id"])
     assert fixed.json["gate"]["gain"] == 0 and "carl.inspect.self_graded" not in fixed.warning_codes
+    assert "carl.inspect.model_graded" in fixed.warning_codes
+    strict = carl("eval", "gate", "--require", "no-worse", "--margin", "0.5", "--json")
+    assert strict.code == 3 and "never gates alone" in strict.json["reasons"][0]
+    assert "carl.inspect.model_graded" not in done.warning_codes
 
 
 @pytest.mark.slow
@@ -258,6 +262,23 @@ def test_ctrl_c(carl, inspect, tiny_model):
     assert (child.returncode, json.loads(out)["status"]) == (130, "interrupted")
     assert "Traceback" not in err
     assert list(Path(json.loads(out)["run_dir"]).glob("inspect/candidate/*.eval"))
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_waits_for_no_sample(inspect, tiny_model):
+    words = ["eval", "inspect", f"{TASKS}@stubborn", tiny_model(), "--json"]
+    with subprocess.Popen([COMMAND, *words], stdout=-1, stderr=-1, text=True) as child:
+        while not Path("begun").exists() and child.poll() is None:
+            time.sleep(0.1)
+        try:
+            for _ in range(2):
+                time.sleep(3)
+                child.send_signal(signal.SIGINT)
+            out, err = child.communicate(timeout=120)
+        finally:
+            child.kill()
+    assert (child.returncode, json.loads(out)["status"]) == (130, "interrupted")
+    assert "Traceback" not in err and "never awaited" not in err
 
 
 @pytest.mark.slow

@@ -84,6 +84,51 @@ def test_the_wizard_keeps_what_was_answered_before_ctrl_c(doubts):
     assert lines("said.v2.jsonl")[1]["carl_review"]["rulings"][0]["ruling"] == "fail"
 
 
+@slow
+def test_the_wizard_asks_nothing_that_it_could_not_write(doubts, scratch):
+    code, shown = converse(["eval", "review", "--output", "said.jsonl"])
+    assert code == 2 and "is taken" in shown and "1 of 2" not in shown
+    tiny.write_rows(scratch / "said.jsonl", ROWS[::-1])
+    code, shown = converse(["eval", "review"])
+    assert code == 0 and "has changed" in shown and "1 of 2" not in shown
+
+
+@slow
+def test_a_later_answer_replaces_only_its_own_kind(carl, doubts):
+    def second_row(*words):
+        made = carl("eval", "review", *words, "--json").json["new_version"]
+        row = lines(made["path"])[1]
+        return row["answer"], [each["ruling"] for each in row["carl_review"]["rulings"]]
+
+    assert second_row("--correct", f"{doubts[0]}=Cusco") == ("Cusco", [])
+    assert second_row("--fail", doubts[0]) == ("Cusco", ["fail"])
+    assert second_row("--correct", f"{doubts[0]}=Lima!") == ("Lima!", ["fail"])
+    assert second_row("--drop", doubts[0]) == ("42", [])
+    assert second_row("--correct", f"{doubts[0]}=Lima") == ("Lima", [])
+
+
+@slow
+def test_a_row_has_one_reference_and_an_agent_reads_no_test_row(
+    carl, project, judges, scratch, agent
+):
+    (scratch / "own.py").write_text("def never(completion):\n    return 0\n")
+    configure(project, data={"eval": "test.jsonl"}, sentinel="own.py:never")
+    judges.otherwise = verdict("PASS")
+    carl("train")
+    rows = carl("eval", "review", "--json").json["rows"]
+    listed = agent().call("eval.review")["rows"]
+    assert [row["id"] for row in listed] == [row["id"] for row in rows]
+    assert rows[0]["question"] not in str(listed) and "my view" not in str(listed)
+    assert {(row["reference"], row["completion"]) for row in listed} == {(None, None)}
+
+    a, b = (row["id"] for row in rows if row["line"] == 1)
+    both = carl("eval", "review", "--correct", f"{a}=one", "--correct", f"{b}=two", "--json")
+    assert "two different corrections" in both.error["message"]
+    for id, text in ((a, "one"), (b, "two"), (a, "three")):
+        made = carl("eval", "review", "--correct", f"{id}={text}", "--json").json["new_version"]
+        assert lines(made["path"])[0]["answer"] == text
+
+
 def configure(project, training=LEARNS, data=None, **judge):
     settings = {"scorer": "judge", "gate": "metric", "max_new_tokens": 4, "judge": PANEL | judge}
     project(training=training, data=data or {}, eval=settings)
@@ -160,11 +205,14 @@ def test_a_run_that_meets_the_cap_can_be_resumed(carl, project, judges):
     configure(project, {"steps": 2}, max_budget_usd=0.07)
     done = carl("train", "--json")
     assert (done.code, done.error["code"]) == (3, "carl.budget.cap_exceeded")
+    assert carl("run", "show", "last", "--json").json["judge_cost"]["calls"] == len(judges.requests)
     for _ in range(6):
         if (done := carl("train", "--resume", "last", "--json")).json.get("gate"):
             break
     asked = [json.dumps(body) for body in judges.requests]
     assert done.json["gate"]["n"] and len(asked) == len({*asked})
+    assert done.json["judge_cost"]["calls"] == len(asked)
+    assert done.json["judge_cost"]["dollars"] > 0.07
 
 
 @slow
@@ -191,11 +239,17 @@ def as_messages(row):
     return {"messages": [{"role": role, "content": text} for role, text in turns]}
 
 
+def as_turns(row):
+    asked, said = as_messages(row)["messages"]
+    return {"prompt": [asked], "completion": [said]}
+
+
 @slow
 @pytest.mark.parametrize(
     ("shaped", "words"),
     [
         (as_messages, []),
+        (as_turns, []),
         (lambda row: {"q": row["prompt"], "k": row["answer"]}, ["--columns", "prompt=q,answer=k"]),
         (lambda row: {"prompt": row["prompt"]}, ["--sentinel", "json"]),
     ],

@@ -117,8 +117,9 @@ class Meter:
                 bill.spoke, repeating = True, False
 
         self.context.poll()
+        # If this refuses, no attempt was made, and none is counted.
+        self._reserve(request, bill)
         try:
-            self._reserve(request, bill)
             reply = wait_for(work, self.context.poll, pass_on)
             call.finished = True
             self._learn_from(reply.message, call=call)

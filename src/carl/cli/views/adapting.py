@@ -3,6 +3,7 @@
 from typing import Any
 
 from carl.cli import wording
+from carl.cli.views import judging
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, text, warnings, word
 from carl.cli.views.runs import show_run
 from carl_core.redaction import excerpt
@@ -30,6 +31,7 @@ def _adapted(result: dict[str, Any], arguments: Arguments) -> Parts:
     if not result["kept"]:
         yield field("Outcome", text("discarded", "bold yellow"), ": nothing was saved")
         yield from (field("", reason) for reason in found["reasons"])
+        yield from judging.spent(result)
         yield from warnings(result)
         return
     how = "better" if found["rule"] == "better" else "no worse, which is not a gain"

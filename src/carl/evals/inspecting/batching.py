@@ -37,6 +37,7 @@ class Batcher:
         """So that the next batch gathers while this one is drawn."""
         self.fault: Exception | None = None
         """The engine's own, such as running out of memory, which is no sample's doing."""
+        self.closed = False
         self._waiting: list[Waiting] = []
         self._server: asyncio.Task[None] | None = None
 
@@ -84,7 +85,7 @@ class Batcher:
 
         def watch(completions: list[Completion]) -> None:
             # A request is done early only if its sample was cancelled, or hit a time limit.
-            if all(future.done() for _, future in batch):
+            if self.closed or all(future.done() for _, future in batch):
                 raise Interrupted
             for (wish, future), completion in zip(batch, completions, strict=True):
                 if completion.tokens and not completion.stopped:

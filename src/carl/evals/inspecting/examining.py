@@ -69,6 +69,7 @@ class Examiner:
             sitting = Sitting(self.task, self.samples, self._run(served, side))
         finally:
             self.provider.serve(None)
+            served.batcher.closed = True
         column = scores.choose(wanted, sitting.columns)
         results = list(sitting.results(column, served))
         if mean_score(results) is None:

@@ -5,6 +5,7 @@ hook, keeps files in the user's data folder, listens on a socket, and downloads 
 """
 
 import asyncio
+import gc
 import io
 import logging
 import sys
@@ -55,10 +56,38 @@ def run_tasks(
 
 def _run(work: Coroutine[Any, Any, Any]) -> Any:
     if asyncio._get_running_loop() is None:
-        return asyncio.run(work)
+        return _run_here(work)
     # A notebook's thread already runs a loop.
     with ThreadPoolExecutor(1) as pool:
         return pool.submit(asyncio.run, work).result()
+
+
+def _run_here(work: Coroutine[Any, Any, Any]) -> Any:
+    runner, insisted = asyncio.Runner(), False
+    try:
+        return runner.run(work)
+    except KeyboardInterrupt:
+        insisted = bool(asyncio.all_tasks(runner.get_loop()))
+        raise
+    finally:
+        if insisted:
+            _abandon(runner.get_loop())
+        else:
+            runner.close()
+
+
+def _abandon(loop: asyncio.AbstractEventLoop) -> None:
+    """A second Ctrl-C waits for no sample. Ending them all in order can take minutes."""
+    from anyio._backends._asyncio import WorkerThread
+
+    asyncio.set_event_loop(None)
+    # These wait for the loop's word, and would keep the process from ending.
+    for thread in threading.enumerate():
+        if isinstance(thread, WorkerThread) and thread.loop is loop:
+            thread.stop()
+    # If they were collected, each would run its clean-up with no loop, and complain.
+    gc.freeze()
+    vars(import_module("inspect_ai._eval.eval"))["_eval_async_running"] = False
 
 
 async def _watched(evaluate: Callable[[], Any], poll: Callable[[], None]) -> Any:

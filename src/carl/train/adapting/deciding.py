@@ -75,7 +75,7 @@ def _harms(found: dict[str, Any]) -> list[str]:
             not found["no_worse"]
         ),
         "By the judge's sentinel, the copy is not shown to be no worse.": (
-            sentinel and not sentinel["no_worse"]
+            sentinel and (not sentinel["no_worse"] or sentinel["n"] < found["n"])
         ),
         "The copy has collapsed: it gives one answer to nearly every prompt.": after["collapsed"],
         f"Mean phi is {after['phi']:.3f}, under the floor of {SIGMA}.": after["phi"] < SIGMA,

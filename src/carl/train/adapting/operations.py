@@ -107,6 +107,7 @@ def adapt(
         context,
     )
     from carl.engine.hardware import using_threads
+    from carl.evals.judging import purse
     from carl.train.adapting.updating import Options, Updater
 
     limit = max_new_tokens or prepared.deciding.max_new_tokens
@@ -114,4 +115,5 @@ def adapt(
         liquid_from, crystalline_from, learning_rate, batch_size, max_steps, limit, keep_if
     )
     with using_threads(prepared.plan.config.training.threads):
-        return Updater(prepared, options, setting("device", context.cwd, device), context).run()
+        result = Updater(prepared, options, setting("device", context.cwd, device), context).run()
+    return result | purse.of_command(prepared.plan.config.eval.judge, context)
