@@ -349,7 +349,7 @@ def test_tools_go_through_the_models_own_template():
 
         def step(self, reply, calls):
             got.append((reply, [(call["name"], call["arguments"]) for call in calls]))
-            return [f"rain {at}" for at, _ in enumerate(calls)] or None
+            return [f"rain {at}" for at, _ in enumerate(calls)]
 
         def score(self):
             return 1
@@ -364,3 +364,12 @@ def test_tools_go_through_the_models_own_template():
     assert "<tool_response>\nrain 0\n</tool_response>" in episode.prompts[1]
     (opening, reply), (then, _), _ = episode.turns
     assert then[: len(opening) + len(reply.tokens)] == (*opening, *reply.tokens)
+
+    halved = first.replace("Oslo", "\\ud83d")
+    episode = played(chat, Environment("w", Weather), asking("Oslo?", None), halved, "Rain.")
+    assert (episode.ending, got[-2][1]) == ("done", [("weather", None)])
+    refusal = "{% if messages[-3:] | selectattr('role', 'eq', 'tool') | list | length > 1 %}"
+    refusal += "{{ raise_exception('one call at a time') }}{% endif %}"
+    chat._tokenizer.chat_template = refusal + chat._tokenizer.chat_template
+    episode = played(chat, Environment("w", Weather), asking("Oslo?", None), first * 2)
+    assert (episode.ending, episode.score.value) == ("several_calls", 1)

@@ -16,19 +16,26 @@ from carl.runtime.operation import Context
 from carl.runtime.sentinels import checking
 from carl.runtime.sentinels.baseline import Baseline
 from carl.runtime.sentinels.case import Case
+from carl.runtime.sentinels.commands import COLOUR
 from carl.runtime.sentinels.schema import Claim, Requirements
 from carl_core.redaction import excerpt
 from carl_core.steps import Step
 
 Trip = dict[str, str]
 TEST_SECONDS = 120
-_VERDICTS = re.compile(r"\b(no[rt]? |neither )?(better|worse|inconclusive)\b")
+_VERDICTS = re.compile(r"\b(?:better|worse|inconclusive)\b")
+# As in "not shown to be better". It reaches to the end of its clause.
+_DENIED = re.compile(
+    r"(?:\b(?:no[rt]?|neither|cannot)|n['\N{RIGHT SINGLE QUOTATION MARK}]t)"
+    r"(?: +(?!but\b|and\b|so\b)\w+){0,5}? +(?:better|worse)\b(?: or (?:better|worse)\b)?"
+    r"|\bnot inconclusive\b"
+)
 _NUMBER = re.compile(r"[-+]?\d+(?:\.\d+)?")
 
 
 def answer_line(reply: str) -> str | None:
-    """What follows the last `ANSWER:`, without Markdown's stress."""
-    plain = re.sub(r"[*_`\"]", "", reply).replace("\N{MINUS SIGN}", "-")
+    """What follows the last `ANSWER:`, without Markdown's stress or a terminal's colours."""
+    plain = re.sub(r"[*_`\"]", "", COLOUR.sub("", reply)).replace("\N{MINUS SIGN}", "-")
     found = re.findall(r"(?i)\bANSWER *:\s*(.*)", plain)
     return found[-1].strip().lower() if found else None
 
@@ -123,7 +130,7 @@ class Judging:
 
 
 def _verdicts(said: str) -> set[str]:
-    return {word for denial, word in _VERDICTS.findall(said) if not denial}
+    return set(_VERDICTS.findall(_DENIED.sub("", said)))
 
 
 def _of_answer(right: Answer | None, said: str | None) -> Iterator[str]:

@@ -83,7 +83,8 @@ class Session:
         step = self._instance.step
         more = {"calls": deepcopy(list(calls))} if _takes(step, "calls") else {}
         told = call_with(lambda: step(reply, **more), {})
-        if told is None:
+        # One result for each call is none when the model has given its answer.
+        if told is None or (not calls and isinstance(told, list) and not told):
             return None
         texts = [told] if isinstance(told, str) else told
         if not (isinstance(texts, list) and texts and all(isinstance(it, str) for it in texts)):

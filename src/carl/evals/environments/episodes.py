@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from carl.data.encoding import Encoder
 from carl.data.rows import Message, Row
+from carl.data.values import fault_in
 from carl.engine.types import Completion, Sampling, Tokens, Unrenderable
 from carl.evals.environments.environment import HINT, Environment, Session
 from carl.evals.scorers import Attempt, Score
@@ -25,7 +26,7 @@ from carl_core.hashing import derive_seed
 if TYPE_CHECKING:
     from carl.engine.policy import Policy
 
-Ending = Literal["done", "max_turns", "length", "context", "error"]
+Ending = Literal["done", "max_turns", "length", "context", "several_calls", "error"]
 
 
 @dataclass
@@ -155,8 +156,18 @@ class _Game:
                 self._end("done")
             elif len(episode.turns) == self._environment.max_turns:
                 self._end("max_turns")
-            elif not self._render():
+            else:
+                self._go_on(len(calls))
+
+    def _go_on(self, calls: int) -> None:
+        try:
+            if not self._render():
                 self._end("context")
+        except Unrenderable:
+            # Llama's templates take one call at a time. What a model writes mustn't stop a run.
+            if calls < 2:
+                raise
+            self._end("several_calls")
 
     def close(self) -> None:
         with self._guarded():
@@ -222,4 +233,4 @@ def _object(arguments: str) -> dict[str, Any] | None:
         value = json.loads(arguments or "{}")
     except (ValueError, RecursionError):
         return None
-    return value if isinstance(value, dict) else None
+    return value if isinstance(value, dict) and not fault_in(value) else None

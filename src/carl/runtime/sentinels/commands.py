@@ -14,7 +14,7 @@ from carl_core.redaction import mask
 STARTS = ("process.run", "process.spawn")
 REPORTS = (*STARTS, "process.wait", "process.poll", "process.stop")
 
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PYTEST = re.compile(r"(?m)^=* ?((?:\d+ [a-z ]+, )*\d+ [a-z ]+|no tests ran) in [\d.]+s")
 _PROGRESS = re.compile(r"(?m)^([.sxXFEuy,-]+) +\[ *(\d+%|\d+/\d+)\]$")
 _MARKS = {".": "passed", "s": "skipped", "x": "xfailed", "F": "failed", "u": "failed", "E": "error"}
@@ -57,7 +57,7 @@ def of(arguments: Mapping[str, Any], result: Mapping[str, Any], tree: str | None
 
 def marks(printed: str) -> dict[str, int]:
     """Twice quiet, pytest prints only a mark for each test, and how far it has come."""
-    lines = _PROGRESS.findall(_COLOUR.sub("", printed))
+    lines = _PROGRESS.findall(COLOUR.sub("", printed))
     if not (lines and re.fullmatch(r"100%|(\d+)/\1", lines[-1][1])):
         return {}
     found = (_MARKS[mark] for line, _ in lines for mark in line if mark in _MARKS)
@@ -65,7 +65,7 @@ def marks(printed: str) -> dict[str, int]:
 
 
 def counts(printed: str) -> dict[str, int]:
-    printed = _COLOUR.sub("", printed)
+    printed = COLOUR.sub("", printed)
     if found := _PYTEST.findall(printed):
         told = {kind: int(n) for n, kind in re.findall(r"(\d+) (\w+)", found[-1])}
         return {"passed": 0} | told | ({"stopped": 1} if _CUT_SHORT.search(printed) else {})
