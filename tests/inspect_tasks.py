@@ -11,7 +11,7 @@ import anyio
 from inspect_ai import Epochs, Task, task
 from inspect_ai.dataset import Sample
 from inspect_ai.model import ChatMessageUser, GenerateConfig, get_model
-from inspect_ai.scorer import Score, includes, match, mean, scorer
+from inspect_ai.scorer import Score, includes, match, mean, model_graded_qa, scorer
 from inspect_ai.solver import generate, solver, use_tools
 from inspect_ai.tool import tool
 
@@ -142,3 +142,8 @@ def stubborn():
         return solve
 
     return Task(samples(), solver=wait(), scorer=includes())
+
+
+@task
+def graded_elsewhere():
+    return Task(samples(), scorer=[model_graded_qa(model="mockllm/model"), includes()])

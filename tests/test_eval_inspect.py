@@ -170,6 +170,15 @@ def test_turns_and_graders(carl, inspect, trained):
     strict = carl("eval", "gate", "--require", "no-worse", "--margin", "0.5", "--json")
     assert strict.code == 3 and "never gates alone" in strict.json["reasons"][0]
     assert "carl.inspect.model_graded" not in done.warning_codes
+    assert "carl.inspect.outside_model" not in fixed.warning_codes
+
+
+@pytest.mark.slow
+def test_a_tasks_own_provider_is_warned_of(inspect, tiny_model):
+    words = [tiny_model(), "--max-new-tokens=2", "--limit=3", "--scorer=includes"]
+    codes = inspect("graded_elsewhere", *words).warning_codes
+    # Its grades aren't the ones that count here.
+    assert "carl.inspect.outside_model" in codes and "carl.inspect.model_graded" not in codes
 
 
 @pytest.mark.slow

@@ -37,16 +37,16 @@ def go_through(cwd: Path, arguments: dict[str, Any]) -> dict[str, Any] | None:
         return arguments | {"only_list": True}
     asking.say(f"Rubric: {found['rubric']}")
     given: dict[str, list[str]] = {}
-    settled: set[int] = set()
+    settled: set[tuple[int, str]] = set()
     try:
         for number, row in enumerate(found["rows"], 1):
             # Another answer to a row that has just been dropped, or given a new reference.
-            if row["line"] in settled:
+            if (asked_on := (row["line"], row["question"])) in settled:
                 continue
             choice = _ask(row, f"{number} of {len(found['rows'])}", found["mode"], given)
             if choice == "finish":
                 break
-            settled |= {row["line"]} if choice in ("drop", "correct") else set()
+            settled |= {asked_on} if choice in ("drop", "correct") else set()
     except (KeyboardInterrupt, EOFError):
         if not given:
             raise

@@ -1,6 +1,7 @@
 """An Inspect task as an evaluation run: its scores, and the comparison with where it began."""
 
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -171,5 +172,14 @@ def _cautions(
     elif any(marked.model_graded for marked in sides.values()):
         fix = "To gate, pass --scorer with one of the task's that asks none."
         yield "carl.inspect.model_graded", f"{MODEL_GRADED} {fix}"
+    outside: Counter[str] = Counter()
+    for marked in sides.values():
+        for name, usage in marked.sitting.log.stats.model_usage.items():
+            outside[name] += usage.total_tokens * (not name.startswith("carl/"))
+    if spent := [f"{name} ({tokens:,} tokens)" for name, tokens in outside.items() if tokens]:
+        message = (
+            f"The task itself called {' and '.join(spent)}, outside CARL's cost meter and cap."
+        )
+        yield "carl.inspect.outside_model", message
     if examiner.grader and not examiner.grader[1].replies:
         yield "carl.inspect.grader_unused", "The task never asked for the model role 'grader'."
