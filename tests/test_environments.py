@@ -373,3 +373,19 @@ def test_tools_go_through_the_models_own_template():
     chat._tokenizer.chat_template = refusal + chat._tokenizer.chat_template
     episode = played(chat, Environment("w", Weather), asking("Oslo?", None), first * 2)
     assert (episode.ending, episode.score.value) == ("several_calls", 1)
+
+
+@slow
+def test_guessing_the_commonest_answer_passes_no_calculator_gate(carl, project, scratch):
+    rows = [
+        row | {"answer": "2" if at % 4 else "3"} for at, row in enumerate(tiny.sorting_rows(200))
+    ]
+    tiny.write_rows(scratch / "test.jsonl", rows[100:])
+    tiny.write_rows(scratch / "train.jsonl", [row | {"answer": "two"} for row in rows[:100]])
+    training = {"method": "sft", "steps": 20, "learning_rate": 1e-2}
+    scoring = {"scorer": "calculator", "max_new_tokens": 2}
+    project(model={"lora": None}, data={"eval": "test.jsonl"}, training=training, eval=scoring)
+    gate = carl("train", "--json").json["gate"]
+    assert (gate["candidate"], gate["verdict"]) == (0.75, "better")
+    assert "always giving the commonest answer" in gate["reasons"][0]
+    assert carl("eval", "gate", "--require", "better", "--json").code == 3

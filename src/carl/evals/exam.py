@@ -13,7 +13,7 @@ from carl.evals import measures
 from carl.evals.evaluate import Evaluator
 from carl.evals.labels import Labels
 from carl.evals.making import Means
-from carl.evals.scorers import CALCULATOR, LOG_LOSS, LOWER_IS_BETTER, BuiltIn
+from carl.evals.scorers import LOG_LOSS, LOWER_IS_BETTER, OF_ANSWERS
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -54,8 +54,7 @@ class Exam:
 
     @property
     def checks_answers(self) -> bool:
-        """Whether it compares with the gold answer, so that guessing the commonest would score."""
-        return isinstance(self.measure, BuiltIn) or self.scorer_name == CALCULATOR
+        return self.scorer_name in OF_ANSWERS
 
     @cached_property
     def labels(self) -> Labels | None:

@@ -142,7 +142,9 @@ CHECKS: dict[str, Check] = {
     "regex": _regex,
     "json": _json,
 }
-PASS_FAIL = (*CHECKS, CODE, CALCULATOR)
+OF_ANSWERS = (*CHECKS, CALCULATOR)
+"""These compare with the gold answer, so that guessing the commonest would score."""
+PASS_FAIL = (*OF_ANSWERS, CODE)
 """Each gives 0 or 1, so its mean is an accuracy."""
 OF_TEXT = (*CHECKS, CODE, JUDGE, CALCULATOR)
 """Every built-in name for a scorer of what a model writes."""

@@ -14,7 +14,7 @@ from carl.evals.user_scorer import split_reference
 from carl.research import instability
 from carl.research.anchor import effective_keys
 from carl.runtime.operation import Context, Use
-from carl.runtime.runs import CANDIDATE, CONFIG, Run, unreadable
+from carl.runtime.runs import CANDIDATE, CONFIG, RETAIN_CANDIDATE, Run, unreadable
 from carl.train import provenance
 from carl.train.config import load_config, portable
 from carl.train.needs import data_uses
@@ -122,7 +122,7 @@ def facts_of(run: Run, root: Path) -> Facts:
         beside={key: after[key] for key in BESIDE if after.get(key) is not None},
         collapsed=bool(after.get("collapsed")),
         scores=[*scores_by_id(run).values()] if gate else [],
-        retained=[*scores_by_id(run, "retain_candidate.jsonl").values()] if gate else [],
+        retained=[*scores_by_id(run, RETAIN_CANDIDATE).values()] if gate else [],
         sentinel=sentinel_of(run) if gate.get("scorer") == JUDGE else None,
     )
 

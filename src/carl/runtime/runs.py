@@ -27,6 +27,7 @@ HISTORY = "train_history.jsonl"
 GRADIENTS = "gradient_history.jsonl"
 VALIDATIONS = "validation_history.jsonl"
 COMPLETIONS = "completion_history.jsonl"
+RETAIN_CANDIDATE = "retain_candidate.jsonl"
 STOP_REQUEST = "stop-requested"
 
 EVALUATION = "eval"

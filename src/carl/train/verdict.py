@@ -8,9 +8,9 @@ from carl.evals.evaluate import Result, mean_score
 from carl.evals.gate import Rules, cut_off_warning, judge, why_unscored, with_retention
 from carl.evals.judging import concluding, marks, purse, summary
 from carl.evals.judging.panel import Panel
-from carl.evals.scorers import BuiltIn
+from carl.evals.scorers import CODE
 from carl.runtime.journal import Journal
-from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
+from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE, RETAIN_CANDIDATE
 from carl.train.cautions import panels_of
 from carl.train.plan import Plan
 from carl_core.errors import CarlError
@@ -18,7 +18,7 @@ from carl_core.files import read_lines, write_lines
 
 FILES = {
     "test": (BASELINE, CANDIDATE),
-    "retain": (RETAIN_BASELINE, "retain_candidate.jsonl"),
+    "retain": (RETAIN_BASELINE, RETAIN_CANDIDATE),
 }
 NEARLY_ALL_CUT = 0.9
 DISPLACED_SHARE = 0.1
@@ -72,7 +72,7 @@ class Verdict:
             settings.min_gain,
             settings.margin,
             settings.discontinuity,
-            checks_answers=isinstance(test.measure, BuiltIn),
+            checks_answers=test.checks_answers,
         )
         scorings = self._baselines["test"], self._candidate("test")
         gate = judge(*scorings, rules) | self._judging("test", *scorings)
@@ -83,6 +83,9 @@ class Verdict:
             scorings = self._baselines["retain"], self._candidate("retain")
             gate = with_retention(gate, *scorings, rules)
             gate["retain"] |= {"scorer": retain.scorer_name, **self._judging("retain", *scorings)}
+        if test.scorer_name == CODE:
+            # A row's answer may be its tests, which no reply would pass by repeating.
+            gate["commonest_answer_share"] = None
         self._warn(gate)
         return gate | {"scorer": test.scorer_name, **marks.counted(test.dataset, self._journal.run)}
 

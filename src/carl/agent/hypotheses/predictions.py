@@ -3,7 +3,7 @@
 import math
 import re
 
-from carl.evals.scorers import CHECKS, LIKELIHOODS, LOSS, LOWER_IS_BETTER
+from carl.evals.scorers import LIKELIHOODS, LOSS, LOWER_IS_BETTER, PASS_FAIL
 from carl.train.proposals.advice import Prediction
 from carl_core.errors import InputError
 
@@ -38,7 +38,7 @@ def checked(
         raise _invalid(f"The scorer is {scorer}, which is not measured in points or percent.")
     if not math.isfinite(value) or (falls and metric == "score" and value <= 0):
         raise _invalid(f"{number} is not a possible {metric} by {scorer}.")
-    if scorer in CHECKS and not (0 < value <= 1 if metric == "score" else abs(value) <= 1):
+    if scorer in PASS_FAIL and not (0 < value <= 1 if metric == "score" else abs(value) <= 1):
         raise _invalid(f"A score by {scorer} is from 0 to 1, so {value:g} can't be its {metric}.")
     return Prediction(metric, value, by)
 

@@ -7,7 +7,7 @@ from typing import Any
 from carl.evals.evaluate import Result
 from carl.evals.gate import Rules, judge
 from carl.evals.gating.entrants import Entrant
-from carl.evals.scorers import CHECKS
+from carl.evals.scorers import OF_ANSWERS
 from carl.runtime import score_words
 from carl.runtime.runs import BASELINE, RETAIN_BASELINE
 from carl_core.comparison import MIN_ROWS, rows_needed
@@ -219,6 +219,6 @@ def _further_reasons(found: Found, before: Entrant, after: Entrant) -> list[str]
     sides = [[Result(**lines[row]) for row in rows] for lines in (then, now)]
     if not all(any(each.completion is not None for each in side) for side in sides):
         return []
-    checks = str(found["scorer"]).partition(" ")[0] in CHECKS
+    checks = str(found["scorer"]).partition(" ")[0] in OF_ANSWERS
     rules = Rules(None, found["higher_is_better"], checks_answers=checks)
     return list(judge(sides[0], sides[1], rules)["reasons"])

@@ -9,7 +9,7 @@ from carl.evals.observing import logs
 from carl.evals.observing.history import Curve, History, Stage
 from carl.evals.observing.table import Table
 from carl.evals.reporting.reading import Stored
-from carl.evals.scorers import CHECKS, LOWER_IS_BETTER
+from carl.evals.scorers import LOWER_IS_BETTER, PASS_FAIL
 from carl.runtime.runs import CONFIG, EVALUATION, HISTORY, RECORD, SURFACE, VALIDATIONS, Run
 from carl_core.errors import InputError
 from carl_core.trap import TRAP
@@ -60,7 +60,7 @@ def _best_reward(settings: dict[str, Any]) -> float | None:
     if (given := settings.get("best_reward")) is not None:
         return float(given)
     rewards = settings.get("rewards") or []
-    if not rewards or any(name not in CHECKS for name in rewards):
+    if not rewards or any(name not in PASS_FAIL for name in rewards):
         return None
     return float(sum(max(0, each) for each in settings.get("reward_weights") or [1] * len(rewards)))
 
@@ -79,7 +79,7 @@ def _add_dev_scores(run: Run, scorer: str | None, history: History, poll: logs.P
             curve.steps.append(step)
             curve.values.append(line["score"])
         last = step
-    if last is not None and scorer in CHECKS:
+    if last is not None and scorer in PASS_FAIL:
         rows = run.surface()["data"].get("dev", {}).get("rows")
         for each in history.stages:
             each.dev_rows = rows

@@ -8,9 +8,8 @@ from carl.evals.reporting.choosing import Group, Rows
 from carl.evals.reporting.markup import Content, Html, counted, own, tag
 from carl.evals.reporting.reading import Line, Stored, number
 from carl.evals.scorers import LIKELIHOODS, LOWER_IS_BETTER
-from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE
+from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE, RETAIN_CANDIDATE
 
-RETAIN_CANDIDATE = "retain_candidate.jsonl"
 TRIAL = "This score is of likelihoods. A few rows also have a short reply, which is not scored."
 PHI = "Phi is how sure the model was of each token, from 0 to 1. It is not whether it was right."
 

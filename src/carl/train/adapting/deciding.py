@@ -8,7 +8,6 @@ from typing import Any
 from carl.evals.evaluate import Result
 from carl.evals.exam import rows_hash
 from carl.evals.gate import Rules, judge
-from carl.evals.scorers import BuiltIn
 from carl.runtime import registry
 from carl.runtime.runs import Run
 from carl.train.adapting.materials import Materials
@@ -39,7 +38,7 @@ def decide(
         exam.higher_is_better,
         settings.min_gain,
         settings.margin,
-        checks_answers=isinstance(exam.measure, BuiltIn),
+        checks_answers=exam.checks_answers,
     )
     found, rows = judge(before, after, rules), rows_hash(exam.dataset)
     tries = count_use(f"adapt:{materials.origin.trained.id}:{rows}", attempt)
