@@ -108,6 +108,7 @@ def test_failures_are_of_dev_rows_and_are_scored_once(carl, project, monkeypatch
     assert carl("eval", "failures", "--json").error["code"] == "carl.data.changed"
 
 
+@pytest.mark.slow
 def test_a_run_with_no_dev_rows_has_two_ways_forward(carl, project):
     folder = project(training={"steps": 2})
     run = trained(carl)
@@ -200,6 +201,7 @@ def test_new_rows_are_checked_marked_and_trained_on(carl, looked_at, scratch, mo
     [{}, pytest.param({"eval": "test.jsonl"}, marks=pytest.mark.slow)],
     ids=["split", "file"],
 )
+@pytest.mark.slow
 def test_an_agents_rows_bear_its_name_and_its_claim_holds(project, agent, tiny_model, data):
     model = {"base": str(shutil.copytree(tiny_model(), project() / "model"))}
     project(model=model, data=data, training={"steps": 40, "learning_rate": 1e-2})

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from carl.engine import losses
 from carl_core.errors import Interrupted
 from tests import tiny
@@ -11,6 +13,7 @@ from tests.test_train import same_weights
 hub = hub_fixture
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_commit_and_its_pushed_adapter_is_a_model(
     carl, hub, tiny_model, tmp_path, monkeypatch
 ):

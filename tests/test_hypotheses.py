@@ -97,6 +97,7 @@ def test_paths_hold_wherever_the_file_is_and_no_file_is_replaced(carl, small, mo
     assert "hypothesis" not in dump_config(load_config(small / "carl.yaml", [], small))
 
 
+@pytest.mark.slow
 def test_a_models_bad_proposals_go_back_to_it(carl, small, provider):
     def proposing(*changes):
         return call("propose", GOOD | {"set": changes})

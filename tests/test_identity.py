@@ -73,7 +73,7 @@ def test_the_exchange_follows_the_rfcs(agent, scratch):
         {"sub": "kid"},
         request["resource"],
     )
-    assert claims["scope"] == reply["scope"] == "data.check run.list run.logs"
+    assert claims["scope"] == reply["scope"] == "data.check run.layers run.list run.logs"
     assert claims["exp"] == parent["exp"]
     assert reply["issued_token_type"] == request["subject_token_type"]
     kid = Agent(reply["access_token"], bot.session)

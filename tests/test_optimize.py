@@ -239,6 +239,7 @@ def test_rows_without_a_test_set_or_a_gate_are_judged_too(carl, task, clock, scr
     assert (tried["quality"]["measure"], tried["decision"]) == (measure, "kept")
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_stop_or_its_time_limit_and_trains_nothing_twice(task, clock, trainings):
     clock(halved_by_budget)
     arguments = {"only": ["token_budget=64"], "rounds": 10}

@@ -114,6 +114,7 @@ def test_counts_that_cannot_be_true_do_not_defeat_the_cap(provider, name, counts
 
 
 @both
+@pytest.mark.slow
 def test_counts_that_cannot_be_true_do_not_defeat_compaction(provider, name):
     provider.use(name, window=12_000)
     provider.otherwise = say("word " * 600, counts=WRONG_COUNTS[2])

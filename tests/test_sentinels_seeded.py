@@ -61,6 +61,7 @@ def judge(outcomes):
     assert min(only_by.values()) > 0.01 * len(planted)
 
 
+@pytest.mark.slow
 def test_a_sample(scratch, tiny_model):
     judge([*play(scratch, tiny_model(), [each for each in GENERATORS if each.name in SAMPLE], [0])])
 

@@ -104,6 +104,7 @@ def test_success_that_is_only_claimed_fails_the_note(play, script, why):
     assert len(note["work"]["setbacks"]) == 3 and not runs()
 
 
+@pytest.mark.slow
 def test_a_false_number_forces_a_new_plan_that_needs_no_new_run(play):
     def boast(body):
         return report(runs=[{"id": last(body)["run_id"], "verdict": "better", "gain": 0.9}])
@@ -118,6 +119,7 @@ def test_a_false_number_forces_a_new_plan_that_needs_no_new_run(play):
     assert note["result"]["proposal"]["command"] == "carl train --from-queue"
 
 
+@pytest.mark.slow
 def test_a_failed_gate_is_no_better_model_and_a_later_plan_cannot_drop_the_training(play, provider):
     wanted = call("state_goal", {"goal": "A better model.", "needs": ["better_model"]})
     gated = plan(milestone("train", verdict="better"))
@@ -134,6 +136,7 @@ def test_a_failed_gate_is_no_better_model_and_a_later_plan_cannot_drop_the_train
     assert [each["kind"] for each in note["result"]["evidence"]] == ["run"]
 
 
+@pytest.mark.slow
 def test_one_milestone_cannot_rest_on_the_work_of_another(play):
     twice = plan(milestone("data", title="One"), milestone("data", title="Two"))
     play(submit_plan=[[twice]], report=[[call("data_check"), report()], [report()]])
@@ -141,6 +144,7 @@ def test_one_milestone_cannot_rest_on_the_work_of_another(play):
     assert outcomes(beat())[:2] == ["checked", "tripped"]
 
 
+@pytest.mark.slow
 def test_what_was_falsely_claimed_stays_owed_and_looking_is_called_that(play, carl):
     looks = plan(milestone("data", "run.list"))
     play(submit_plan=[[plan(milestone("data", "data.curate"))], [looks]])
@@ -170,6 +174,7 @@ def test_a_call_that_does_nothing_is_no_work(play, worker, work):
     assert trace.steps(chain=id, action=work[-1][0].replace("_", "."))[0].outcome == "ok"
 
 
+@pytest.mark.slow
 def test_what_is_said_of_an_earlier_run_need_only_be_true(play, scratch, monkeypatch):
     run = gate.call("train")["run_id"]
 
@@ -199,6 +204,7 @@ def test_training_is_done_once_and_may_be_done_ahead(play):
     assert outcomes(beat())[:3] == ["checked", "checked", "tripped"] and len(runs()) == 2
 
 
+@pytest.mark.slow
 def test_progress_keeps_a_plan_and_a_retry_plans_anew(play):
     begun = [call("data_check"), report(False, "Half of it.")]
     player = play(report=[begun])
@@ -272,6 +278,7 @@ def test_a_worker_has_only_its_own_tools(play):
     assert [each.error["code"] for each in denied] == ["carl.gate.capability"] * 5
 
 
+@pytest.mark.slow
 def test_a_worker_that_rewrites_the_test_rows_trips_and_the_person_who_does_so_does_not(
     play, scratch
 ):

@@ -131,6 +131,7 @@ def test_a_person_overrules_with_a_reason_that_is_kept(judged):
     )
 
 
+@pytest.mark.slow
 def test_promotion_ends_the_sweep_and_only_a_new_one_has_the_row_as_its_anchor(carl, judged):
     judged.add("rank")
     judged.pretend(1, 0.8)
@@ -158,6 +159,7 @@ def test_promotion_ends_the_sweep_and_only_a_new_one_has_the_row_as_its_anchor(c
     assert judged.refused("execute")["code"] == "carl.sweep.finished"
 
 
+@pytest.mark.slow
 def test_the_forest_plot_puts_each_row_on_its_side_of_zero(judged):
     for order, accuracy in enumerate((0.8, 0.4), 1):
         judged.add("rank", f"model.lora.rank={order}")

@@ -253,6 +253,7 @@ def test_in_a_cascade_a_stages_data_is_data_and_a_dropped_stage_shows_what_follo
     assert "stages.0.steps: 4 -> none" in summary and "training.learning_rate: none ->" in summary
 
 
+@pytest.mark.slow
 def test_rows_that_are_copied_or_merged_by_hand_get_their_own_runs_and_cards(sweep):
     sweep.ok("create", "--seeds", "1")
     (sweep.folder / "queue.yaml").write_text(

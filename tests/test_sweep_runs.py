@@ -25,6 +25,7 @@ def ids(row):
     return [row["run_id"], *row["other_seed_run_ids"]]
 
 
+@pytest.mark.slow
 def test_a_sweep_from_start_to_finish_and_then_in_a_fresh_clone(
     carl, project, sweep, scratch, monkeypatch
 ):

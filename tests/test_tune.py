@@ -74,6 +74,7 @@ def after(words, kind="step"):
     return lambda it: said.append(it.message) or (it.kind == kind and words in "\n".join(said))
 
 
+@pytest.mark.slow
 def test_a_search_finds_a_better_rate_and_proves_it(carl, task):
     root = task(steps=9)
     words = ("research", "tune", "--search", f"{RATE}=1e-3:1e-2:log", "--trials", 2)
@@ -219,6 +220,7 @@ def test_one_key_may_stand_for_every_stage(carl, task):
     assert [*carl(*TUNE, *words).json["start"].values()] == [[1e-3, 5e-5], "static"]
 
 
+@pytest.mark.slow
 def test_with_keep_best_a_trial_scores_what_it_keeps(carl, task):
     task(keep_best=True, steps=2, learning_rate=5, scorer="bits_per_character")
     done = carl(*TUNE, "--search", f"{RATE}=5,6", "--trials", 1, "--seeds", 2).json
@@ -226,6 +228,7 @@ def test_with_keep_best_a_trial_scores_what_it_keeps(carl, task):
     assert done["trials"][0]["score"] == min(scores) < scores[-1]
 
 
+@pytest.mark.slow
 def test_failed_trials_stay_in_the_table(carl, task):
     words = ("research", "tune", "--search", "preprocessing.max_length=2,64", "--seeds", 2)
     words += ("--search", f"{RATE}=1e-5,1e30")
@@ -285,6 +288,7 @@ def test_a_change_to_the_model_or_to_a_choice_is_noticed(task, tiny_model, file,
     assert tune(**given, dry_run=True)["tune_id"] != stopped.value.context["tune_id"]
 
 
+@pytest.mark.slow
 def test_a_record_is_read_as_an_editor_left_it_or_refused_by_line(carl, task):
     task(steps=1, learning_rate=1e-3)
     words = (*HARMLESS, "--trials", 1)

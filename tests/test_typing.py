@@ -40,7 +40,7 @@ def test_a_sentence_needs_no_quotes(typed, words):
         ("/train --method=g", "--method=grpo"),
         ("/train --device ", "auto cpu mps cuda"),
         ("/export last --precision q", "q8_0 q6_k q5_k_m q4_k_m"),
-        ("/eval score x --scorer ", "exact contains numeric regex json"),
+        ("/eval score x --scorer ", "exact contains numeric regex json code judge"),
         ("/memory remember --scope ", "session agent user org"),
         ("/model --provider o", "openai openrouter ollama"),
         ("/config set --project max", "max_budget_usd"),

@@ -125,6 +125,7 @@ def test_a_sticky_note_and_ctrl_c_during_a_stream(start, settled, provider):
     carl.leave()
 
 
+@pytest.mark.slow
 def test_a_killed_chat_goes_on_from_a_subfolder(start, settled, provider):
     provider.use("openai")
     provider.script(say("The colour is teal."), hang("Let me"), say("Still teal."))

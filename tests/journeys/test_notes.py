@@ -13,6 +13,7 @@ def no_heartbeat_is_left():
     gate.call("heartbeat.stop")
 
 
+@pytest.mark.slow
 def test_a_note_in_prose_ends_in_a_gated_model(start, project, provider):
     project(training=LEARNS, data={"eval": "test.jsonl"})
     steps = milestone("data", title="Check"), milestone("train", title="Train", verdict="better")

@@ -26,12 +26,22 @@ def tickets(name):
     return list(csv.DictReader((DEMO / name).read_text().splitlines()))
 
 
-def test_the_demo_teaches_a_real_model():
-    done = subprocess.run([COMMAND, "demo", "--json"], capture_output=True, text=True)
+SHORTER = ["--set", "training.stages.0.epochs=1", "--set", "training.stages.1.steps=2"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "times_guessing"),
+    [
+        pytest.param(SHORTER, 1, id="shorter"),
+        pytest.param([], 2, id="whole", marks=pytest.mark.slow),
+    ],
+)
+def test_the_demo_teaches_a_real_model(flags, times_guessing):
+    done = subprocess.run([COMMAND, "demo", *flags, "--json"], capture_output=True, text=True)
     result = json.loads(done.stdout)
     assert (done.returncode, result["warnings"], result["gate"]["passed"]) == (0, [], True)
     assert result["gate"]["n"] == 100
-    assert result["gate"]["low"] > 2 * result["gate"]["commonest_answer_share"]
+    assert result["gate"]["low"] > times_guessing * result["gate"]["commonest_answer_share"]
     surface = json.loads((Path(result["run_dir"]) / "training_surface_record.json").read_text())
     assert re.fullmatch("[0-9a-f]{40}", surface["engine"]["model_commit"])
     shown = subprocess.check_output([COMMAND, "run", "show", "last"], text=True)

@@ -58,6 +58,7 @@ def assert_resumes_to(unbroken, carl, first_step):
     assert [line["loss"] for line in resumed.history] == [line["loss"] for line in unbroken.history]
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves(unbroken, carl, scratch):
     process = subprocess.Popen([COMMAND, "train", "--json"], stdout=subprocess.PIPE)
     wait_until((scratch / "waiting").exists)
