@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any
 
-from carl.autonomy import desk
+from carl.autonomy import desk, leases
 from carl.autonomy.notes import Note
 from carl.autonomy.waiting import as_waiting
 from carl.runtime.operation import Context, Event
@@ -54,7 +54,10 @@ class Sitting:
         desk.keep(self.note, self.work)
 
     def progressed(self) -> None:
-        self._log(Event("progress", ""))
+        """At once, or a kill just afterwards would count as one more in a row."""
+        if self.note.failures:
+            with leases.changing(self.note) as held:
+                self.note.failures = (held or self.note).failures = 0
 
     def say(self, message: str) -> None:
         self._log(Event("note", mask(message)))

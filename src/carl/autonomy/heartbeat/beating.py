@@ -142,12 +142,9 @@ class Beating:
         tended.work(partial(self._may_go_on, note))
         return tended.settle
 
-    def _may_go_on(self, note: Note, progressed: bool) -> bool:
+    def _may_go_on(self, note: Note) -> bool:
         try:
             self._beat()
-            if progressed and note.failures:
-                with leases.changing(note) as held:
-                    note.failures = (held or note).failures = 0
             return leases.renew(note) and not self._over
         except (CarlError, OSError) as cause:
             self._warn(cause, "The note goes on.")

@@ -23,11 +23,11 @@ class Tended:
     def __init__(self, note: Note, context: Context, choice: Mapping[str, str | None]) -> None:
         self._note, self._context, self._choice = note, context, choice
         self._outcome: dict[str, Any] | None = None
-        self._offset, self._progressed, self._status = 0, False, 0
+        self._offset, self._status = 0, 0
         self._stopped_at: float | None = None
 
-    def work(self, may_go_on: Callable[[bool], bool]) -> None:
-        """`may_go_on` is asked every second, and told whether there has been progress since."""
+    def work(self, may_go_on: Callable[[], bool]) -> None:
+        """`may_go_on` is asked every second."""
         note = self._note
         desk.prepare(note)
         self._offset = desk.events(note)[1]
@@ -50,7 +50,7 @@ class Tended:
             assert child.stdin
             child.stdin.close()
 
-    def _watch(self, child: "subprocess.Popen[bytes]", may_go_on: Callable[[bool], bool]) -> None:
+    def _watch(self, child: "subprocess.Popen[bytes]", may_go_on: Callable[[], bool]) -> None:
         note, renewed = self._note, time.monotonic()
         began = renewed - note.seconds
         while (status := child.poll()) is None:
@@ -58,8 +58,8 @@ class Tended:
             self._relay()
             note.seconds = round(time.monotonic() - began, 3)
             if time.monotonic() - renewed >= RENEWAL:
-                progressed, self._progressed, renewed = self._progressed, False, time.monotonic()
-                if not may_go_on(progressed):
+                renewed = time.monotonic()
+                if not may_go_on():
                     self._ask_to_stop(child)
             if self._context.stop_requested or self._is_overdue:
                 self._ask_to_stop(child)
@@ -82,8 +82,6 @@ class Tended:
         for event in events:
             if event.kind == "outcome" and event.data["lease"] == self._note.lease:
                 self._outcome = event.data
-            elif event.kind == "progress":
-                self._progressed = True
             elif event.kind != "outcome":
                 self._context.emit(Event(event.kind, f"  {event.message}", event.data))
 
@@ -91,7 +89,6 @@ class Tended:
         """Put what came of it in the note, as it is now in the database."""
         outcome = self._outcome or {}
         held.seconds, held.cost_usd = self._note.seconds, outcome.get("cost_usd", held.cost_usd)
-        held.failures *= not self._progressed
         status, result = outcome.get("status"), outcome.get("result")
         if status == "done":
             held.move_to("done")
