@@ -47,6 +47,16 @@ class Completion:
     stopped: bool = False
     """It ends with a stop token, rather than at the length limit."""
 
+    @classmethod
+    def joined(cls, replies: Sequence["Completion"]) -> "Completion":
+        """Several turns as one, to be measured."""
+        whole = cls(stopped=all(each.stopped for each in replies))
+        for each in replies:
+            whole.tokens += each.tokens
+            whole.logprobs += each.logprobs
+            whole.entropies += each.entropies
+        return whole
+
 
 @dataclass(frozen=True)
 class Rollout:

@@ -21,6 +21,7 @@ from carl.evals.user_scorer import describe_failure
 from carl_core import coherence
 
 if TYPE_CHECKING:
+    from carl.engine.chat import Chat
     from carl.engine.policy import Policy
 
 # The loss needs no generation, but coherence and collapse can only be seen in generated text.
@@ -76,6 +77,15 @@ def phis_of(completion: Completion, vocabulary: int) -> list[float]:
 def trace_of(completion: Completion, vocabulary: int) -> coherence.Trace:
     phi = phis_of(completion, vocabulary)
     return coherence.trace(phi, [math.exp(logprob) for logprob in completion.logprobs])
+
+
+def note_coherence(result: Result, whole: Completion, chat: "Chat", vocabulary: int) -> None:
+    trace = trace_of(whole, vocabulary)
+    result.stopped, result.phi, result.discontinuity = whole.stopped, trace.phi, trace.discontinuity
+    result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
+    result.multiscale, result.cloud = trace.multiscale, trace.cloud
+    result.pieces = chat.pieces(whole.tokens)
+    result.phis = [round(phi, 3) for phi in phis_of(whole, vocabulary)]
 
 
 def _asked(row: Row) -> str:
@@ -195,17 +205,12 @@ class Evaluator:
         return [episode.attempt for episode in episodes]
 
     def _note(self, episode: Episode, result: Result) -> None:
-        chat, whole = self.encoder.chat, episode.whole
-        trace = trace_of(whole, self.policy.vocabulary)
+        chat = self.encoder.chat
         if episode.opening:
             result.prompt = _asked(Row(result.line, episode.opening))
         result.completion = "\n".join(chat.text(each.tokens) for _, each in episode.turns)
-        result.stopped, result.transcript = whole.stopped, episode.transcript or None
-        result.phi, result.discontinuity = trace.phi, trace.discontinuity
-        result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
-        result.multiscale, result.cloud = trace.multiscale, trace.cloud
-        result.pieces = chat.pieces(whole.tokens)
-        result.phis = [round(phi, 3) for phi in phis_of(whole, self.policy.vocabulary)]
+        result.transcript = episode.transcript or None
+        note_coherence(result, episode.whole, chat, self.policy.vocabulary)
 
     def _losses(self, rows: Sequence[Row], results: list[Result]) -> list[float]:
         """Each row's mean loss on the tokens that training would cover."""

@@ -46,12 +46,8 @@ class Episode:
     @property
     def whole(self) -> Completion:
         """All that the model wrote."""
-        whole = Completion(stopped=self.ending not in ("length", "context"))
-        for _, each in self.turns:
-            whole.tokens += each.tokens
-            whole.logprobs += each.logprobs
-            whole.entropies += each.entropies
-        return whole
+        whole = Completion.joined([completion for _, completion in self.turns])
+        return replace(whole, stopped=self.ending not in ("length", "context"))
 
     @property
     def attempt(self) -> Attempt:

@@ -14,7 +14,7 @@ from inspect_ai.log import EvalLog, EvalSample
 
 from carl.data.rows import Message, Row
 from carl.engine.types import Completion
-from carl.evals.evaluate import PROMPT_KEPT, Result, phis_of, trace_of
+from carl.evals.evaluate import PROMPT_KEPT, Result, note_coherence
 from carl.evals.inspecting import scores
 from carl.evals.inspecting.conversation import turns_of
 from carl.evals.inspecting.provider import Served
@@ -109,21 +109,12 @@ def _describe_replies(result: Result, sample: EvalSample, served: Served) -> Non
     if not (replies := [served.replies[id] for id in ids if id in served.replies]):
         return
     chat, vocabulary = served.batcher.chat, served.batcher.policy.vocabulary
-    whole = Completion()
-    for each in replies:
-        whole.tokens += each.tokens
-        whole.logprobs += each.logprobs
-        whole.entropies += each.entropies
-    trace = trace_of(whole, vocabulary)
+    note_coherence(result, Completion.joined(replies), chat, vocabulary)
     said = "\n".join(chat.text(each.tokens) for each in replies)
-    result.completion, result.stopped = mask(said), all(each.stopped for each in replies)
-    result.phi, result.discontinuity = trace.phi, trace.discontinuity
-    result.kuramoto_r, result.crystallizations = trace.kuramoto_r, trace.crystallizations
-    result.multiscale, result.cloud = trace.multiscale, trace.cloud
-    # A secret that is split into tokens can't be masked.
-    if result.completion == said:
-        result.pieces = chat.pieces(whole.tokens)
-        result.phis = [round(phi, 3) for phi in phis_of(whole, vocabulary)]
+    result.completion = mask(said)
+    if result.completion != said:
+        # A secret that is split into tokens can't be masked.
+        result.pieces = result.phis = None
     if len(replies) > 1:
         opening = len([*takewhile(lambda each: each.source != "generate", sample.messages)])
         result.transcript = mask_all(turns_of(sample.messages[opening:])) or None
