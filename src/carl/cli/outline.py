@@ -18,7 +18,7 @@ EPILOGS = {
 SECTIONS = {
     "Start": "chat ask init demo env",
     "Train and judge": (
-        "data train observe run eval research optimize infer hypothesize export push flow"
+        "data train observe run eval research evolve optimize infer hypothesize export push flow"
     ),
     "Put to work": "genome serve",
     "The agent": "session status queue heartbeat commit rules memory context skill file code",

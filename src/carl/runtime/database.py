@@ -8,7 +8,17 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from carl.runtime.project import user_state
-from carl.runtime.tables import forwarding, genome, governor, payments, peers, recalls, traffic
+from carl.runtime.tables import (
+    deployments,
+    forwarding,
+    genome,
+    governor,
+    payments,
+    peers,
+    recalls,
+    traffic,
+    trajectories,
+)
 from carl_core.errors import CarlError
 
 BUSY_SECONDS = 30
@@ -103,6 +113,7 @@ MIGRATIONS = (
     payments.STATEMENTS,
     forwarding.STATEMENTS,
     tuple(it for part in (genome, recalls, traffic, governor, peers) for it in part.STATEMENTS),
+    (*trajectories.STATEMENTS, *deployments.STATEMENTS),
 )
 
 

@@ -50,6 +50,10 @@ def _job(attribute: str, summary: str) -> Entry:
     return Entry("train.managed", attribute, summary)
 
 
+def _deploying(attribute: str, summary: str) -> Entry:
+    return Entry("evolution.deploying", attribute, summary)
+
+
 def _genome(attribute: str, summary: str, part: str = "") -> Entry:
     return Entry(f"genome.{part}" if part else "genome", attribute, summary)
 
@@ -140,6 +144,14 @@ OPERATIONS = {
     "research.sweep.audit": _sweep("audit", "Rank a sweep's runs by instability."),
     "research.audit": Entry("research", "audit", "Rank the project's runs by instability."),
     "research.tune": Entry("research.tuning", "tune", "Search hyperparameters, and test the best."),
+    # Evolving prompts.
+    "evolve.run": Entry("evolution", "run", "Search for a better prompt, and test the best."),
+    "evolve.list": Entry("evolution", "list_evolutions", "List evolutions, newest first."),
+    "evolve.show": Entry("evolution", "show", "Show the diff, the comparison and the frontier."),
+    "evolve.targets": Entry("evolution", "targets", "List the prompts that can be evolved."),
+    "evolve.approve": _deploying("approve", "Deploy a better prompt, to all or to a share."),
+    "evolve.reject": _deploying("reject", "Turn down a prompt that waits for approval."),
+    "evolve.rollback": _deploying("rollback", "Go back to the prompt before a deployment."),
     # Setting up.
     "project.init": Entry("workspace", "init_project", "Make this folder a project."),
     "config.show": Entry("workspace", "show_config", "Show each setting, and where it is from."),
@@ -261,6 +273,7 @@ OPERATIONS = {
     "probe": Entry("probe", "probe", "Try to get past the gate, as an agent.", effect="govern"),
     "trace.list": Entry("runtime", "list_steps", "List the latest steps."),
     "trace.show": Entry("runtime", "show_step", "Show a step, with those taken within it."),
+    "trace.export": _personal("agent.trajectories", "export", "Write agents' work as a dataset."),
     # The ledger.
     "ledger.status": Entry("runtime.ledger", "status", "Show the ledger's size, key and head."),
     "ledger.show": Entry("runtime.ledger", "show", "List the latest blocks, or show one."),
@@ -311,6 +324,7 @@ GROUPS = {
     "eval": "Score models and completions, and compare the scores.",
     "research": "Find out which change helped, and tune hyperparameters.",
     "research.sweep": "Hold one run fixed, and try one change in each row.",
+    "evolve": "Improve a prompt from its failures, and deploy it if it is better.",
     "resonant": "Fit and try the heads of the eml reward.",
     "genome": "Keep adapters with their provenance, and find the right one.",
     "governor": "Fit caches and concurrency to the machine.",

@@ -33,6 +33,7 @@ PURPOSES = {
     "gguf": "Export for llama.cpp and Ollama",
     "quantize": "Training on 4-bit weights",
     "research": "The tuner, and a sweep's plot as an image; part of train",
+    "evolve": "Evolving prompts; part of train",
     "autonomy": "Sticky notes in prose; part of train",
     "inspect": "Inspect AI's tasks, and scoring the agent",
     "trl": "Training with TRL",

@@ -1,0 +1,1 @@
+"""Prompts that improve from their failures: the search, its verdict, and deployment."""

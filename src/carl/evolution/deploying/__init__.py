@@ -1,0 +1,1 @@
+"""From a winner to the prompt in use: approval, the canary, and rolling back."""

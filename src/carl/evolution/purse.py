@@ -1,0 +1,66 @@
+"""An evolution's dollars. Each is booked before it is spent, so a kill can't hide one."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal
+from pathlib import Path
+
+from carl.llm import choosing
+from carl.llm.meter import Meter
+from carl.llm.types import Charge, Model, Reply, Request
+from carl.runtime.operation import Context
+from carl_core.files import append_line, read_lines
+
+CHARGES = "charges.jsonl"
+OUT_OF_MONEY = "carl.budget.cap_exceeded"
+
+
+class Purse:
+    def __init__(self, folder: Path, most: Decimal) -> None:
+        self._file, self.most = folder / CHARGES, most
+        lines, end = read_lines(self._file)
+        if self._file.exists():
+            os.truncate(self._file, end)
+        self.spent = sum((Decimal(each["dollars"]) for each in lines), Decimal(0))
+        self.held_back = Decimal(0)
+        """For the comparison at the end."""
+
+    @property
+    def left(self) -> Decimal:
+        return max(Decimal(0), self.most - self.held_back - self.spent)
+
+    @contextmanager
+    def paying(self) -> Iterator[Callable[[Decimal], None]]:
+        """For one piece of work. Each amount that is given takes the place of the one before."""
+        booked = Decimal(0)
+
+        def book(dollars: Decimal) -> None:
+            nonlocal booked
+            if change := dollars - booked:
+                append_line(self._file, {"dollars": f"{change:f}"})
+                self.spent, booked = self.spent + change, dollars
+
+        yield book
+
+    def connect(self, context: Context, choice: choosing.Choice) -> "Payer":
+        return Payer(self, choosing.connect(context, choice))
+
+
+class Payer:
+    """A chat model whose calls this purse pays for, as it may for others'."""
+
+    def __init__(self, purse: Purse, model: Model) -> None:
+        assert isinstance(model, Meter)
+        self._purse, self.model = purse, model
+
+    def complete(self, request: Request, kind: str) -> Reply:
+        purse, meter = self._purse, self.model
+        with purse.paying() as book:
+
+            def charged(charge: Charge) -> None:
+                book(charge.dollars or Decimal(0))
+
+            meter.cap, meter.spent = purse.most - purse.held_back, purse.spent
+            meter.before = meter.on = charged
+            return meter.complete(request, kind)

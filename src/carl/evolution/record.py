@@ -1,0 +1,121 @@
+"""An evolution is a run in the user's state, where no agent and no cloned project can forge one."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from carl.runtime import trust
+from carl.runtime.access.places import real
+from carl.runtime.operation import Context, Event
+from carl.runtime.project import user_state
+from carl.runtime.runs import RECORD, Run
+from carl_core.errors import CarlError, InputError
+from carl_core.files import locked
+
+METHOD = "evolve"
+
+State = Literal[
+    "created",
+    "selecting",
+    "evaluating",
+    "reflecting",
+    "proposing",
+    "verifying",
+    "scoring",
+    "updating",
+    "awaiting_approval",
+    "deploying",
+    "completed",
+    "failed",
+]
+_ROUND_OVER: tuple[State, ...] = ("selecting", "scoring")
+"""Another round begins, or the winner is scored on the test examples."""
+MOVES: dict[State, tuple[State, ...]] = {
+    "created": ("evaluating",),
+    "selecting": ("evaluating", "scoring"),
+    "evaluating": ("reflecting", "updating", *_ROUND_OVER),
+    "reflecting": ("proposing",),
+    "proposing": ("verifying", "scoring"),
+    "verifying": ("proposing", *_ROUND_OVER),
+    "scoring": ("updating", "selecting", "awaiting_approval", "completed"),
+    "updating": _ROUND_OVER,
+    "awaiting_approval": ("deploying", "completed"),
+    "deploying": ("completed", "awaiting_approval"),
+    "completed": (),
+    "failed": (),
+}
+"""Any state but the last two may also fail. A resumed search sets out from `created` again."""
+
+
+@dataclass(frozen=True)
+class Evolution(Run):
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Whoever changes the record holds this."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path, wait=False))
+            except BlockingIOError as error:
+                raise InputError(
+                    "carl.evolve.busy",
+                    f"Another process is working on evolution {self.id}.",
+                    f"`carl evolve show {self.id}` says how far it is.",
+                ) from error
+            yield
+
+    def move(self, state: State, **fields: Any) -> None:
+        now = self.read()["state"]
+        assert state in (now, *MOVES[now]), f"{now} doesn't lead to {state}"
+        self.update(state=state, **fields)
+        if state != now:
+            self.log(Event("state", state))
+
+
+def project_of(context: Context) -> Path:
+    """Whose prompts are meant. It is the folder that a chat begun here would belong to."""
+    return context.principal.project or real(trust.folder_of(context.cwd))
+
+
+def _root() -> Path:
+    return user_state() / "evolutions"
+
+
+def new() -> Evolution:
+    """Nobody sees it until it has begun."""
+    _root().mkdir(mode=0o700, parents=True, exist_ok=True)
+    evolution = Evolution(_root() / secrets.token_hex(5))
+    evolution.path.mkdir(mode=0o700)
+    return evolution
+
+
+def records(project: Path | None, on_damage: Callable[[CarlError], None]) -> list[dict[str, Any]]:
+    """Newest first. With None, of every project."""
+    found = []
+    for file in _root().glob(f"*/{RECORD}"):
+        try:
+            found.append(Evolution(file.parent).read())
+        except CarlError as error:
+            on_damage(error)
+    found = [each for each in found if not project or each["project"] == str(project)]
+    return sorted(found, key=lambda each: each["created_at"], reverse=True)
+
+
+def find(context: Context, reference: str) -> Evolution:
+    """By id, unique prefix or `last`. An agent finds only its own project's."""
+    anywhere = reference != "last" and not context.principal.is_agent
+    known = records(None if anywhere else project_of(context), context.warn_of)
+    ids = [each["run_id"] for each in known]
+    ids = ids[:1] if reference == "last" else [it for it in ids if it.startswith(reference or "?")]
+    if len(ids) > 1:
+        message = f"'{reference}' could be {', '.join(ids[:5])}."
+        raise InputError("carl.evolve.ambiguous", message, "Give more of the id.")
+    if not ids:
+        raise InputError(
+            "carl.evolve.not_found",
+            f"There is no evolution '{reference}' here." if known else "There is no evolution here.",
+            "`carl evolve list` shows them." if known else "Start one with `carl evolve run`.",
+        )
+    return Evolution(_root() / ids[0])

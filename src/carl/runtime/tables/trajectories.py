@@ -1,0 +1,3 @@
+"""Migration 8."""
+
+STATEMENTS: tuple[str, ...] = ()
