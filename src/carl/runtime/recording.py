@@ -2,6 +2,7 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Iterator
 
 from carl.runtime import trace
@@ -41,10 +42,15 @@ def keep(step: Step) -> None:
     try:
         with transaction() as db:
             trace.insert(db, step)
-            db.execute("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", _row(step))
+            owe(db, step)
     finally:
         store.append(step)
     _finish(step)
+
+
+def owe(db: sqlite3.Connection, step: Step) -> None:
+    """Once this transaction is committed, the step gets its block even if the process dies."""
+    db.execute("INSERT OR REPLACE INTO unfinished VALUES (?, ?, ?)", _row(step))
 
 
 def _finish(step: Step) -> None:

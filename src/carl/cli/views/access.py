@@ -141,7 +141,8 @@ def _policy(policy: dict[str, Any], arguments: Arguments) -> Parts:
     # All of it is Cedar, so that it can be saved, edited and set.
     yield text(policy["text"].replace("\r\n", "\n").rstrip())
     fixed = ["These hold too, whatever the policy says:", *policy["always"].splitlines()]
-    yield text("\n" + "\n".join(f"// {each}" for each in fixed), "dim")
+    level = f"The autonomy level is {policy['autonomy']}."
+    yield text("\n" + "\n".join(f"// {each}" for each in [level, *fixed]), "dim")
 
 
 def _checked(result: dict[str, Any], arguments: Arguments) -> Parts:
@@ -157,6 +158,7 @@ def _checked(result: dict[str, Any], arguments: Arguments) -> Parts:
 def _policy_set(result: dict[str, Any], arguments: Arguments) -> Parts:
     which = "The default policy" if result["default"] else f"Policy {result['sha256'][:12]}"
     yield text(f"{which} is in force, and the change is in the ledger.")
+    yield text(f"Its autonomy level is {result['autonomy']}.")
 
 
 def _steps(steps: list[dict[str, Any]], arguments: Arguments) -> Parts:

@@ -88,12 +88,16 @@ def requests() -> list[dict[str, Any]]:
     return [_described(row) for row in rows]
 
 
+def is_one_party(who: Principal, actor: str, session: str | None) -> bool:
+    """An agent and its delegates are one party, and so are the agents of one session."""
+    same_name = actor.partition("/")[0] == who.label.partition("/")[0]
+    return same_name or (who.is_agent and who.session == session)
+
+
 def decide(
     request: dict[str, Any], by: Principal, *, approved: bool, comment: str | None
 ) -> dict[str, Any]:
-    # An agent and its delegates are one party, and so are the agents of one session.
-    same_party = request["actor"].partition("/")[0] == by.label.partition("/")[0]
-    if approved and (same_party or (by.is_agent and by.session == request["session"])):
+    if approved and is_one_party(by, request["actor"], request["session"]):
         raise Refused(
             "carl.approval.own_request",
             f"Request {request['id']} is {by.name}'s own, and nobody approves their own request.",

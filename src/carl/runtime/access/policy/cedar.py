@@ -48,13 +48,13 @@ def faults(text: str) -> list[str]:
     # Cedar names no line, so each rule is tried alone.
     found = [
         f"line {line}: {excerpt(own[0].error.removeprefix('for policy `policy0`, '), 300)}"
-        for line, rule in _rules(text)
+        for line, rule in rules_in(text)
         if (own := cedarpy.validate_policies(rule, schema).errors)
     ]
     return found or [errors[0].error]
 
 
-def _rules(text: str) -> Iterator[tuple[int, str]]:
+def rules_in(text: str) -> Iterator[tuple[int, str]]:
     """Each with the line where it begins."""
     ends = [found.end() for found in _TOKEN.finditer(text) if found[0] == ";"]
     line = 1

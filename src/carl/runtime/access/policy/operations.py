@@ -8,7 +8,7 @@ from typing import Annotated, Any, cast
 
 from carl.runtime.access import places
 from carl.runtime.access.allowances import parse_dollars
-from carl.runtime.access.policy import cedar, store
+from carl.runtime.access.policy import autonomy, cedar, store
 from carl.runtime.index import require_known
 from carl.runtime.operation import EFFECTS, About, Context, Effect, Event, Use, operation
 from carl.runtime.principal import Principal, person
@@ -40,7 +40,7 @@ def _load(file: Path) -> store.Policy:
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise _invalid(file, f"line {line} is not UTF-8", "Save it as UTF-8.") from error
-    if faults := cedar.faults(text):
+    if faults := cedar.faults(text) or autonomy.faults(text):
         hint = "The policy in force is unchanged. docs/gate.md lists what a rule can test."
         raise _invalid(file, "; ".join(faults[:3]), hint)
     return store.Policy(text, file)
@@ -55,7 +55,8 @@ def _is_private(host: str) -> bool:
 
 def _described(policy: store.Policy) -> dict[str, Any]:
     file = policy.file and str(policy.file)
-    return {"default": file is None, "sha256": policy.sha256, "file": file}
+    told = {"default": file is None, "sha256": policy.sha256, "file": file}
+    return told | {"autonomy": autonomy.level_of(policy)}
 
 
 @operation({"read"}, looks_at_record=True)
@@ -127,14 +128,22 @@ def set_policy(
     context: Context,
     file: Annotated[str | None, About("The whole policy, in Cedar.", positional=True)] = None,
     default: Annotated[bool, About("Go back to the default policy.")] = False,
+    level: Annotated[
+        str | None,
+        About("Who deploys a better prompt: human, supervised or auto.", "--autonomy", "LEVEL"),
+    ] = None,
 ) -> dict[str, Any]:
-    if bool(file) == default:
+    """--autonomy alone keeps the rest of the policy in force."""
+    if (file and default) or not (file or default or level is not None):
         raise InputError(
             "carl.usage.invalid",
-            "Give either a file or --default.",
+            "Give either a file or --default, or only --autonomy.",
             "To start one: `carl ledger policy show > policy.cedar`.",
         )
     policy, previous = _load(_path(context, file)) if file else None, store.chosen_hash()
+    if level is not None:
+        start = policy or (store.default() if default else store.in_force())
+        policy = autonomy.with_level(start, level)
     if policy:
         use = Use("read")
         target = places.Places(context.cwd).target(use)
