@@ -18,6 +18,7 @@ MOST_ROUNDS = 500
 MOST_OVERFLOWS = 3
 LONGEST_REPLY = 16000
 INTERRUPTED = "\n\n[interrupted]"
+NO_REPLY = "[no reply]"
 UNANSWERED = "Interrupted before a result was saved. It may have run in part: look before retrying."
 NOT_RUN = "Not run: the turn had ended."
 
@@ -90,7 +91,7 @@ class Agent:
             raise
         if not (reply.message.text.strip() or reply.message.calls):
             # Providers refuse a history with an empty message in it.
-            self.session.add(replace(reply.message, text="[no reply]", native=None))
+            self.session.add(replace(reply.message, text=NO_REPLY, native=None))
         else:
             self.session.add(reply.message, reply.usage.total)
         self.report_usage()
@@ -106,7 +107,8 @@ class Agent:
             if result is None:
                 return "repeating"
             text = self.toolbox.text_of(result)
-            self.session.add(Message("tool", text, call_id=call.id, is_error=bool(result.error)))
+            answer = Message("tool", text, call_id=call.id, is_error=bool(result.error))
+            self.session.add(answer, outcome=result.in_brief())
             results.append(result)
         return ruts.after_round(results)
 
@@ -120,6 +122,7 @@ class Agent:
         if ruts.repeats(action.name, action.arguments):
             return None
         result = self.toolbox.perform(action)
+        result.operation = action.name
         ruts.note(action, result)
         return result
 

@@ -74,6 +74,10 @@ class Session:
     """For a call that is under way, or whose process died."""
     measured: tuple[int, int] | None = None
     """The provider's count of tokens, up to how many of `messages`."""
+    compactions: dict[int, list[Message]] = field(default_factory=dict)
+    """By the transcript's length at the time: what `messages` was replaced with."""
+    outcomes: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """How each call came out, by where its result is in the transcript."""
 
     @property
     def id(self) -> str:
@@ -87,10 +91,18 @@ class Session:
     def owed(self) -> list[dict[str, Any]]:
         return [*self.charges, *filter(None, [self.reserved])]
 
-    def add(self, message: Message, tokens: int | None = None) -> None:
+    def sent_before(self, at: int) -> list[Message]:
+        """What `messages` was just before the transcript's message `at` was added."""
+        cut = max((each for each in self.compactions if each <= at), default=0)
+        return [*self.compactions.get(cut, ()), *self.transcript[cut:at]]
+
+    def add(
+        self, message: Message, tokens: int | None = None, outcome: dict[str, Any] | None = None
+    ) -> None:
         # Signed thinking must go back as it came.
         native = {"native": message.native} if message.native else {}
-        self._append({"message": mask_all(message.to_dict()) | native, "tokens": tokens})
+        entry = {"message": mask_all(message.to_dict()) | native, "tokens": tokens}
+        self._append(entry | ({"outcome": outcome} if outcome else {}))
 
     def replace_messages(self, messages: Sequence[Message], tokens: int) -> None:
         self._append({"compacted": [mask_all(it.to_dict()) for it in messages], "tokens": tokens})
@@ -127,8 +139,11 @@ class Session:
             self.charges += [] if self.reserved else [entry["charge"]]
         elif "compacted" in entry:
             self.messages = [*map(Message.from_dict, entry["compacted"])]
+            self.compactions[len(self.transcript)] = [*self.messages]
         else:
             message = Message.from_dict(entry["message"])
+            if "outcome" in entry:
+                self.outcomes[len(self.transcript)] = dict(entry["outcome"])
             self.messages.append(message)
             self.transcript.append(message)
         if entry.get("tokens"):

@@ -1,6 +1,7 @@
 """One tool call: its arguments checked, then hooks, the gate, and a result that fits."""
 
 import json
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -43,6 +44,12 @@ class Result:
     changed: bool = False
     """It did more than read."""
     notes: list[str] = field(default_factory=list)
+    operation: str | None = None
+    """None if the call couldn't be understood."""
+
+    def in_brief(self) -> dict[str, Any]:
+        code = self.error and self.error.code
+        return dict(operation=self.operation, outcome=self.outcome, code=code, time=time.time())
 
 
 def read_only(request: gate.Request) -> None:
