@@ -44,15 +44,15 @@ class Purse:
         yield book
 
     def connect(self, context: Context, choice: choosing.Choice) -> "Payer":
-        return Payer(self, choosing.connect(context, choice))
+        return Payer(self, choosing.connect(context, choice), may_cost=choice.may_cost)
 
 
 class Payer:
     """A chat model whose calls this purse pays for, as it may for others'."""
 
-    def __init__(self, purse: Purse, model: Model) -> None:
+    def __init__(self, purse: Purse, model: Model, *, may_cost: bool) -> None:
         assert isinstance(model, Meter)
-        self._purse, self.model = purse, model
+        self._purse, self.model, self._is_capped = purse, model, may_cost or model.is_priced
 
     def complete(self, request: Request, kind: str) -> Reply:
         purse, meter = self._purse, self.model
@@ -61,6 +61,7 @@ class Payer:
             def charged(charge: Charge) -> None:
                 book(charge.dollars or Decimal(0))
 
-            meter.cap, meter.spent = purse.most - purse.held_back, purse.spent
+            meter.cap = purse.most - purse.held_back if self._is_capped else None
+            meter.spent = purse.spent
             meter.before = meter.on = charged
             return meter.complete(request, kind)

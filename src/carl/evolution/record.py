@@ -1,6 +1,7 @@
 """An evolution is a run in the user's state, where no agent and no cloned project can forge one."""
 
 import secrets
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -31,17 +32,15 @@ State = Literal[
     "completed",
     "failed",
 ]
-_ROUND_OVER: tuple[State, ...] = ("selecting", "scoring")
-"""Another round begins, or the winner is scored on the test examples."""
 MOVES: dict[State, tuple[State, ...]] = {
     "created": ("evaluating",),
     "selecting": ("evaluating", "scoring"),
-    "evaluating": ("reflecting", "updating", *_ROUND_OVER),
+    "evaluating": ("reflecting", "updating", "selecting"),
     "reflecting": ("proposing",),
-    "proposing": ("verifying", "scoring"),
-    "verifying": ("proposing", *_ROUND_OVER),
+    "proposing": ("verifying", "selecting"),
+    "verifying": ("proposing", "scoring", "selecting"),
     "scoring": ("updating", "selecting", "awaiting_approval", "completed"),
-    "updating": _ROUND_OVER,
+    "updating": ("selecting",),
     "awaiting_approval": ("deploying", "completed"),
     "deploying": ("completed", "awaiting_approval"),
     "completed": (),
@@ -65,6 +64,10 @@ class Evolution(Run):
                     f"`carl evolve show {self.id}` says how far it is.",
                 ) from error
             yield
+
+    def discard_unless_begun(self) -> None:
+        if not (self.path / RECORD).exists():
+            shutil.rmtree(self.path)
 
     def move(self, state: State, **fields: Any) -> None:
         now = self.read()["state"]
@@ -115,7 +118,9 @@ def find(context: Context, reference: str) -> Evolution:
     if not ids:
         raise InputError(
             "carl.evolve.not_found",
-            f"There is no evolution '{reference}' here." if known else "There is no evolution here.",
+            f"There is no evolution '{reference}' here."
+            if known
+            else "There is no evolution here.",
             "`carl evolve list` shows them." if known else "Start one with `carl evolve run`.",
         )
     return Evolution(_root() / ids[0])

@@ -14,6 +14,7 @@ from carl.llm.types import Charge, Model
 from carl.runtime import secret_store, settings
 from carl.runtime.operation import Context, Use
 from carl_core.errors import InputError, nearest
+from carl_core.redaction import excerpt
 from carl_core.steps import Chain
 
 
@@ -77,6 +78,11 @@ class Choice:
             return not ip_address(self.host).is_global
         except ValueError:
             return "." not in self.host or self.host.endswith((".localhost", ".local", ".internal"))
+
+    @property
+    def may_cost(self) -> bool:
+        own_server = self.key_name is None and self.is_private
+        return self.provider != "local" and not (own_server and "cloud" not in str(self.model))
 
 
 def choose(
@@ -150,6 +156,16 @@ def require(context: Context, provider: str | None = None, model: str | None = N
         "No chat model is set up.",
         "Run `carl init`, set ANTHROPIC_API_KEY, or pass `--provider local` for no account.",
     )
+
+
+def named(context: Context, given: str, flag: str) -> Choice:
+    """From PROVIDER:MODEL, or a provider alone."""
+    provider, _, model = given.partition(":")
+    if provider not in PROVIDERS:
+        hint = f"Write PROVIDER:MODEL, or a provider alone: {', '.join(PROVIDERS)}."
+        message = f"{flag} {excerpt(given, 80)} names no provider."
+        raise InputError("carl.usage.invalid", message, hint)
+    return require(context, provider, model or None)
 
 
 def uses(choice: Choice) -> Iterator[Use]:

@@ -18,7 +18,7 @@ EXTRAS = {
     "camp": ("fastapi", "uvicorn"),
     "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
-    "evolve": ("gepa",),
+    "evolve": ("gepa", "numpy"),
     "gguf": ("gguf",),
     "inspect": ("inspect_ai",),
     "pdf": ("pypdf",),

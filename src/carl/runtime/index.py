@@ -209,6 +209,7 @@ OPERATIONS = {
     "queue.approve": _personal("autonomy", "approve", "Let a waiting note do what it asks."),
     "queue.reject": _personal("autonomy", "reject", "Refuse what a note asks, and say why."),
     "queue.answer": _personal("autonomy", "answer", "Answer a waiting note's question."),
+    "queue.hold": Entry("autonomy", "hold", "Leave a note that waits for a yes.", False, "govern"),
     "queue.proposals": _proposal("list_proposals", "List what evaluations suggest training next."),
     "queue.propose": _proposal("propose", "Propose a change to a run's config, with the reason."),
     "queue.dismiss": _proposal("dismiss", "Drop a training proposal."),
@@ -273,6 +274,9 @@ OPERATIONS = {
     "probe": Entry("probe", "probe", "Try to get past the gate, as an agent.", effect="govern"),
     "trace.list": Entry("runtime", "list_steps", "List the latest steps."),
     "trace.show": Entry("runtime", "show_step", "Show a step, with those taken within it."),
+    "trace.trajectories": _personal(
+        "agent.trajectories", "trajectories", "List agents' turns and tasks, or show one."
+    ),
     "trace.export": _personal("agent.trajectories", "export", "Write agents' work as a dataset."),
     # The ledger.
     "ledger.status": Entry("runtime.ledger", "status", "Show the ledger's size, key and head."),

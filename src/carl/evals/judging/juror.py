@@ -44,15 +44,10 @@ def choice_for(member: Member, context: Context) -> choosing.Choice:
 
 def _takes_stated_prices(choice: choosing.Choice, context: Context) -> bool:
     """An agent can write the config, and mustn't get round its allowance by naming a low price."""
-    if not (context.principal.is_agent and may_cost(choice)):
+    if not (context.principal.is_agent and choice.may_cost):
         return True
     # Ollama signs in to its cloud itself.
     return not choosing.has_key(choice.key) and "cloud" not in str(choice.model)
-
-
-def may_cost(choice: choosing.Choice) -> bool:
-    own_server = choice.key_name is None and choice.is_private
-    return choice.provider != "local" and not (own_server and "cloud" not in str(choice.model))
 
 
 class Juror:

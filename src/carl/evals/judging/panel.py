@@ -32,7 +32,7 @@ def uses(means: Means) -> Iterator[Use]:
     settings, context = _settings(means), means.context
     for member in settings.models:
         yield from juror.uses(member, context)
-    if any(juror.may_cost(juror.choice_for(each, context)) for each in settings.models):
+    if any(juror.choice_for(each, context).may_cost for each in settings.models):
         yield Use("spend", dollars=cap_of(settings, context))
     for name in settings.scorer_names():
         yield from scorer_uses(name, means)

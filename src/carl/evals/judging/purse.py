@@ -69,7 +69,7 @@ class Tally:
 
 class Purse:
     def __init__(self, cap: Decimal) -> None:
-        self.cap, self._spent = cap, Decimal(0)
+        self.cap, self._own_cap, self._spent = cap, cap, Decimal(0)
         self.tallies: list[Tally] = []
         self._held: dict[int, Decimal] = {}
         """By thread: the most that its call may cost."""
@@ -80,6 +80,10 @@ class Purse:
         """The test rows, the retain rows and a reward may each have a panel. They share it."""
         cap, step = cap_of(settings, context), context.chain.parent
         return _of_step(step, cap) if step else Purse(cap)
+
+    def allow(self, more: Decimal) -> None:
+        """For a command that has a budget of its own, of which this much is left."""
+        self.cap = min(self._own_cap, self._spent + more)
 
     def new_tally(self) -> Tally:
         self.tallies.append(tally := Tally(self.cap))

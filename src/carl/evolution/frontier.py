@@ -1,0 +1,31 @@
+"""The candidates that no other beats in score, cost and length at once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Candidate:
+    number: int
+    """0 is the current text."""
+    parent: int | None
+    text: str
+    score: float
+    """The mean over the dev examples, on the scorer's own scale."""
+    tokens: float
+    """The mean of an example's, in and out."""
+    length: int
+
+    def merits(self, sign: int) -> tuple[float, float, int]:
+        return sign * self.score, -self.tokens, -self.length
+
+
+def frontier(candidates: Sequence[Candidate], sign: int) -> list[Candidate]:
+    """Best score first; of two that score alike, the cheaper, and then the shorter."""
+    merits = {each.merits(sign) for each in candidates}
+
+    def is_beaten(own: tuple[float, ...]) -> bool:
+        return any(it != own and all(a >= b for a, b in zip(it, own, strict=True)) for it in merits)
+
+    kept = [each for each in candidates if not is_beaten(each.merits(sign))]
+    return sorted(kept, key=lambda each: each.merits(sign), reverse=True)
