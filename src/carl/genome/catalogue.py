@@ -33,6 +33,8 @@ class Catalogue:
     def __init__(self, db: sqlite3.Connection, actor: str) -> None:
         self.db, self._actor = db, actor
         self.steps: list[Draft] = []
+        self.is_deploying = False
+        """Only then may a deployed prompt be moved."""
 
     def select(self, condition: str = "1", *values: object) -> list[Artifact]:
         """Newest first."""

@@ -5,7 +5,8 @@ from dataclasses import replace
 from carl.genome import store
 from carl.genome.artifact import IN_USE, SHORT, Artifact, as_kept, check_labels, check_provenance
 from carl.genome.catalogue import Catalogue
-from carl_core.errors import InputError
+from carl.runtime.deployments import table
+from carl_core.errors import InputError, Refused
 
 
 def _bad_move(message: str, hint: str) -> InputError:
@@ -16,6 +17,19 @@ def now(rows: Catalogue, artifact: Artifact) -> Artifact:
     return rows.get(artifact.id) or artifact
 
 
+def _require_undeployed(rows: Catalogue, artifact: Artifact) -> None:
+    """Or the library and what is in effect would disagree."""
+    if rows.is_deploying or artifact.kind not in ("prompt", "skill"):
+        return
+    for it in table.select(rows.db, table.status_in(table.OPEN)):
+        if artifact.name == it.name or artifact.id == it.canary_artifact:
+            raise Refused(
+                "carl.genome.deployed",
+                f"{artifact.label} is a version of {it.target}, which has a deployment in effect.",
+                f"Undo that with `carl evolve rollback {it.evolution}`.",
+            )
+
+
 def check_addition(rows: Catalogue, new: Artifact) -> Artifact | None:
     """Returns what it is to supersede."""
     old, known = rows.get(new.provenance.supersedes), rows.get(new.id)
@@ -23,6 +37,7 @@ def check_addition(rows: Catalogue, new: Artifact) -> Artifact | None:
         if not known:
             rows.require_free(new.name)
         return None
+    _require_undeployed(rows, old)
     _require_alike(old, new)
     if old.successor:
         raise _bad_move(
@@ -58,6 +73,8 @@ def enter(rows: Catalogue, new: Artifact) -> Artifact:
 
 def adopt(rows: Catalogue, artifact: Artifact) -> Artifact:
     artifact = now(rows, artifact)
+    if artifact.state not in IN_USE:
+        _require_undeployed(rows, artifact)
     if store.where(artifact.id) == "gone":
         raise store.gone(artifact)
     if (holder := rows.holder(artifact.name)) and holder.id != artifact.id:
@@ -91,6 +108,7 @@ def amend(
 
 
 def archive(rows: Catalogue, artifact: Artifact) -> Artifact:
+    _require_undeployed(rows, artifact)
     artifact = _unpinned(now(rows, artifact))
     if artifact.state == "retired":
         raise _bad_move(f"{artifact.label} is retired.", "`carl genome gc` deletes its files.")
@@ -98,6 +116,7 @@ def archive(rows: Catalogue, artifact: Artifact) -> Artifact:
 
 
 def retire(rows: Catalogue, artifact: Artifact, successor: Artifact | None) -> Artifact:
+    _require_undeployed(rows, artifact)
     artifact = _unpinned(now(rows, artifact))
     if not successor:
         return rows.move(artifact, "retired", "by hand")
@@ -121,6 +140,7 @@ def _unpinned(artifact: Artifact) -> Artifact:
 
 def before(rows: Catalogue, artifact: Artifact) -> Artifact:
     """What `rollback` would bring back."""
+    _require_undeployed(rows, artifact)
     artifact = now(rows, artifact)
     if artifact.successor:
         message = f"{artifact.label} is not the newest version."

@@ -19,6 +19,8 @@ from carl_core.errors import CarlError, InputError
 from carl_core.files import read_lines
 
 TEXT_FILE, HEAD_FILE = "text.md", "head.json"
+DEPLOYMENT_FILE = "deployment.json"
+"""Beside a deployed text: which evolution it is of."""
 WEIGHTS = "adapter_model.safetensors"
 LOADING = models.LOADING
 LONGEST_TEXT = 256 << 10

@@ -8,9 +8,11 @@ from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
-from carl.runtime import gate, uses
+from carl.runtime import deployments, gate, trust, uses
+from carl.runtime.access.places import real
+from carl.runtime.deployments.table import Deployment
 from carl.runtime.extras import require_extra
-from carl.runtime.models import as_it_began, find_model
+from carl.runtime.models import ModelSource, as_it_began, find_model
 from carl.runtime.operation import About, Context, Device, Event, Use, operation
 from carl.runtime.settings import setting
 from carl_core.coherence import phi_of, trace
@@ -63,7 +65,8 @@ def infer(
     phi: Annotated[bool, About("Colour each token by how sure the model was.")] = False,
     before: Annotated[bool, About("Ask the model that the run started from.")] = False,
     system_prompt: Annotated[
-        str | None, About("By default, the run's. '' adds none.", metavar="TEXT")
+        str | None,
+        About("By default, the deployed one or the run's. '' adds none.", metavar="TEXT"),
     ] = None,
     raw: Annotated[bool, About("Continue the text as a document, with no chat format.")] = False,
     max_new_tokens: Annotated[int, About("The longest reply.", metavar="N")] = 512,
@@ -97,6 +100,10 @@ def infer(
 
     source = resolved(as_it_began(source) if before else source)
     chat = open_chat(source)
+    deployed = None
+    if system_prompt is None and not (before or raw or source.documents):
+        deployed = _deployed(context, source)
+        system_prompt = deployed and deployed.text
     system_prompt = source.system_prompt if system_prompt is None else system_prompt
     asked = _tokens(Encoder(chat, system_prompt), prompt, raw=raw or source.documents)
     policy = open_policy(source, chat, setting("device", context.cwd, device))
@@ -112,7 +119,15 @@ def infer(
         "phi": measured.phi,
         "discontinuity": measured.discontinuity,
         "tokens": stream.tokens,
-    }
+    } | ({"evolution": deployed.evolution} if deployed else {})
+
+
+def _deployed(context: Context, source: ModelSource) -> Deployment | None:
+    project = context.principal.project or real(trust.folder_of(context.cwd))
+    if found := deployments.for_model(project, source):
+        message = f"Using the system prompt that evolution {found.evolution} deployed."
+        context.emit(Event("info", message))
+    return found
 
 
 def _tokens(encoder: Encoder, prompt: str, *, raw: bool) -> Tokens:

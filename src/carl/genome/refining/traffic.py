@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from carl.genome import outcomes
-from carl.runtime import consent
+from carl.runtime import consent, deployments
 from carl.runtime.database import transaction
 from carl.runtime.operation import Context
 from carl_core.errors import InputError, Refused
@@ -112,6 +112,7 @@ def give_feedback(
     if artifact:
         actor = context.principal.label
         outcomes.record(artifact, score, key=f"answer:{id}", actor=actor, recall=recall)
+    deployments.observe(context, None, id, score)
     told = {"id": id, "artifact": artifact, "score": score, "corrected": bool(correction)}
     return told | {"trains": not why_not, "why_not": why_not}
 

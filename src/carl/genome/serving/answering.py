@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 from carl.data.rows import BadRow, Row
 from carl.engine.serving.drawing import Drawing
 from carl.engine.types import Tokens
-from carl.genome.artifact import Artifact
 from carl.genome.serving.asking import ChatAsked, TextAsked, bad_request
 from carl.genome.serving.calling import Call, Calling, is_readable
 from carl.genome.serving.loading import Loaded
+from carl.genome.serving.prompting import Prompt, Route
 from carl_core.errors import CarlError, as_carl_error
 from carl_core.steps import new_id
 
@@ -41,12 +41,14 @@ class Answer:
         self,
         service: "Service",
         asked: ChatAsked | TextAsked,
-        artifact: Artifact | None,
+        route: Route,
         recall: str | None,
         tell: Callable[[News], None],
     ) -> None:
         self.id, self.created = f"{'chat' * asked.is_chat}cmpl-{new_id()}", int(time.time())
-        self.asked, self.artifact, self.recall = asked, artifact, recall
+        self.asked, self.artifact, self.recall = asked, route.adapter, recall
+        self.route = route
+        self.prompt: Prompt | None = None
         self._service, self._tell = service, tell
         self.is_abandoned = False
         self.finished: dict[int, Choice] = {}
@@ -123,8 +125,12 @@ class Answer:
             turn | {"content": chat.inert(turn["content"])} if turn["role"] == "tool" else turn
             for turn in asked.turns
         ]
+        row = Row(0, turns, tools=tools)
+        if turns[0]["role"] != "system":
+            self.prompt = self.route.prompt_for(self.id)
+            row = row.with_system_prompt(self.prompt.text if self.prompt else None)
         try:
-            prompt = loaded.encoder.prompt(Row(0, turns, tools=tools))
+            prompt = loaded.encoder.prompt(row)
         except BadRow as fault:
             raise bad_request(f"The model can't be given {fault}.", "messages") from fault
         if tools:

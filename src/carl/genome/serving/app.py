@@ -75,7 +75,7 @@ class App:
             found = None if name == AUTO else await _of_a_model(service.named, name)
             return replies.model(name, found.created if found else service.started, found)
         listed = [replies.model(each, service.started) for each in (BASE, AUTO)]
-        adapters = await run_in_threadpool(service.adapters)
+        adapters = await run_in_threadpool(lambda: [*service.adapters(), *service.prompts()])
         listed += [replies.model(each.name, each.created, each) for each in adapters]
         return {"object": "list", "data": listed}
 

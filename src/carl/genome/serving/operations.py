@@ -76,7 +76,8 @@ def serve(
         with closing(Service(context, source, device, max_new_tokens)) as service:
             service.tend()
             context.poll()
-            context.emit(Event("info", _offer([each.name for each in service.adapters()])))
+            offered = [each.name for each in (*service.adapters(), *service.prompts())]
+            context.emit(Event("info", _offer(offered)))
             listener.serve(context, App(service, key), service.tend)
             stats = service.stats()
     kept = ("base", "requests", "hits", "faults", "evictions", "prefetch")

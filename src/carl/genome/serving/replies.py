@@ -61,14 +61,15 @@ def model(name: str, created: float, artifact: Artifact | None = None) -> Json:
 
 
 def _envelope(answer: Answer, kind: str, choices: Sequence[Json]) -> Json:
-    artifact = answer.artifact
+    artifact, named = answer.artifact, answer.route.named or answer.artifact
     return {
         "id": answer.id,
         "object": kind if answer.asked.is_chat else "text_completion",
         "created": answer.created,
-        "model": artifact.name if artifact else BASE,
+        "model": named.name if named else BASE,
         "artifact": artifact.id if artifact else None,
         "recall": answer.recall,
+        **({"prompt": answer.prompt.artifact} if answer.prompt else {}),
         "choices": choices,
     }
 

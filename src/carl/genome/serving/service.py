@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,17 +13,19 @@ from typing import TYPE_CHECKING, Any
 from carl.genome.artifact import STATES, Artifact
 from carl.genome.library import Library
 from carl.genome.refining import traffic
+from carl.genome.serving import prompting
 from carl.genome.serving.answering import Answer, News
 from carl.genome.serving.asking import ChatAsked, TextAsked
 from carl.genome.serving.foreseeing import Forecast
 from carl.genome.serving.loading import Loader
 from carl.genome.serving.paging import Pager, Why
+from carl.genome.serving.prompting import Route
 from carl.genome.serving.seating import Seats
 from carl.runtime.governor import limits
 from carl.runtime.models import ModelSource
 from carl.runtime.operation import Context, Event
 from carl.runtime.settings import setting
-from carl_core.errors import CarlError, as_carl_error
+from carl_core.errors import CarlError, InputError, as_carl_error
 
 if TYPE_CHECKING:
     from carl.genome.recalling.recaller import Recaller
@@ -61,17 +63,41 @@ class Service:
     def adapters(self) -> list[Artifact]:
         return [each for each in self._library.all("adapter") if not self._loader.misfit(each)]
 
-    def named(self, reference: str) -> Artifact | None:
-        """None is the base. The library is asked each time, so its changes count at once."""
-        if reference == BASE or (reference == self.source.base and "/" in reference):
-            return None
-        self._loader.require_fit(found := self._library.usable(reference, "adapter"))
+    def prompts(self) -> list[Artifact]:
+        """Those of deployments, each of which stands for a model with that prompt."""
+        found = []
+        for each in (it for it in self._library.all("prompt") if it.fits(self.source.base)):
+            # Whoever asks for one that can't be served is told why.
+            with suppress(InputError):
+                self.route(each.id)
+                found.append(each)
         return found
 
+    def named(self, reference: str) -> Artifact | None:
+        """None is the base."""
+        route = self.route(reference)
+        return route.named or route.adapter
+
+    def route(self, reference: str) -> Route:
+        """The library is asked each time, so its changes count at once."""
+        if reference == BASE or (reference == self.source.base and "/" in reference):
+            return Route()
+        found = self._library.usable(reference)
+        route = prompting.of_prompt(self._library, found) if found.kind == "prompt" else None
+        if not route:
+            found = found if found.kind == "adapter" else self._library.usable(reference, "adapter")
+            route = prompting.of_adapter(found)
+        if route.adapter:
+            self._loader.require_fit(route.adapter)
+        elif not found.fits(self.source.base):
+            message = f"{found.label} is for {found.provenance.base}, not {self.source.base}."
+            raise InputError("carl.adapter.mismatch", message, "Serve that model.")
+        return route
+
     def begin(self, asked: ChatAsked | TextAsked, tell: Callable[[News], None]) -> Answer:
-        chosen = self._recalled(asked.task) if asked.model == AUTO else None
-        artifact, recall = chosen or (self.named(asked.model), None)
-        self.seats.add(answer := Answer(self, asked, artifact, recall, tell))
+        chosen, recall = self._recalled(asked.task) if asked.model == AUTO else (None, None)
+        route = prompting.of_adapter(chosen) if asked.model == AUTO else self.route(asked.model)
+        self.seats.add(answer := Answer(self, asked, route, recall, tell))
         return answer
 
     def abandon(self, answer: Answer) -> None:

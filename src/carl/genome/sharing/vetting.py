@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from carl.genome.sources import HEAD_FILE, LONGEST_TEXT, TEXT_FILE, WEIGHTS
+from carl.genome.sources import DEPLOYMENT_FILE, HEAD_FILE, LONGEST_TEXT, TEXT_FILE, WEIGHTS
 from carl.runtime.models import ADAPTER_CONFIG
 from carl_core import eml
 from carl_core.errors import CarlError, Refused
@@ -60,7 +60,7 @@ def _in_names(kind: str, names: Collection[str]) -> Iterator[str]:
         if suffix in _PICKLES:
             yield f"{name} may be a pickle, which runs code as it is read"
         belongs = suffix in _OF_ADAPTERS if kind == "adapter" else kind in _NEEDED or name in needed
-        if not belongs:
+        if not belongs and (kind, name) != ("prompt", DEPLOYMENT_FILE):
             yield f"{name} doesn't belong in its kind"
 
 

@@ -5,8 +5,13 @@ from pathlib import Path
 from carl.runtime.database import transaction
 from carl.runtime.deployments import canaries, table
 from carl.runtime.deployments.canaries import observe
+from carl.runtime.deployments.table import Deployment
+from carl.runtime.models import ModelSource
+from carl_core.hashing import hash_file
 
-__all__ = ["current", "observe", "text_for", "versions"]
+WEIGHTS = "adapter_model.safetensors"
+
+__all__ = ["current", "for_model", "observe", "text_for", "versions"]
 
 
 def text_for(project: Path, key: str, default: str, unit: str | None) -> str:
@@ -21,6 +26,19 @@ def text_for(project: Path, key: str, default: str, unit: str | None) -> str:
 def current(project: Path, key: str) -> str | None:
     with transaction() as db:
         return next((each.text for each in table.of_target(db, project, key, ["live"])), None)
+
+
+def for_model(project: Path, source: ModelSource) -> Deployment | None:
+    """The live task prompt that was evolved with these very weights."""
+    with transaction() as db:
+        live = table.of_project(db, project, ["live"])
+    if not (live := [it for it in live if it.model and it.model["base"] == source.base]):
+        return None
+    file = Path(source.adapter, WEIGHTS) if source.adapter else None
+    if file and not file.is_file():
+        return None
+    weights = hash_file(file) if file else None
+    return next((it for it in live if it.model and it.model["adapter_sha256"] == weights), None)
 
 
 def versions(project: Path, key: str) -> list[str]:

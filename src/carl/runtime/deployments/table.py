@@ -86,6 +86,12 @@ def with_artifact(db: Connection, id: str) -> list[Deployment]:
     return select(db, f"? IN ({', '.join(parts)})", id)
 
 
+def for_weights(db: Connection, sha256: str) -> list[Deployment]:
+    """The task prompts in effect that were evolved with this adapter."""
+    evolved_with = "json_extract(record, '$.model.adapter_sha256') = ?"
+    return select(db, f"{status_in(IN_EFFECT)} AND {evolved_with}", sha256)
+
+
 def save(db: Connection, it: Deployment) -> None:
     # As a URI and as JSON, since a path need not be UTF-8.
     target = (Path(it.project).as_uri(), json.dumps(it.target))

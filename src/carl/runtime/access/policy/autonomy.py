@@ -1,4 +1,4 @@
-"""Who may deploy a better prompt. It is a rule of the policy, so it is hashed and signed with it."""
+"""Who may deploy a better prompt. It is a rule of the policy, and so is signed with it."""
 
 import json
 import re
