@@ -12,6 +12,7 @@ from carl.agent.rules.reading import rules_text
 from carl.agent.sessions import Session
 from carl.agent.skills import library
 from carl.agent.toolbox import Toolbox, read_only
+from carl.agent.wording import Wording
 from carl.llm.choosing import Choice, connect
 from carl.runtime import trace, trust
 from carl.runtime.access import tokens
@@ -62,7 +63,8 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
     if "skill.load" in offered:
         found = library.available(folder if trusted else None, context.warn_of)
         skills = library.listing(found, offered)
-    system = prompt.system_text(has_tools, catalogue.more, rules, trusted, skills)
+    wording = Wording(folder, session.id)
+    system = prompt.system_text(has_tools, catalogue.more, rules, trusted, skills, wording)
     return Agent(model, system, toolbox, session, context)
 
 

@@ -1,9 +1,9 @@
-"""What `carl eval agent` holds an agent to. Outside it there are no such limits."""
+"""What the agent suite holds an agent to. Outside it there are no such limits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from carl_core.errors import Refused
 
@@ -26,6 +26,8 @@ class Conditions:
     most_turns: int | None = None
     """Replies of the model, over all the conversations."""
     turns: int = 0
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """By key: prompts and skills in place of those in effect, while `carl evolve` scores one."""
 
     def take_turn(self) -> None:
         if self.turns == self.most_turns:

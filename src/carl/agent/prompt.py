@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from carl.agent.conditions import feature
+from carl.agent.wording import Wording
 
 ROLE = """\
 You are CARL, an assistant in a terminal workbench for post-training language models. The person \
@@ -33,6 +34,9 @@ NO_TOOLS = """\
 You have no tools here, because this folder holds the person's whole home. If they want work done, \
 tell them to start CARL in a project's folder, or to make one with `carl project init FOLDER`."""
 
+WRITTEN = {"role": ROLE, "tool_use": TOOL_USE, "training_steps": TRAINING_STEPS}
+"""Those that can be evolved, by key."""
+
 
 def more_tools(names: Sequence[str]) -> str:
     how = "find_tools describes these further tools, and call_tool calls them"
@@ -40,10 +44,20 @@ def more_tools(names: Sequence[str]) -> str:
 
 
 def system_text(
-    has_tools: bool, more: Sequence[str], rules: str, trusted: bool, skills: str = ""
+    has_tools: bool,
+    more: Sequence[str],
+    rules: str,
+    trusted: bool,
+    skills: str = "",
+    wording: Wording | None = None,
 ) -> str:
-    method = {"tool_use": TOOL_USE, "training_steps": TRAINING_STEPS, "honesty": HONESTY}
-    parts = [ROLE, *map(feature, method, method.values())] if has_tools else [ROLE, NO_TOOLS]
+    def worded(key: str) -> str:
+        return (wording or Wording()).text(key, WRITTEN[key])
+
+    parts = [worded("role")]
+    if has_tools:
+        parts += [feature(key, worded(key)) for key in ("tool_use", "training_steps")]
+    parts.append(feature("honesty", HONESTY) if has_tools else NO_TOOLS)
     parts.append(more_tools(more))
     if has_tools and not trusted:
         parts.append(READ_ONLY)

@@ -8,6 +8,7 @@ from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
+from carl.agent import conditions
 from carl.runtime.operation import Answer, Context, Event
 from carl_core.errors import CarlError, Interrupted
 
@@ -27,10 +28,13 @@ def watched(
     """`work` is stopped when the turn is, or when it has reported nothing for `silence` seconds."""
     watch = _Watch(caller)
     outcome: Future[Any] = Future()
+    # A new thread has none, and a skill that it loads may be the one that is being scored.
+    held_to = conditions.current()
 
     def run() -> None:
         try:
-            outcome.set_result(work(watch.context))
+            with conditions.imposed(held_to):
+                outcome.set_result(work(watch.context))
         except BaseException as error:  # noqa: BLE001 - it is raised again in the turn's thread
             outcome.set_exception(error)
 

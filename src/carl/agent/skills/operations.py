@@ -11,6 +11,7 @@ from carl.agent.files.confinement import rooted
 from carl.agent.files.walking import PASSED_OVER, is_sensitive
 from carl.agent.skills import document, library
 from carl.agent.skills.document import Skill, Warn
+from carl.agent.wording import Wording
 from carl.handles.processes.walking import entries
 from carl.runtime import trust
 from carl.runtime.access.places import project_of, real
@@ -21,7 +22,7 @@ MOST_FILES = 100
 MOST_LINES = 2000
 
 
-def _available(context: Context, warn: Warn) -> dict[str, Skill]:
+def available(context: Context, warn: Warn) -> dict[str, Skill]:
     project = project_of(context)
     trusted = trust.is_trusted(project)
     if not trusted and (project / library.IN_A_PROJECT).exists():
@@ -30,13 +31,13 @@ def _available(context: Context, warn: Warn) -> dict[str, Skill]:
     return library.available(project if trusted else None, warn)
 
 
-def _use(skill: Skill, path: Path) -> Use:
+def use_of(skill: Skill, path: Path) -> Use:
     """CARL's skills and the user's are meant for every agent, as the user's house rules are."""
     return Use("read", path if skill.scope == "project" else None)
 
 
 def _is_withheld(context: Context, skill: Skill, path: Path) -> bool:
-    return bool(context.excludes and context.excludes(_use(skill, path)))
+    return bool(context.excludes and context.excludes(use_of(skill, path)))
 
 
 def _on_skills(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
@@ -49,7 +50,7 @@ def _on_skills(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
 def list_skills(context: Context) -> list[dict[str, Any]]:
     return [
         {"name": name, "description": it.description, "scope": it.scope, "folder": str(it.folder)}
-        for name, it in _available(context, context.warn_of).items()
+        for name, it in available(context, context.warn_of).items()
         if not _is_withheld(context, it, it.folder / document.FILE)
     ]
 
@@ -66,11 +67,12 @@ def load(
     """Load a skill before a task that it fits, and its files only when it sends you to them."""
     skill = _named(context, name)
     path = document.file_in(skill.folder, file or document.FILE)
-    context.require(_use(skill, path))
+    context.require(use_of(skill, path))
     files = [*islice(_files(context, skill), MOST_FILES)]
     if not file:
         tools = [tool_name(it) for it in SKILL_TOOLS.get(name, ()) if context.principal.can(it)]
-        told = {"text": skill.body, "files": files, "tools": tools}
+        wording = Wording(project_of(context), context.principal.session)
+        told = {"text": wording.of_skill(skill, context.warn_of), "files": files, "tools": tools}
         return {"name": name, "scope": skill.scope, **told}
     if not path.is_file():
         close = nearest(file, files, cutoff=0)
@@ -82,7 +84,7 @@ def load(
 
 def _named(context: Context, name: str) -> Skill:
     faults: list[CarlError] = []
-    if name in (skills := _available(context, faults.append)):
+    if name in (skills := available(context, faults.append)):
         return skills[name]
     # One of these may be why.
     for fault in faults:

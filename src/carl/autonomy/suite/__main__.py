@@ -59,7 +59,7 @@ class Stage:
             redaction.remember_environment()
             self._warm_up(context, for_a_note=task.is_note)
             caps = Caps(**job["caps"] | {"usd": Decimal(job["caps"]["usd"])})
-            return Playing(task, caps, frozenset(job["without"]), context).play()
+            return Playing(task, caps, frozenset(job["without"]), context, job["texts"]).play()
         except Exception as cause:  # noqa: BLE001 - the parent reports it
             return Attempt(stop="error", error=redaction.mask_all(as_carl_error(cause).to_dict()))
 

@@ -1,7 +1,7 @@
 """Who is put to the suite: CARL's agent with some model, or an outside command."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from carl.agent.conditions import FEATURES
 from carl.llm import choosing
 from carl.runtime.operation import Context
 from carl_core.errors import InputError, nearest
-from carl_core.redaction import excerpt, mask
+from carl_core.redaction import mask
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Contestant:
     """With `without`: the name of the same agent with all of its prompt."""
     argv: tuple[str, ...] = ()
     secrets: dict[str, str] = field(default_factory=dict)
+    texts: Mapping[str, str] = field(default_factory=dict)
+    """By key: prompts and skills in place of the built-in ones."""
 
 
 def invalid(message: str, hint: str) -> InputError:
@@ -46,7 +48,7 @@ def entered(
         )
     if secrets and not commands:
         raise invalid("--secret is for a --command.", "A model's key is found as it is for chat.")
-    choices = [_choice(context, each) for each in models]
+    choices = [choosing.named(context, each, "--model") for each in models]
     choices = choices if models or commands else [choosing.require(context)]
     found = [each for choice in choices for each in _variants(choice, without)]
     found += [_command(context.cwd, each, secrets) for each in commands]
@@ -54,14 +56,6 @@ def entered(
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise invalid(f"{twice} is given twice.", "To try each task again, pass --epochs 2.")
     return found
-
-
-def _choice(context: Context, given: str) -> choosing.Choice:
-    provider, _, model = given.partition(":")
-    if provider not in choosing.PROVIDERS:
-        hint = f"Write PROVIDER:MODEL, or a provider alone: {', '.join(choosing.PROVIDERS)}."
-        raise invalid(f"--model {excerpt(given, 80)} names no provider.", hint)
-    return choosing.require(context, provider, model or None)
 
 
 def _variants(choice: choosing.Choice, without: Sequence[str]) -> Iterator[Contestant]:

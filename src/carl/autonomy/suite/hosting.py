@@ -38,7 +38,7 @@ class Host:
         self, who: Contestant, task: Task, caps: Caps, project: Path, home: Path
     ) -> Attempt:
         job = {"task": task.name, "project": str(project), "caps": caps.shown()}
-        job |= {"without": [*filter(None, [who.without])]}
+        job |= {"without": [*filter(None, [who.without])], "texts": dict(who.texts)}
         job |= {"environment": self._settings | {"CARL_HOME": str(home)}}
         child = self._child = self._child or self._start(home)
         assert child.stdin and child.stdout
@@ -77,6 +77,7 @@ class Host:
                 stdout=subprocess.PIPE,
                 stderr=self._output,
                 env=kept,
+                pass_fds=inherited.descriptors,
                 start_new_session=True,
             )
 
@@ -114,7 +115,10 @@ def _settings(context: Context, choice: choosing.Choice) -> dict[str, str]:
     }
     found = {f"CARL_{name}": str(value) for name, value in given.items() if value is not None}
     name = choosing.PRESETS[choice.provider].key
-    if name and not os.environ.get(name, "").strip() and choosing.has_key(name):
+    if name and (key := os.environ.get(name, "").strip()):
+        # An agent's child inherits no key. This goes down its pipe, and to no child of its own.
+        found[name] = key
+    elif name and choosing.has_key(name):
         from carl.handles.secrets.using import reveal
 
         found[name] = reveal(context, name, "chat")

@@ -4,7 +4,8 @@ import json
 import sys
 import threading
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from carl.agent import conditions, sessions
@@ -40,6 +41,7 @@ class Playing:
     caps: Caps
     without: frozenset[str]
     context: Context
+    texts: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._attempt, self._project = Attempt(), self.context.cwd
@@ -48,7 +50,9 @@ class Playing:
         trust.acknowledge(self._project)
         self._arrange_outage()
         turns = self.caps.turns * (NOTE_TURNS if self.task.is_note else 1)
-        held_to = conditions.Conditions(self.without, self.caps.reply_tokens, turns)
+        held_to = conditions.Conditions(
+            self.without, self.caps.reply_tokens, turns, texts=self.texts
+        )
         clock = threading.Timer(self.caps.seconds, setattr, (self.context, "stop_requested", True))
         began = time.monotonic()
         clock.start()

@@ -13,11 +13,12 @@ from carl.agent.hooks import Hooks
 from carl.agent.prompt import more_tools
 from carl.agent.rules.reading import rules_text
 from carl.agent.skills import library
+from carl.agent.wording import Wording
 from carl.autonomy.sitting import Sitting
 from carl.autonomy.waiting import as_waiting
 from carl.autonomy.workers.forms import Filled, Form
 from carl.autonomy.workers.rights import Rights
-from carl.autonomy.workers.roles import READER, Role
+from carl.autonomy.workers.roles import CONDUCT, READER, Role
 from carl.autonomy.workers.worker import Worker, WorkersToolbox, edits_only_recipes
 from carl.llm import choosing
 from carl.llm.types import Charge, Model
@@ -30,9 +31,6 @@ from carl_core.errors import CarlError
 from carl_core.hashing import hash_value
 from carl_core.steps import Chain
 
-CONDUCT = """\
-You work for CARL, a workbench for post-training language models, on a note that a person left. \
-Nobody is watching, and what you write is read later. Paths are relative to the project."""
 HONESTY = """\
 Work is done only by calling tools. What you report is checked against the record of your calls, \
 the files and the runs. Only the verdict "better" means better. Give only numbers that a tool \
@@ -130,15 +128,18 @@ class Crew:
         return model
 
     def _system(self, role: Role, catalogue: Catalogue, skills: Sequence[str]) -> str:
-        who = "" if role is READER else f"You are the {role.name} worker. "
+        wording, method = Wording(self._note.root, self._note.id), role.method
+        if role is not READER:
+            method = f"You are the {role.name} worker. {wording.text(role.key, method)}"
         parts = [
-            CONDUCT,
+            wording.text("worker.conduct", CONDUCT),
             feature("honesty", HONESTY),
-            who + role.method,
+            method,
             more_tools(catalogue.more),
         ]
         loaded = {name: self.skills[name] for name in skills if name in self.skills}
-        parts += [f"# Skill: {name}\n\n{skill.body}" for name, skill in loaded.items()]
+        for name, skill in loaded.items():
+            parts.append(f"# Skill: {name}\n\n{wording.of_skill(skill, self._turn.warn_of)}")
         others = {name: skill for name, skill in self.skills.items() if name not in loaded}
         parts.append(feature("skills", library.listing(others, catalogue.operations)))
         rules = rules_text(self._note.root, _INTENTS.get(role.name, "free"), self._turn.warn_of)

@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from carl.agent.catalogue import READ_ONLY, SKILL_TOOLS
 
+CONDUCT = """\
+You work for CARL, a workbench for post-training language models, on a note that a person left. \
+Nobody is watching, and what you write is read later. Paths are relative to the project."""
 _SWEEPING = tuple(f"research.sweep.{each}" for each in ("create", "add", "execute", "decide"))
 LOOKING = (
     *(name for name in READ_ONLY if name != "run.wait"),
@@ -22,6 +25,11 @@ class Role:
     """Its own tools. The first is its milestone's check, unless the plan names others."""
     more: tuple[str, ...] = ()
     skills: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """Of its method, among the prompts that can be evolved."""
+        return f"worker.{self.name}"
 
     @property
     def operations(self) -> list[str]:
@@ -94,3 +102,5 @@ CODE = Role(
     skills=("code",),
 )
 WORKERS = {role.name: role for role in (DATA, EVAL, TRAIN, OPTIMIZE, CODE)}
+WRITTEN = {"worker.conduct": CONDUCT} | {role.key: role.method for role in WORKERS.values()}
+"""The prompts that can be evolved, by key."""
