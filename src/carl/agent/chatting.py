@@ -147,6 +147,7 @@ def _notice_a_move(context: Context, record: sessions.Record, choice: choosing.C
 
 def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> Result:
     from carl.agent.noticing import noticing
+    from carl.agent.trajectories import keeping
 
     session, record = agent.session, agent.session.record
     parts = [agent.toolbox.fitted(prompt)]
@@ -164,8 +165,8 @@ def _turn(context: Context, agent: "Agent", prompt: str, attach: str | None) -> 
     context.emit(Event("session", f"Session {session.id}", about))
     start, charged = len(session.transcript), len(session.charges)
     try:
-        with noticing(context, agent, prompt) as calls:
-            stop = agent.turn("\n\n".join(parts))
+        with keeping.turn(agent) as kept, noticing(context, agent, prompt) as calls:
+            kept.stop = stop = agent.turn("\n\n".join(parts))
     finally:
         agent.report_usage()
     if ending := ENDINGS[stop][1]:

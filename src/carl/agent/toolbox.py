@@ -48,8 +48,8 @@ class Result:
     """None if the call couldn't be understood."""
 
     def in_brief(self) -> dict[str, Any]:
-        code = self.error and self.error.code
-        return dict(operation=self.operation, outcome=self.outcome, code=code, time=time.time())
+        told = {"operation": self.operation, "outcome": self.outcome, "time": time.time()}
+        return told | {"code": self.error and self.error.code}
 
 
 def read_only(request: gate.Request) -> None:

@@ -8,8 +8,9 @@ from itertools import islice
 from typing import Any
 
 from carl.agent.hooks import Hooks
+from carl.agent.trajectories import keeping
 from carl.agent.watchdog import watched
-from carl.autonomy.once import Called, once
+from carl.autonomy.once import Called, is_within, once
 from carl.autonomy.sitting import Command, Sitting, may_pass
 from carl.autonomy.waiting import as_waiting
 from carl.runtime import gate, index, trace, trust
@@ -24,15 +25,42 @@ from carl_core.steps import Chain
 
 LONGEST_RESULT = 64 * 1024
 MOST_ROWS = 20
+SAID_NO = "carl.queue.command_failed"
 _NAMING_A_RUN = ("run", "model", "baseline", "candidate", "anchor", "resume", "check")
 _ATTENDED = (
     *("ask", "session.compact", "session.resume", "process.spawn", "camp.login"),
     *("metrics.serve", "camp.serve", "heartbeat.run", "heartbeat.stop"),
 )
 """They need a person, or never end."""
+_CAPS = {"evolve.run": "max_usd"} | dict.fromkeys(
+    ("commit", "hypothesize", "observe", "research.tune"), "max_budget_usd"
+)
 
 
 def carry_out(sitting: Sitting) -> dict[str, Any]:
+    note, stop = sitting.note, None
+    try:
+        result = _in_order(sitting)
+        stop = "done"
+        return result
+    except CarlError as error:
+        # A command's own no is a finding. Any other error is judged by its step.
+        stop = None if error.code == SAID_NO else "error"
+        raise
+    finally:
+        keeping.close_calls(
+            sitting.context,
+            Chain(sitting.work.get("chain", note.id), note.author),
+            source="note",
+            project=note.root,
+            began=note.created,
+            stop=None if sitting.context.stop_requested else stop,
+            session=note.id,
+            belongs=lambda step: is_within(step.details.get("call_id"), note.id),
+        )
+
+
+def _in_order(sitting: Sitting) -> dict[str, Any]:
     commands = sitting.parse(sitting.note.content)
     for command in commands:
         _refuse_if_unfit(command)
@@ -95,6 +123,7 @@ def _call(sitting: Sitting, command: Command, call_id: str) -> Called:
     if note.identity:
         caller.tokens = (tokens.again(note.identity),)
         caller.chain = Chain(str(tokens.verify(caller.tokens[0]).session))
+        sitting.keep(chain=caller.chain.id)
         # Or an agent could get round the person's hooks by leaving a note.
         hooks = Hooks(note.root, trusted=trust.is_trusted(note.root))
         checks.append(hooks.protect)
@@ -117,12 +146,12 @@ def _call(sitting: Sitting, command: Command, call_id: str) -> Called:
 def _within_budget(sitting: Sitting, command: Command) -> dict[str, Any]:
     """A command that consults a chat model of its own accord gets what is left of the cap."""
     _, name, arguments = command
-    if name not in ("commit", "hypothesize", "observe", "research.tune"):
+    if not (cap := _CAPS.get(name)) or (name == "evolve.run" and arguments.get("resume")):
         return arguments
     left = max(sitting.cap - sitting.spent, Decimal(0)).quantize(Decimal("1e-6"), "ROUND_DOWN")
-    if own := arguments.get("max_budget_usd"):
-        left = min(left, parse_dollars(own, "--max-budget-usd"))
-    return arguments | {"max_budget_usd": f"{left:f}"}
+    if own := arguments.get(cap):
+        left = min(left, parse_dollars(own, f"--{cap.replace('_', '-')}"))
+    return arguments | {cap: f"{left:f}"}
 
 
 def _count_cost(sitting: Sitting, chain: str) -> None:
@@ -160,7 +189,7 @@ def _said_no(sitting: Sitting, typed: str, called: Called) -> CarlError:
     gate = found.get("gate") if isinstance(found.get("gate"), dict) else None
     reasons = " ".join(gate["reasons"]) if gate else (found.get("refusal") or {}).get("message", "")
     return (Refused if called.exit_code == 3 else CarlError)(
-        "carl.queue.command_failed",
+        SAID_NO,
         f"{typed} ended with status {called.exit_code}. {reasons}".strip(),
         f"`carl queue show {sitting.note.id[:8]}` has its result.",
     )

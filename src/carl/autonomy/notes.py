@@ -55,6 +55,8 @@ class Note:
     wakes_on: str | None = None
     replies: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The person's, by the id of what was waited for."""
+    proposal: dict[str, Any] | None = None
+    """Of one that runs only if it is approved: `why`, and the evidence."""
 
     @property
     def kind(self) -> str:

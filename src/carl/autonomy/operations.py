@@ -7,9 +7,10 @@ from dataclasses import asdict
 from sqlite3 import Connection
 from typing import Annotated, Any
 
-from carl.autonomy import desk, ending, notes
+from carl.autonomy import desk, ending, leases, notes
 from carl.autonomy.heartbeat import roster
 from carl.autonomy.notes import STATES, Note
+from carl.autonomy.waiting import PROPOSAL, for_leave
 from carl.runtime import gate, trust
 from carl.runtime.access import approvals
 from carl.runtime.access.allowances import parse_dollars
@@ -18,7 +19,7 @@ from carl.runtime.database import transaction
 from carl.runtime.operation import About, Context, Event, operation
 from carl.runtime.settings import setting
 from carl_core.errors import CarlError, InputError, Refused
-from carl_core.redaction import mask
+from carl_core.redaction import mask, mask_all
 from carl_core.steps import new_id
 
 LONGEST = 64 * 1024
@@ -46,14 +47,41 @@ def add(
     _check_text(text, "note", "Say what is to be done.")
     if abs(priority) > 10**9:
         raise _invalid("--priority is at most a billion, either way.", "Try 1.")
-    who, key = context.principal, _key(context)
-    note = Note(new_id(), key, mask(text), time.time(), who.label, who.id, str(context.cwd))
+    note = _new(context, text)
     note.priority, note.ask_first = priority, ask_first
-    note.max_budget_usd, note.max_minutes = _usual_caps(context)
     _set_caps(context, note, max_budget_usd, max_minutes)
     with transaction() as db:
         notes.insert(db, note)
     return _queued(context, note)
+
+
+@operation({"write"})
+def hold(
+    context: Context,
+    text: Annotated[str, About("Prose, or /commands.", positional=True)],
+    why: Annotated[str, About("For whoever is to approve it.", metavar="TEXT")],
+    evidence: Annotated[Any, About("What it rests on, as an object.", metavar="JSON")] = None,
+    since: Annotated[float, About("The Unix time of the oldest evidence.", metavar="TIME")] = 0,
+) -> Shown | None:
+    """None if a note with that text is open, or was dealt with after `since`."""
+    _check_text(text, "note", "Say what is to be done.")
+    note = _new(context, text)
+    note.proposal = {"why": mask(why), "evidence": mask_all(evidence)}
+    leases.wait(note, for_leave(mask(why)).described)
+    alike = """project = ? AND json_extract(record, '$.content') = ?
+        AND (status IN ('queued', 'processing', 'waiting') OR updated > ?) LIMIT 1"""
+    with transaction() as db:
+        if notes.select(db, alike, note.project, note.content, since):
+            return None
+        notes.insert(db, note)
+    return _shown(context, note)
+
+
+def _new(context: Context, text: str) -> Note:
+    who, key = context.principal, _key(context)
+    note = Note(new_id(), key, mask(text), time.time(), who.label, who.id, str(context.cwd))
+    note.max_budget_usd, note.max_minutes = _usual_caps(context)
+    return note
 
 
 @operation({"read"}, looks_at_record=True)
@@ -191,6 +219,8 @@ def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -
         gate.run(name, {"request": waited["id"], "comment": reply["text"]}, person)
     elif waited["on"] == "trust" and reply["approved"]:
         gate.run("trust.acknowledge", {}, person)
+    elif waited["id"] == PROPOSAL and not reply["approved"]:
+        return dict(cancel.function(context, note.id))
     with _changing(context, note.id, "answers") as note:
         # A heartbeat may have seen the answer already.
         if note.waiting == waited:

@@ -11,7 +11,7 @@ from typing import Any
 
 from carl.autonomy import desk, leases
 from carl.autonomy.notes import Note
-from carl.autonomy.waiting import as_waiting
+from carl.autonomy.waiting import PROPOSAL, as_waiting, for_leave
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError, Interrupted, Refused, as_carl_error
 from carl_core.files import append_line, locked
@@ -52,6 +52,16 @@ class Sitting:
     def keep(self, **changes: Any) -> None:
         self.work |= changes
         desk.keep(self.note, self.work)
+        for round in changes.get("shown", {}).get("rounds", [])[-1:]:
+            self._pass_on_the_verdict(round["session"], round["outcome"])
+
+    def _pass_on_the_verdict(self, session: str, outcome: str) -> None:
+        """A worker's trajectory has succeeded only if its report stands the check."""
+        from carl.agent.trajectories import blame, keeping
+
+        succeeded = {"checked": True, "tripped": False, "no_progress": False}.get(outcome)
+        kind = blame.REPORT_REFUSED if outcome == "tripped" else blame.NO_PROGRESS
+        keeping.judge(self.context, self.note.id, session, succeeded, kind)
 
     def progressed(self) -> None:
         """At once, or a kill just afterwards would count as one more in a row."""
@@ -95,6 +105,9 @@ class Sitting:
             self.keep(tries=self.note.tries, cost_before=f"{self.spent:f}", identities={})
 
     def _carry_out(self) -> dict[str, Any]:
+        if self.note.proposal and not self.note.reply_to(PROPOSAL):
+            # It was cancelled or rejected, and a retry is no approval.
+            raise for_leave(self.note.proposal["why"])
         if self.note.kind == "commands":
             from carl.autonomy.commands import carry_out
 

@@ -5,6 +5,8 @@ from typing import Any, Literal
 from carl_core.errors import CarlError
 
 WakesOn = Literal["request", "trust", "confirmation", "answer", "setup", "outage"]
+PROPOSAL = "proposal"
+"""The id of what a note waits for that CARL has only proposed."""
 _SHOWN_AS = {"answer": "answer", "setup": "provider", "outage": "provider"}
 _OF_THE_PROVIDER = (
     *("carl.llm.unreachable", "carl.llm.unavailable", "carl.llm.rate_limited", "carl.llm.broken"),
@@ -21,6 +23,10 @@ class Waiting(CarlError):
         super().__init__("carl.queue.waiting", message, hint)
         self.described = {"for": _SHOWN_AS.get(on, "approval"), "on": on, "id": id or on}
         self.described |= {"message": message, "hint": hint or "", **more}
+
+
+def for_leave(why: str) -> Waiting:
+    return Waiting("confirmation", why, "Nothing runs or is spent unless you approve.", PROPOSAL)
 
 
 def no_provider() -> Waiting:

@@ -1,4 +1,4 @@
-"""A model repository on the Hugging Face Hub."""
+"""Repositories on the Hugging Face Hub."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -32,20 +32,58 @@ def check_name(repo: str) -> None:
         ) from error
 
 
-class Repository:
-    def __init__(self, name: str, *, public: bool, overwrite: bool) -> None:
-        """Finds out whether an upload would be allowed, and changes nothing."""
+class Remote:
+    """A repository of any kind, for a user whose token may write."""
+
+    verb = "push"
+
+    def __init__(self, name: str) -> None:
+        check_name(name)
         if not get_token():
             raise InputError("carl.push.no_token", "You aren't logged in to the Hub.", LOG_IN)
-        self._api, self._public, self._overwrite = HfApi(), public, overwrite
-        self.id, self.private = name, not public
+        self._api, self.id = HfApi(), name
+        with self._talking():
+            user = self._api.whoami()
+        if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise InputError("carl.push.denied", "Your Hub token can only read.", LOG_IN)
+        self.id = name if "/" in name else f"{user['name']}/{name}"
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: BaseException) -> CarlError:
+        # A large file's failure arrives wrapped.
+        if isinstance(error, RuntimeError) and error.__cause__:
+            error = error.__cause__
+        said = excerpt(" ".join(str(getattr(error, "server_message", None) or error).split()), 300)
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+            message = f"The Hub refused your token for {self.id}: {said}"
+            return InputError("carl.push.denied", message, LOG_IN)
+        if isinstance(error, httpx2.TransportError | ConnectionError):
+            return CarlError(
+                "carl.push.unreachable",
+                f"Can't reach {self._api.endpoint}: {said}",
+                f"Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, then {self.verb} again.",
+            )
+        return CarlError(
+            "carl.push.failed",
+            f"The upload to {self.id} failed: {said}",
+            f"{self.verb.title()} again. An upload is one commit, so no half of it is left there.",
+        )
+
+
+class Repository(Remote):
+    def __init__(self, name: str, *, public: bool, overwrite: bool) -> None:
+        """Finds out whether an upload would be allowed, and changes nothing."""
+        super().__init__(name)
+        self._public, self._overwrite, self.private = public, overwrite, not public
         self._head: str | None = None
         self._displaced: list[str] = []
         with self._talking():
-            user = self._api.whoami()
-            if user.get("auth", {}).get("accessToken", {}).get("role") == "read":
-                raise InputError("carl.push.denied", "Your Hub token can only read.", LOG_IN)
-            self.id = name if "/" in name else f"{user['name']}/{name}"
             if self._api.repo_exists(self.id):
                 self._inspect()
 
@@ -88,30 +126,3 @@ class Repository:
                 "Name another repository, or replace its model and card with --overwrite. "
                 "They stay in its history.",
             )
-
-    @contextmanager
-    def _talking(self) -> Iterator[None]:
-        try:
-            yield
-        except (httpx2.HTTPError, OSError, RuntimeError, ValueError) as error:
-            raise self._explained(error) from error
-
-    def _explained(self, error: BaseException) -> CarlError:
-        # A large file's failure arrives wrapped.
-        if isinstance(error, RuntimeError) and error.__cause__:
-            error = error.__cause__
-        said = excerpt(" ".join(str(getattr(error, "server_message", None) or error).split()), 300)
-        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
-            message = f"The Hub refused your token for {self.id}: {said}"
-            return InputError("carl.push.denied", message, LOG_IN)
-        if isinstance(error, httpx2.TransportError | ConnectionError):
-            return CarlError(
-                "carl.push.unreachable",
-                f"Can't reach {self._api.endpoint}: {said}",
-                "Check the network, HF_ENDPOINT and HF_HUB_OFFLINE, then push again.",
-            )
-        return CarlError(
-            "carl.push.failed",
-            f"The upload to {self.id} failed: {said}",
-            "Push again. An upload is one commit, so no half of it is left there.",
-        )

@@ -169,6 +169,11 @@ def mask(text: str) -> str:
     return _masked_start(text, len(text))
 
 
+def mask_by_name(text: str) -> str:
+    """For text that leaves for good: a value whose name says that it is a secret goes too."""
+    return _masked_start(text, len(text), by_name=True)
+
+
 def excerpt(text: str, length: int) -> str:
     """The start of a text, for a message. Cut first, part of a secret could no longer be masked."""
     return _masked_start(text, length)

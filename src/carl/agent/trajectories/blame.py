@@ -36,17 +36,22 @@ def fault_of(call: Call) -> str | None:
     return code
 
 
+def was_hindered(calls: Sequence[Call]) -> bool:
+    return any(each.code and not fault_of(each) for each in calls)
+
+
 def verdict(stop: str | None, calls: Sequence[Call]) -> tuple[bool | None, str | None]:
     """Whether it succeeded, and the failure that its ending is. With no `stop`, it was cut off."""
     if stop is None:
         return None, None
     tried = [each for each in calls if each.outcome != "not_run" and each.operation != FIND.name]
     blamed = bool(tried and fault_of(tried[-1]))
+    if stop == "error":
+        return (False if blamed else None), None
     if stop == "done":
         # A call that failed is made good by a later one that didn't.
         settled = not tried or tried[-1].outcome == "ok"
         return (True if settled else False if blamed else None), None
-    kept_from_it = tried and tried[-1].outcome != "ok" and not blamed
-    if kept_from_it and stop in ("denials", "stuck", "no_report"):
+    if was_hindered(tried[-1:]) and stop in ("denials", "stuck", "repeating", "no_report"):
         return None, None
     return False, f"carl.agent.{stop}"

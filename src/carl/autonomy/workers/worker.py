@@ -8,6 +8,7 @@ from typing import Any
 
 from carl.agent.loop import INTERRUPTED, Agent
 from carl.agent.toolbox import Action, Result, Toolbox, parse_arguments
+from carl.agent.trajectories import keeping
 from carl.agent.watchdog import watched
 from carl.autonomy.notes import Note
 from carl.autonomy.once import once, trained_alike
@@ -18,6 +19,7 @@ from carl.runtime import gate, index
 from carl_core.errors import CarlError, Refused
 
 MOST_REMINDERS = 2
+CHECKED_FORM = "report"
 RECIPES = "*recipe*.yaml"
 NOT_THE_WORKERS_FAULT = (
     *("carl.database.", "carl.ledger.", "carl.identity.revoked", "carl.identity.expired"),
@@ -84,6 +86,13 @@ class Worker(Agent):
 
     def work(self, brief: str) -> Filled | None:
         """None if it stops without filling in its form."""
+        with keeping.turn(self, self.toolbox.note.id) as kept:
+            stop, filled = self._go_on_to_the_form(brief), self._filled()
+            kept.stop = stop if filled is None else "done"
+            kept.unchecked = filled is not None and self.toolbox.form.name == CHECKED_FORM
+        return filled
+
+    def _go_on_to_the_form(self, brief: str) -> str:
         if not self.session.transcript:
             self.session.add(Message("user", brief))
         form = self.toolbox.form.name
@@ -91,11 +100,11 @@ class Worker(Agent):
             last = self.session.transcript[-1]
             if last.role == "assistant" and not last.calls:
                 if self._times_it_only_talked() > MOST_REMINDERS:
-                    return None
+                    return "no_report"
                 self.session.add(Message("user", f"Go on. Only a call of {form} ends the task."))
-            if self.go_on() not in ("done", "empty", "length"):
-                break
-        return self._filled()
+            if (stop := self.go_on()) not in ("done", "empty", "length"):
+                return stop
+        return "done"
 
     def _filled(self) -> Filled | None:
         form, calls = self.toolbox.form, list[ToolCall]()

@@ -4,6 +4,7 @@ from typing import Any
 
 from carl.runtime import trace
 from carl.runtime.database import transaction
+from carl.runtime.tables.trajectories import CLOSES
 from carl_core import presence
 from carl_core.coherence import phase_of
 from carl_core.steps import Step
@@ -16,7 +17,8 @@ def recent(chain: str | None, window: int = presence.WINDOW) -> list[Step]:
     within = "chain = :chain" if chain is not None else "1"
     # Each condition is that of an index, so a long record costs no more than a short one.
     kinds = {
-        "1": 4 * window,
+        # A trajectory's step sums up others, and would count as one more that went well.
+        f"NOT ({CLOSES})": 4 * window,
         "json_extract(step, '$.coherence.kuramoto_r') IS NOT NULL": window,
     }
     found: dict[int, str] = {}
