@@ -125,7 +125,7 @@ def _stale(evolution: Evolution, record: Record, known: Deployment | None) -> Re
     ending = f"End its canary with `carl evolve rollback {evolution.id}`. " * bool(known)
     return Refused(
         STALE,
-        f"{record['target']} is no longer the text that evolution {evolution.id} was compared with.",
+        f"{record['target']} has changed since evolution {evolution.id} was compared with it.",
         f"{ending}`carl evolve run` starts from the text as it is now.",
     )
 

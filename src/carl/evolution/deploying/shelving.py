@@ -2,8 +2,10 @@
 
 import hashlib
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 from carl.genome import life
@@ -40,7 +42,7 @@ class Shelf(Library):
 
 def free_name(rows: Catalogue, record: Mapping[str, Any], earlier: list[Deployment]) -> str:
     """A target keeps its name, unless something else has taken it."""
-    wanted = f"{record['name']}.prompt" if record["kind"] == "task" else f"agent.{record['target']}"
+    wanted = f"{_task(record)}.prompt" if record["kind"] == "task" else f"agent.{record['target']}"
     stem = re.sub(r"[^\w.-]+", "-", wanted, flags=re.ASCII).lstrip("_.-")[:44] or "prompt"
     own = {id for each in earlier for id in (each.artifact, each.replaced)}
     for name in [*(each.name for each in earlier[:1]), stem]:
@@ -50,7 +52,12 @@ def free_name(rows: Catalogue, record: Mapping[str, Any], earlier: list[Deployme
         )
         if (not holder or holder.id in own) and not (is_anothers or rows.holder(_canary(name))):
             return name
-    return f"{stem}-{record['run_id']}"
+    return f"{stem}-{secrets.token_hex(3)}"
+
+
+def _task(record: Mapping[str, Any]) -> str:
+    is_named = record["name"] != record["target"]
+    return str(record["name"]) if is_named else Path(record["project"]).name
 
 
 def _canary(name: str) -> str:
@@ -96,7 +103,7 @@ def add(shelf: Shelf, it: Deployment, record: Mapping[str, Any]) -> None:
         **{key: (it.model or {}).get(key) for key in ("base", "revision")},
     }
     kind = _kind(it)[0]
-    about = f"The system prompt of {record['name']}" if it.file else f"The agent's {it.target}"
+    about = f"The system prompt of {_task(record)}" if it.file else f"The agent's {it.target}"
     if not has_before:
         made = Provenance(method="in use before", supersedes=holder and holder.id, **told)
         shelf.add(kind, _content(it, "before"), it.name, f"{about}.", made)

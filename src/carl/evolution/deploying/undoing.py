@@ -66,9 +66,11 @@ def undo(context: Context, evolution: Evolution, it: Deployment, why: str) -> st
         # Read again, since outcomes keep arriving.
         it = table.get(rows.db, it.evolution) or it
         table.save(rows.db, replace(it, status="rolled_back", why=why))
-        for old in table.of_target(rows.db, Path(it.project), it.target, ["superseded"]):
-            if old.artifact == it.replaced:
-                table.save(rows.db, replace(old, status="live"))
+        for old in table.of_target(rows.db, Path(it.project), it.target, ["live", "superseded"]):
+            # It goes with the library, where a text that was edited by hand may lie between them.
+            holder = rows.holder(old.name)
+            is_back = holder and holder.id == old.artifact
+            table.save(rows.db, replace(old, status="live" if is_back else "superseded"))
     return config
 
 

@@ -1,6 +1,7 @@
 """Which evolved prompts are in effect. This table is the truth, and no agent can write it."""
 
 from pathlib import Path
+from typing import Any
 
 from carl.runtime.database import transaction
 from carl.runtime.deployments import canaries, table
@@ -32,13 +33,19 @@ def for_model(project: Path, source: ModelSource) -> Deployment | None:
     """The live task prompt that was evolved with these very weights."""
     with transaction() as db:
         live = table.of_project(db, project, ["live"])
-    if not (live := [it for it in live if it.model and it.model["base"] == source.base]):
+    if not (live := [it for it in live if _is_on(it.model, source)]):
         return None
     file = Path(source.adapter, WEIGHTS) if source.adapter else None
     if file and not file.is_file():
         return None
     weights = hash_file(file) if file else None
     return next((it for it in live if it.model and it.model["adapter_sha256"] == weights), None)
+
+
+def _is_on(model: dict[str, Any] | None, source: ModelSource) -> bool:
+    if not model or model["base"] != source.base:
+        return False
+    return len({model["revision"], source.revision} - {None}) < 2
 
 
 def versions(project: Path, key: str) -> list[str]:

@@ -60,8 +60,10 @@ def with_level(policy: Policy, wanted: str) -> Policy | None:
         message = f"There is no autonomy level '{excerpt(wanted, 40)}'."
         raise InputError("carl.usage.invalid", message, f"Give one of {', '.join(LEVELS)}.")
     text = "".join(_without_level(rule) for _, rule in cedar.rules_in(policy.text))
+    if text != policy.text or wanted != "human":
+        text = f"{text.rstrip()}\n"
     if wanted != "human":
-        text = f"{text.rstrip()}\n\n{_RULE.replace('LEVEL', wanted)}"
+        text = f"{text}\n{_RULE.replace('LEVEL', wanted)}"
     return None if text == store.default().text else Policy(text)
 
 
