@@ -22,7 +22,7 @@ from carl.evolution.targets.target import Target
 from carl.evolution.verifying import Verifier, usual_length
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context
-from carl.runtime.runs import BASELINE, CANDIDATE, EVENTS, describe_process, now
+from carl.runtime.runs import EVENTS, describe_process, now
 from carl_core.comparison import MIN_ROWS
 from carl_core.errors import CarlError, InputError, Interrupted, as_carl_error
 from carl_core.files import read_lines, remove_partial_writes, write_lines
@@ -187,15 +187,15 @@ def _conclude(evolution: Evolution, target: Target, book: Book, progress: Progre
         evolution.move("completed", outcome="no_candidate", **done)
         return
     test, scorings = target.examples.test, []
-    for file, text, which in ((BASELINE, target.current, "current"), (CANDIDATE, winner, "best")):
+    for which, text in (("current", target.current), ("winner", winner)):
 
         def report(count: int, which: str = which) -> None:
-            progress.busy(f"Testing the {which} prompt: {count}/{len(test)}")
+            progress.busy(f"On the test examples, {which}: {count}/{len(test)}")
 
         scorings.append(outcomes := book.scores(text, test, report))
         paired = zip(test, outcomes, strict=True)
         lines = ({"id": it.id, "score": got.score, "completion": got.reply} for it, got in paired)
-        write_lines(evolution.path / file, lines)
+        write_lines(evolution.path / f"test_{which}.jsonl", lines)
     gate = target.judge(*scorings)
     done |= {"finished_at": now()}
     if gate["passed"] and gate["verdict"] == "better":

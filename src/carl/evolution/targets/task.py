@@ -154,7 +154,7 @@ class Task:
 
     def describe(self) -> dict[str, Any]:
         source, settings, test = self._source, self._config.eval, self._exams["test"]
-        weights = sorted(Path(source.adapter).glob("*.safetensors")) if source.adapter else []
+        weights = [*Path(source.adapter).glob("adapter_model.*")] if source.adapter else []
         own = split_reference(str(settings.scorer))
         return {
             "name": self._config.name,
@@ -162,7 +162,7 @@ class Task:
                 "base": source.base,
                 "revision": source.revision,
                 "adapter": source.adapter,
-                "adapter_sha256": hash_file(weights[0]) if weights else None,
+                "adapter_sha256": hash_file(max(weights)) if weights else None,
                 "run": source.run and source.run.id,
             },
             "scorer": test.scorer_name,
