@@ -37,21 +37,19 @@ class Quotes:
         self._original = _all_runs(original)
         answers = [each.answer for each in examples if each.answer]
         # A prompt may well list the labels, and a label tells nothing of which row has it.
-        has_labels = 2 * len({tuple(words_of(each)) for each in answers}) <= len(answers)
+        self._has_labels = 2 * len({tuple(words_of(each)) for each in answers}) <= len(answers)
         self._own = [(it, _phrases(it.asked), _phrases(it.answer or "")) for it in examples]
         counts = Counter(run for _, asked, answer in self._own for run in asked | answer)
         most = max(2, TEMPLATE_SHARE * len(examples))
         self._template = {run for run, count in counts.items() if count > most}
-        self._has_labels = has_labels
 
     def pasted(self, text: str) -> tuple[Example, str] | None:
         """An example that the text gives away, and the words that do."""
-        whole = _all_runs(text)
-        new, short = whole - self._original - self._template, {}
+        new, short = _all_runs(text) - self._original - self._template, dict[Phrase, Example]()
         for example, asked, answer in self._own:
             said = set() if self._has_labels else answer & new
             for run in sorted((asked & new) | said):
-                if len(run) >= TELLING_WORDS or (run in asked and answer & whole and said):
+                if len(run) >= TELLING_WORDS or (run in asked and said):
                     return example, " ".join(run)
             # A numbered list has its 1, 2 and 3 whatever the answers are.
             short |= {run: example for run in said if len("".join(run)) > 1}

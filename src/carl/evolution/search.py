@@ -7,8 +7,8 @@ from functools import wraps
 from statistics import fmean
 from typing import Any, TypeVar, cast
 
-import gepa
-from gepa import EvaluationBatch
+from gepa.api import optimize
+from gepa.core.adapter import EvaluationBatch
 from gepa.proposer.base import CandidateProposal
 
 from carl.evolution.book import Book
@@ -70,7 +70,7 @@ class Search:
         """The best candidate, if it outscored the current text; and what ended the search."""
         self._begin()
         try:
-            gepa.optimize(
+            optimize(
                 {TEXT: self.target.current},
                 [*self.target.examples.train],
                 self._dev,

@@ -71,7 +71,7 @@ def _new(context: Context, given: Mapping[str, Any]) -> Settings:
     if target is not None and config is not None:
         raise _invalid("--config and --target each name a prompt.", "Give one of them.")
     if target and target.startswith("config:"):
-        target, config = None, str(project / target.removeprefix("config:"))
+        config, target = str(project / target.removeprefix("config:")), None
     file = None if target is not None else _config(context, config)
     if file and (strays := [_flag(name) for name in _OF_AN_AGENT if name in passed]):
         message = (
