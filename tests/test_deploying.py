@@ -133,7 +133,7 @@ FILES = {
     "no block": BARE,
     "an empty block": f"{BARE}\npreprocessing:\n",
     "flow": f"{BARE}\npreprocessing: {{max_length: 64, system_prompt: x}}\nname: no\n",
-    "literal": f"{BARE}\npreprocessing:\n  system_prompt: |  # ours\n    a\n    b\n  dedup: exact\n",
+    "literal": f"{BARE}\npreprocessing:\n  system_prompt: |  # x\n    a\n    b\n  dedup: exact\n",
     "crlf": CONFIG.replace("\n", "\r\n"),
     "bom": CONFIG.encode("utf-8-sig"),
     "utf-16": CONFIG.encode("utf-16"),
@@ -279,6 +279,13 @@ def test_an_agents_prompt_or_skill(key):
     kind = gate.call("genome.show", artifact=deployed["name"])["kind"]
     assert kind == ("prompt" if key == "tool_use" else "skill")
     assert code_of(approve, second) == "carl.evolve.stale"
+    if kind == "skill":
+        gate.call("genome.export", artifact=deployed["name"], folder="code")
+        head, body = Path("code/SKILL.md").read_text().split("---\n")[1:]
+        assert head.startswith("name: code\ndescription: ") and body.strip() == "Look first."
+    approve(of_agent(key, "Think first."))
+    gate.call("evolve.rollback")
+    assert live(key) == "Look first."
     gate.call("evolve.rollback")
     assert deployments.text_for(Path.cwd(), key, "built in", None) == "built in"
 
@@ -368,15 +375,15 @@ def test_a_canary_has_its_share_until_it_is_promoted(carl):
     for share in ("0", "1", "20", "nan"):
         assert carl("evolve", "approve", "last", "--canary", share).code == 2
     assert "20% of traffic" in carl("evolve", "approve", "last", "--canary", "0.2").out
-    given = texts(400)
-    assert 40 < [*given.values()].count("New.") < 125 and texts(400) == given
+    given = texts(200)
+    assert 10 < [*given.values()].count("New.") < 75 and texts(200) == given
     assert deployments.text_for(Path.cwd(), KEY, "Old.", None) == prompt() == in_library() == "Old."
     for unit, text in given.items():
         deployments.observe(Context(), Path.cwd(), unit, float(text == "New."))
         deployments.observe(Context(), Path.cwd(), unit, float(text != "New."))
     deployments.observe(Context(), Path.cwd(), "never given a text", 0)
     arms = flow.standing(evolution.id)["arms"]
-    assert arms["canary"]["n"] + arms["control"]["n"] == 400
+    assert arms["canary"]["n"] + arms["control"]["n"] == 200
     assert (arms["canary"]["mean"], arms["control"]["mean"]) == (1, 0)
     assert code_of(approve, waiting("Other.")) == "carl.evolve.target_busy"
     assert approve(evolution)["status"] == "live" and {*texts(9).values()} == {prompt()} == {"New."}

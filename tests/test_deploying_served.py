@@ -7,7 +7,11 @@ import pytest
 
 from carl.evolution.deploying import flow
 from carl.runtime import gate
+from carl_core.errors import Refused
 from tests.deploying import approve, blocks, prompt, waiting
+from tests.evolving import HELPFUL, WEAK, proposing
+from tests.evolving import promptable_model as promptable_model
+from tests.evolving import task as task
 from tests.serving import save_adapter, shelve
 from tests.serving import serve as serve
 
@@ -85,3 +89,29 @@ def test_feedback_withdraws_a_served_canary(serve, tiny_model):
     assert "carl.evolve.withdrawn" in server.warnings and prompt() == "Old."
     assert all(length(server, "router.prompt") != new for _ in range(10))
     assert len(blocks("evolve.withdraw")) == 1
+
+
+def test_an_agents_real_search_is_approved_by_another_and_served(
+    serve, task, provider, promptable_model, agent, carl
+):
+    gate.call("ledger.policy.set", level="supervised")
+    provider.script(*proposing(HELPFUL))
+    proposer, server = agent("proposer", approve=True), serve(str(promptable_model))
+    id = proposer.call("evolve.run")["run_id"]
+    with pytest.raises(Refused, match="never approves"):
+        proposer.call("evolve.approve", evolution=id)
+    agent("checker").call("evolve.approve", evolution=id)
+    asked, answer = task.test[0]["prompt"], task.test[0]["answer"]
+    assert server.says("sorter.prompt", asked).strip() == answer
+    assert carl("infer", promptable_model, asked, "--json").json["completion"].strip() == answer
+    assert "by agent:checker" in carl("evolve", "show").out
+    carl("evolve", "rollback")
+    assert server.says("sorter.prompt", asked).strip() != answer and prompt() == WEAK
+
+
+def test_under_auto_a_real_search_ends_as_a_canary(task, provider, agent):
+    gate.call("ledger.policy.set", level="auto")
+    provider.script(*proposing(HELPFUL))
+    deployed = agent(approve=True).call("evolve.run", canary=0.3)["deployment"]
+    assert (deployed["status"], deployed["approved_by"]) == ("canary", "policy:auto")
+    assert prompt() == WEAK

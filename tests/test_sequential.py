@@ -70,7 +70,7 @@ def test_an_outcome_out_of_range_is_refused(score):
 
 if __name__ == "__main__":
     for name, scene in ALIKE.items():
-        print(name, f"{len(caught(2000, *scene, 3000)) / 2000:.1%}")  # noqa: T201
+        print(name, f"{len(caught(2000, *scene, 3000)) / 2000:.1%}")
     for worse in (0.2, 0.5, 0.6, 0.7):
         found = sorted(caught(500, 0.2, rate(0.8), rate(worse), 20_000))
-        print(f"0.8 to {worse}:", len(found), median(found), found[449])  # noqa: T201
+        print(f"0.8 to {worse}:", len(found), median(found), found[449])

@@ -103,7 +103,7 @@ def infer(
     deployed = None
     if system_prompt is None and not (before or raw or source.documents):
         deployed = _deployed(context, source)
-        system_prompt = deployed and deployed.text
+        system_prompt = deployed.text if deployed else None
     system_prompt = source.system_prompt if system_prompt is None else system_prompt
     asked = _tokens(Encoder(chat, system_prompt), prompt, raw=raw or source.documents)
     policy = open_policy(source, chat, setting("device", context.cwd, device))

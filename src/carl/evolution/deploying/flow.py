@@ -113,10 +113,15 @@ def _require_waiting(record: Record, known: Deployment | None, share: float | No
 def _in_effect(context: Context, record: Record) -> str | None:
     if record["file"]:
         return configs.prompt_in(Path(record["file"]))
+    return _listed(context, record).get("text")
+
+
+def _listed(context: Context, record: Record) -> dict[str, str]:
+    """Of the agent's prompt or skill. Empty if it is gone."""
     from carl.evolution.targets.agent import opening
 
     there = opening.listed(replace(context, cwd=Path(record["project"])))
-    return next((each["text"] for each in there if each["key"] == record["target"]), None)
+    return next((each for each in there if each["key"] == record["target"]), {})
 
 
 def _stale(evolution: Evolution, record: Record, known: Deployment | None) -> Refused:
@@ -144,6 +149,7 @@ def _require_target_free(record: Record) -> None:
 
 def _approved(context: Context, record: Record, approver: str, share: float | None) -> Deployment:
     policy = store.in_force()
+    about = "" if record["file"] else _listed(context, record).get("about", "")
     with Shelf(context).catalogue() as rows:
         it = table.get(rows.db, record["run_id"])
         # Its test may have withdrawn it a moment ago.
@@ -151,11 +157,17 @@ def _approved(context: Context, record: Record, approver: str, share: float | No
         promoted = canaries.counts(it) if it else None
         earlier = table.of_target(rows.db, Path(record["project"]), record["target"])
         it = it or Deployment(
-            *(record[key] for key in ("run_id", "project", "target", "kind", "winner", "current")),
+            evolution=record["run_id"],
+            project=record["project"],
+            target=record["target"],
+            kind=record["kind"],
+            text=record["winner"],
+            before=record["current"],
             file=record["file"],
             model=record["described"].get("model") if record["file"] else None,
             name=shelving.free_name(rows, record, earlier),
             nonce=secrets.token_hex(8),
+            about=about,
         )
         it.status, it.share, it.approved_by = "pending", share, approver
         it.level = autonomy.level_of(policy)

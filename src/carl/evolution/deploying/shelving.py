@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import yaml
+
 from carl.genome import life
 from carl.genome.artifact import Artifact, Kind, Provenance, content_id
 from carl.genome.catalogue import Catalogue
 from carl.genome.library import Library
 from carl.genome.sources import DEPLOYMENT_FILE, TEXT_FILE, outcome_of
-from carl.runtime.deployments import blocks, table
+from carl.runtime.deployments import table
 from carl.runtime.deployments.table import Deployment
 from carl.runtime.operation import Context
 from carl_core.files import to_json
@@ -72,6 +74,10 @@ def _content(it: Deployment, role: Role) -> dict[str, bytes]:
     # An id is the hash of the files, and the same text may be deployed in two places, or twice.
     mark = to_json({"evolution": it.evolution, "role": role, "nonce": it.nonce})
     text = it.before if role == "before" else it.text
+    if it.target.startswith(SKILL):
+        # Only its body is evolved. With this head, what is exported is a whole skill.
+        head = {"name": it.target.removeprefix(SKILL), "description": it.about}
+        text = f"---\n{yaml.safe_dump(head, sort_keys=False, allow_unicode=True)}---\n\n{text}\n"
     return {_kind(it)[1]: text.encode(), DEPLOYMENT_FILE: mark.encode()}
 
 
@@ -85,8 +91,9 @@ def _id(it: Deployment, role: Role) -> str:
 def plan(rows: Catalogue, it: Deployment) -> None:
     """The block names the artifacts, and is signed before they are added."""
     holder = rows.holder(it.name)
-    holds_it = holder and holder.files[_kind(it)[1]]["sha256"] == blocks.digest(it.before)
-    it.replaced = holder.id if holder and holds_it else _id(it, "before")
+    known = table.with_artifact(rows.db, holder.id) if holder else []
+    texts = {id: text for k in known for id, text in ((k.artifact, k.text), (k.replaced, k.before))}
+    it.replaced = holder.id if holder and texts.get(holder.id) == it.before else _id(it, "before")
     it.artifact = _id(it, "canary" if it.share else "live")
     if it.share:
         it.canary_artifact = it.artifact
@@ -105,7 +112,8 @@ def add(shelf: Shelf, it: Deployment, record: Mapping[str, Any]) -> None:
     kind = _kind(it)[0]
     about = f"The system prompt of {_task(record)}" if it.file else f"The agent's {it.target}"
     if not has_before:
-        made = Provenance(method="in use before", supersedes=holder and holder.id, **told)
+        earlier = holder.id if holder else None
+        made = Provenance(method="in use before", supersedes=earlier, **told)
         shelf.add(kind, _content(it, "before"), it.name, f"{about}.", made)
     made = Provenance(
         method="evolve",

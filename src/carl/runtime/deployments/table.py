@@ -32,6 +32,8 @@ class Deployment:
     """In the library."""
     nonce: str
     """Part of its artifacts, so that nobody can add one of them first."""
+    about: str = ""
+    """Of a skill: its description."""
     status: Status = "pending"
     share: float | None = None
     artifact: str = ""
