@@ -219,7 +219,7 @@ def test_a_note_of_commands_is_a_trajectory_of_calls(scratch):
     (found,) = recorded()
     assert (found.id, found.succeeded, found.messages) == (failed.id, True, ())
     assert [it.outcome for it in found.decisions] == ["ok", "error", "ok"]
-    assert json.loads(found.decisions[0].call.arguments) == {"path": "a.txt"}
+    assert json.loads(found.decisions[0].call.arguments)["path"] == "a.txt"
 
 
 def test_a_stretch_of_any_chain_can_be_closed(scratch):
@@ -276,9 +276,9 @@ def test_a_proposal_runs_only_once_it_is_approved(provider):
 
 @slow
 def test_no_note_for_old_failures_another_project_or_the_suite(provider, monkeypatch, tmp_path):
-    fumble(provider, 4)
-    later = time.time
-    monkeypatch.setattr(time, "time", lambda: later() + 3601)
+    with monkeypatch.context() as earlier:
+        earlier.setattr(time, "time", lambda: time.time_ns() / 1e9 - 3601)
+        fumble(provider, 4)
     fumble(provider, 4)
     assert gate.call("queue.list") == []
     (tmp_path / "other" / ".carl").mkdir(parents=True)

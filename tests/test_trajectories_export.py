@@ -1,7 +1,6 @@
 """`carl trace export`, and reading what it wrote."""
 
 import json
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +9,7 @@ from carl.agent import sessions
 from carl.agent.trajectories import reading
 from carl.runtime import gate, trace
 from carl_core.errors import InputError
+from tests import tiny
 from tests.chatting import Chat
 from tests.hub import READ_TOKEN, hub_fixture
 from tests.provider_server import call, say
@@ -17,8 +17,10 @@ from tests.provider_server import call, say
 hub, slow = hub_fixture, pytest.mark.slow
 NOTHING = "carl.trace.nothing_to_export"
 WITH_CALLS = (
-    "{{ bos_token }}{% for m in messages %}<{{ m.role }}> {{ m.content }} "
-    "{% for c in m.tool_calls or [] %}{{ c.function.arguments.values() | join(' ') }} {% endfor %}"
+    "{{ bos_token }}{% for t in tools or [] %}{{ t.function.name }} {% endfor %}"
+    "{% for m in messages %}<{{ m.role }}> {{ m.content }} "
+    "{% for c in m.tool_calls or [] %}{{ c.function.name }} "
+    "{{ c.function.arguments.values() | join(' ') }} {% endfor %}"
     "<end> {% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
@@ -105,15 +107,10 @@ def test_nothing_private_is_exported(turn, carl, scratch, monkeypatch, format):
 
 @slow
 @pytest.mark.parametrize(("format", "method"), [("sft", "sft"), ("preference", "dpo")])
-def test_an_export_is_checked_and_trained_on_with_no_drops(
-    turn, carl, scratch, tiny_model, format, method
-):
+def test_an_export_is_checked_and_trained_on_with_no_drops(turn, carl, scratch, format, method):
     for n, name in enumerate(["apple", "pear", "plum"] * 2):
         turn(f"{name} {'red ' * n}", read("cat"), read(name), say("fruit"))
-    model = shutil.copytree(tiny_model(), scratch.parent / "model")
-    (model / "chat_template.jinja").write_text(WITH_CALLS)
-    config = json.loads((model / "config.json").read_text())
-    (model / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 4096}))
+    model = tiny.save_model(scratch / "m", template=WITH_CALLS, max_position_embeddings=4096)
     assert carl("trace", "export", "--format", format, "--output", "rows.jsonl").code == 0
     checked = carl("data", "check", "rows.jsonl", "--model", model, "--json").json
     assert (checked["kept"], checked["dropped"]) == (6, [])
@@ -127,6 +124,16 @@ def test_an_export_is_checked_and_trained_on_with_no_drops(
     assert carl("data", "check", "rows.jsonl", "--json").json["model_written"] == 6
     assert carl("train", *words).error["code"] == "carl.data.too_few_rows"
     assert carl("train", *words, "--set", "eval.gate=none").json["status"] == "completed"
+
+
+@slow
+def test_talk_alone_suits_a_template_with_no_tools(turn, carl, scratch):
+    turn("apple", say("fruit"))
+    turn("Read one.", read("apple"), say("fruit"))
+    model = tiny.save_model(scratch / "m", max_position_embeddings=4096)
+    carl("trace", "export", "--no-tools", "--output", "rows.jsonl")
+    checked = carl("data", "check", "rows.jsonl", "--model", model, "--json").json
+    assert (checked["kept"], checked["dropped"]) == (1, [])
 
 
 @slow

@@ -4,6 +4,7 @@ import math
 import re
 import time
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -76,6 +77,9 @@ def export(
     mark: Annotated[
         bool, About("Mark the rows as model-written, so that none is ever held out.")
     ] = False,
+    no_tools: Annotated[
+        bool, About("Only talk with no calls in it, for a model whose template has no tools.")
+    ] = False,
     source: From = None,
     since: Since = None,
     session: Of = None,
@@ -88,6 +92,8 @@ def export(
         raise _invalid(f"'{repo}' is taken for a Hub dataset.", "Add --upload, or use --output.")
     path = _room_for(_place(context, output), force) if output else None
     found = [*_chosen(context, source, since, session, everywhere)]
+    if no_tools:
+        found = [replace(each, tools=()) for each in found if not _has_calls(each)]
     rows, left_out = _rows(context, found, format, mark)
     hub = None
     if upload:
@@ -144,6 +150,11 @@ def _chosen(
     project = None if everywhere or id else trust.folder_of(context.cwd)
     found = reading.recorded(project, context.warn_of, None if since is None else _time_of(since))
     return (it for it in found if source in (None, it.source) and id in (None, it.session))
+
+
+def _has_calls(it: Trajectory) -> bool:
+    earlier = (each for part in (it.history, *it.compactions.values()) for each in part)
+    return bool(it.decisions) or any(each.calls for each in earlier)
 
 
 def _time_of(when: str) -> float:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from carl.agent import sessions
@@ -15,7 +14,7 @@ from carl_core.redaction import mask
 
 def keep(session: str, system: str, tools: Sequence[Tool]) -> str:
     """Returns their hash. Turns that were shown the same share one file."""
-    stored = {"format": sessions.FORMAT, "system": mask(system), "tools": [*map(asdict, tools)]}
+    stored = {"format": sessions.FORMAT, "system": mask(system), "tools": [*map(vars, tools)]}
     digest = hash_value(stored)[:16]
     if not (file := _file(session, digest)).exists():
         write_private(file, to_json(stored))
