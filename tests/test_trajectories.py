@@ -272,6 +272,7 @@ def test_a_proposal_runs_only_once_it_is_approved(provider):
     beat()
     (step,) = trace.steps(action="evolve.run")
     assert (step.input["target"], step.input["max_usd"]) == ("tool_use", "5.000000")
+    assert step.details["admitted"] and len(provider.requests) > asked, step.error
 
 
 @slow
@@ -287,6 +288,12 @@ def test_no_note_for_old_failures_another_project_or_the_suite(provider, monkeyp
     with conditions.imposed(conditions.Conditions(most_turns=10)):
         fumble(provider, 5)
     assert gate.call("queue.list") == []
+
+
+def test_a_proposal_is_not_the_persons_last_note():
+    own = add("/run list")
+    gate.call("queue.hold", text="/evolve run --target role", why="It fails.")
+    assert show()["id"] == own
 
 
 @slow

@@ -116,7 +116,10 @@ def select(db: sqlite3.Connection, where: str, *values: object) -> list[Note]:
 
 def find(db: sqlite3.Connection, project: str, reference: str) -> Note:
     if reference == "last":
-        found = select(db, "project = ? ORDER BY number DESC LIMIT 1", project)
+        # A proposal that turns up meanwhile doesn't take the place of the person's own note.
+        latest = "project = ? AND {} ORDER BY number DESC LIMIT 1"
+        found = select(db, latest.format("json_extract(record, '$.proposal') IS NULL"), project)
+        found = found or select(db, latest.format("1"), project)
     else:
         # The + keeps SQLite to the index of ids, rather than one of the project's.
         where, prefix = "id >= ? AND id < ? AND +project = ? LIMIT 2", reference or "?"

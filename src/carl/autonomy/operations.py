@@ -233,8 +233,9 @@ def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -
 
 def _asking(db: Connection, key: str, reference: str) -> Note:
     """Here `last` is the one that asks, since another may have been left after it."""
-    where = "project = ? AND wakes_on IN ('request', 'trust', 'confirmation', 'answer') LIMIT 2"
+    where = "project = ? AND wakes_on IN ('request', 'trust', 'confirmation', 'answer')"
     asking = notes.select(db, where, key) if reference == "last" else []
+    asking = [each for each in asking if not each.proposal] or asking
     if len(asking) > 1:
         message = "Several notes are waiting, so `last` may be one that you haven't read."
         raise InputError("carl.queue.ambiguous", message, "Give an id from `carl queue list`.")
