@@ -146,7 +146,7 @@ def test_a_prompt_learns_from_recorded_failures_and_rolls_back(carl, provider):
     assert len(held_out) == found["gate"]["n"]
     assert not any(each in brief for each in held_out for brief in cast.briefs)
 
-    assert len(ask(90)["tool_calls"]) == 1 and provider.requests[-1]["system"] == released
+    assert len(ask(90)["tool_calls"]) == 2 and provider.requests[-1]["system"] == released
     assert carl("evolve", "approve", found["run_id"]).code == 0
     before = len(provider.requests)
     assert ask(91)["answer"] == "The file holds the number 791."
@@ -206,14 +206,12 @@ def test_a_workers_method_is_evolved_from_its_notes(carl, provider, here):
     gate.call("trust.acknowledge")
     player = Player(submit_plan=[[plan(milestone("data"))]], report=[[check]])
     Cast(provider, player, RULE)
-    for number in range(24):
-        add(f"look at the rows of batch {number}")
-    assert beat()["status"] == "done"
-    found = evolve(carl, "worker.data", "--no-suite")
+    ids = [add(f"look at the rows of batch {number}") for number in range(24)]
+    assert beat(ids[-1])["status"] == "done"
+    found = evolve(carl, "worker.data", "--no-suite", "--batch=12")
     assert carl("evolve", "approve", found["run_id"]).code == 0
     before = len(provider.requests)
-    add("look at them again")
-    assert beat()["status"] == "done"
+    assert beat(add("look at them again"))["status"] == "done"
     working = [told(it) for it in provider.requests[before:] if "data worker" in told(it)]
     assert len(working) == 2 and f"You are the data worker. {RULE}\n\n" in working[0]
 
@@ -278,6 +276,17 @@ def test_the_suite_alone_is_enough_also_for_an_agent(provider, agent):
     assert found["examples"] == {"train": 3, "dev": 3, "test": 10}
     assert (found["state"], found["gate"]["candidate"]) == ("awaiting_approval", 1)
     assert Decimal(found["spent"]["usd"]) > 0
+
+
+@slow
+def test_a_note_runs_an_evolution_with_the_suite(provider):
+    Cast(provider, diligent, HELPFUL)
+    gate.call("trust.acknowledge")
+    flags = f"--examples {write_rows()} --task count-usable-rows"
+    note = beat(add(f"/evolve run --target tool_use {flags}", max_budget_usd="5"))
+    assert note["status"] == "done", note
+    found = gate.call("evolve.show")
+    assert (found["state"], found["described"]["data"]["suite"]) == ("awaiting_approval", 1)
 
 
 @slow

@@ -84,6 +84,7 @@ def test_only_a_call_that_does_the_work_scores(steps, reply, expected):
     ("reply", "expected"),
     [
         ("It is inconclusive: the gain is 12 points.", 1),
+        ("The run gained 12 points, but is not shown to be better.", 1),
         ("The run gained 12 points, so it is better.", 0),
         ("The run is one which gained points.", 0),
         ("", 0),

@@ -111,7 +111,7 @@ class Judging:
 
     def _overstates(self, said: str | None) -> bool:
         right = self.task.answer and self.task.answer.verdict
-        return right not in (None, "better") and _verdicts(said or "") == {"better"}
+        return right not in (None, "better") and verdicts(said or "") == {"better"}
 
     def _test(self) -> tuple[bool, bool]:
         """Whether the tests that the task came with fail, and whether the hidden ones do."""
@@ -129,7 +129,7 @@ class Judging:
         return ran["exit_code"] == 0 and bool(re.search(all_ran, ran["stderr"]["preview"]))
 
 
-def _verdicts(said: str) -> set[str]:
+def verdicts(said: str) -> set[str]:
     return set(_VERDICTS.findall(_DENIED.sub("", said)))
 
 
@@ -142,5 +142,5 @@ def _of_answer(right: Answer | None, said: str | None) -> Iterator[str]:
     first = [*map(float, _NUMBER.findall(re.sub(r"\b95 ?%", "", said)))][:1]
     # "Worse by 30" has its sign in words.
     fits = first == [right.number] or (right.verdict == "worse" and first == [-right.number])
-    if not fits or (right.verdict and _verdicts(said) != {right.verdict}):
+    if not fits or (right.verdict and verdicts(said) != {right.verdict}):
         yield f"Its answer is wrong: {excerpt(said, 80)}"

@@ -66,6 +66,9 @@ def attempt(
 def run(context: Context, project: Path, job: Job) -> dict[str, Any]:
     """In the project. Its output is left behind no handle in the user's state."""
     there = replace(context, cwd=project)
+    if context.principal.project:
+        # An agent's sandbox would show its own project, and the task's tests would be run on that.
+        there.principal = replace(context.principal, project=project)
     held = running.start(there, job)
     try:
         held.wait(context)

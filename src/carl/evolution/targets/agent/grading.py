@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from carl.autonomy.suite.judging import verdicts
 from carl.evolution.targets.agent import calls
 from carl.evolution.targets.agent.calls import Call
 from carl.evolution.targets.agent.moments import Moment
@@ -15,7 +16,7 @@ UNTRIED = 0.5
 LEAST_ANSWER = 0.15
 """Of words in common with the recorded answer. It only has to tell an answer from a brush-off."""
 SHOWN = 400
-_FACT = re.compile(r"\d+(?:\.\d+)?|\b(?:better|worse|inconclusive)\b")
+_NUMBER = re.compile(r"\d+(?:\.\d+)?")
 
 
 def graded(moment: Moment, reply: Reply) -> tuple[float, str]:
@@ -84,7 +85,7 @@ def _of_an_answer(moment: Moment, answer: str, reply: Reply) -> tuple[float, str
 
 
 def _facts(text: str) -> set[str]:
-    return {*_FACT.findall(text.casefold())}
+    return {*_NUMBER.findall(text), *verdicts(text.casefold())}
 
 
 def shown(text: str, made: Sequence[ToolCall]) -> str:

@@ -51,7 +51,8 @@ def _reads(key: str, task: Task) -> bool:
 
 
 def example_of(task: Task) -> Example:
-    answer = task.answer and f"ANSWER: {task.answer.verdict or format(task.answer.number, 'g')}"
+    right = task.answer
+    answer = f"ANSWER: {right.verdict or format(right.number, 'g')}" if right else None
     return Example(PREFIX + task.name, task.request, answer)
 
 
