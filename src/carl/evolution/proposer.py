@@ -41,16 +41,21 @@ class Brief:
     """The last text that failed verification, and why."""
 
     def message(self, quote: int) -> str:
-        parts = [self.about, f"The prompt now:\n{OPEN}\n{self.text}\n{CLOSE}"]
+        # Shown in the tags that it is to answer in, a small model only copies it.
+        parts = [self.about, f"The old prompt, which isn't good enough:\n---\n{self.text}\n---"]
         for title, cases in (("Failures", self.failures), ("Successes to keep", self.successes)):
             parts += [f"{title}:", *(_case(each, quote) for each in cases)] if cases else []
         if self.refused:
             text, why = self.refused
-            parts.append(f"Your last proposal was refused. {why}\nIt was: {_quoted(text, quote)}")
+            shown = f"\nIt was: {_quoted(text, quote)}" * (text != self.text)
+            parts.append(f"Your last proposal was refused. {why}{shown}")
         kept = placeholders(self.text)
         keep = f" Keep these placeholders as they are: {', '.join(kept)}." * bool(kept)
-        limit = f"in at most {self.longest} characters"
-        return "\n\n".join([*parts, f"Write the new prompt, {limit}, in {OPEN} tags.{keep}"])
+        order = (
+            "Write a new and different prompt, that tells the model exactly what to do. Use at "
+            f"most {self.longest} characters, and put it in {OPEN} tags.{keep}"
+        )
+        return "\n\n".join([*parts, order])
 
 
 def _case(case: Case, quote: int) -> str:
