@@ -247,6 +247,10 @@ def test_a_files_rows_are_examples(carl, provider):
     assert (found["gate"]["baseline"], found["gate"]["candidate"]) == (0, 1)
     refused = evolve(carl, "worker.data", "--examples", "rows.jsonl", code=2)
     assert refused["error"]["code"] == "carl.evolve.no_examples"
+    rows = Path("rows.jsonl")
+    rows.write_text(rows.read_text().replace("file_read", "no_such_tool", 1))
+    done = carl("evolve", "run", "--target=role", "--examples", rows, "--dry-run")
+    assert done.code == 0 and "1 of the 28 examples" in done.err
 
 
 def diligent(body, solver=Solver()):  # noqa: B008

@@ -22,6 +22,7 @@ from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import Context
 from carl.runtime.principal import Principal
 from carl_core.errors import CarlError, InputError
+from carl_core.redaction import excerpt
 
 
 def from_records(context: Context, text: Text, only_with: Choice | None) -> Iterator[Moment]:
@@ -55,9 +56,11 @@ def from_file(context: Context, text: Text, file: Path) -> list[Moment]:
     offered = visible_tools(Principal("agent", "carl", project=project, session="replay"))
     catalogue = cache(lambda intent: Catalogue(offered, intent))
     found: list[Moment] = []
+    unused = []
     for each in (read := reading.from_file(file)):
         whole = _as_a_chat(each, text, project, catalogue(classify(each.request)))
-        found += moments_of(whole, text, versions)
+        found += (own := [*moments_of(whole, text, versions)])
+        unused += [] if own else [each]
     if not found:
         raise InputError(
             "carl.evolve.no_examples",
@@ -66,6 +69,13 @@ def from_file(context: Context, text: Text, file: Path) -> list[Moment]:
             "Give what `carl trace export --format trajectories` wrote of work with that text. "
             "For the chat's prompts and skills, requests with replies and no system text also do.",
         )
+    if unused:
+        message = (
+            f"{len(unused)} of the {len(read)} examples in {file.name} have no decision to replay, "
+            f'such as "{excerpt(unused[0].request, 60)}".'
+        )
+        hint = f"One needs {text.key} before it, and an answer or a valid call of the agent's."
+        context.warn_of(CarlError("carl.evolve.no_examples", message, hint))
     return found
 
 
