@@ -285,3 +285,20 @@ def test_with_a_real_model_only_the_helpful_change_is_deployed(carl, provider, s
     assert deployed and prompt_in(scratch) == helpful
     assert found["gate"]["n"] == 100 and found["gate"]["low"] > 0.3
     assert carl("ledger", "verify", "--json").json["ok"]
+
+
+@slow
+def test_rounds_with_no_failure_cost_no_patience(carl, task, provider, scratch):
+    """Only one training row is wrong, and a round looks at two."""
+    rows = [row | {"answer": row["prompt"].split()[-1]} for row in task.train]
+    tiny.write_rows(scratch / "dev.jsonl", tiny.sorting_rows(90)[70:])
+    task(data={"dev": "dev.jsonl"})
+    provider.script(*proposing(USELESS))
+    for kept, ending, proposals in [
+        (rows, "no_failures", 0),
+        ([*rows[1:], task.train[0]], "patience", 1),
+    ]:
+        tiny.write_rows(scratch / "train.jsonl", kept)
+        found = evolve(carl, "--patience", 1, "--batch", 2).json
+        assert (found["stopped_by"], len(provider.requests)) == (ending, proposals)
+        assert found["round"] > 1

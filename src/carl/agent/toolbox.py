@@ -77,7 +77,7 @@ class Toolbox:
         try:
             name, arguments = call.name, parse_arguments(call.arguments, cut_off)
             if name == CALL.name:
-                name, arguments = _unwrapped(arguments)
+                name, arguments = unwrapped(arguments)
             if name != FIND.name:
                 name = self.catalogue.operation_named(name)
         except SchemaError:
@@ -224,7 +224,7 @@ def parse_arguments(text: str, cut_off: bool) -> dict[str, Any]:
     return value
 
 
-def _unwrapped(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def unwrapped(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     name, inner = given.get("name"), given.get("arguments") or ""
     if not isinstance(name, str) or given.keys() - {"name", "arguments"}:
         raise _invalid("call_tool takes a name and arguments.", "Put the tool's in `arguments`.")

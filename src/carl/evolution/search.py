@@ -63,7 +63,9 @@ class Search:
         """By text: how it did on the training examples that it has met."""
         self._parent, self._batch = self.target.current, list[Example]()
         self._brief: Brief | None = None
-        self._worst, self._best_in, self._is_perfect = 0.0, 0, False
+        self._worst, self._is_perfect = 0.0, False
+        self._in_vain = self._all_right_for = 0
+        """Rounds of proposing since the last best; and examples since the last failure."""
         self._stopped_by: str | None = None
 
     def run(self) -> tuple[Candidate | None, str]:
@@ -122,7 +124,7 @@ class Search:
         merit, tokens = fmean(map(self._merit, outcomes)), fmean(it.tokens for it in outcomes)
         parent = next((it.number for it in self.candidates if it.text == self._parent), None)
         if all(merit > self._sign * each.score for each in self.candidates):
-            self._best_in, self._is_perfect = self.progress.round, self._all_right(outcomes)
+            self._in_vain, self._is_perfect = 0, self._all_right(outcomes)
         new = Candidate(len(self.candidates), parent, text, self._sign * merit, tokens, len(text))
         self.candidates.append(new)
         self.progress.admitted(
@@ -142,7 +144,8 @@ class Search:
         ahead = calls_of_a_round(self.target, self.settings) + 2 * len(self.target.examples.test)
         reasons = {
             "perfect": self._is_perfect,
-            "patience": self.progress.round - self._best_in >= self.settings["patience"],
+            "no_failures": self._all_right_for >= 2 * len(self.target.examples.train),
+            "patience": self._in_vain >= self.settings["patience"],
             "calls": self.book.used + ahead > self.book.most,
         }
         self._stopped_by = next((name for name, holds in reasons.items() if holds), None)
@@ -180,10 +183,12 @@ class Search:
         cases, self._parent = batch.trajectories or [], candidate[TEXT]
         self._batch = [example for example, _ in cases]
         if self._all_right([outcome for _, outcome in cases]):
+            self._all_right_for += len(cases)
             self.progress.ended(
                 f"the parent got all {len(cases)} examples right", "nothing_to_mend"
             )
             return {}
+        self._all_right_for, self._in_vain = 0, self._in_vain + 1
         self.progress.move("reflecting")
         known = [*self._known[self._parent].values()]
         merits = [self._merit(outcome) for _, outcome in known]

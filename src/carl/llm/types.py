@@ -85,7 +85,7 @@ class Charge:
     """One call, finished or not."""
 
     kind: str
-    """What it was for: `turn`, `summary`, `lessons`, `hypothesis` or `verdict`."""
+    """What it was for: `turn`, `summary`, `lessons`, `hypothesis`, `proposal` and so on."""
     model: str
     usage: Usage
     dollars: Decimal | None

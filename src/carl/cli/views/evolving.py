@@ -13,6 +13,7 @@ Result = dict[str, Any]
 
 _STOPS = {
     "perfect": "every dev example is right",
+    "no_failures": "the examples to learn from show no failure",
     "patience": "the last rounds brought no gain",
     "calls": "the rest of the calls were kept for the verdict",
     "dollars": "the dollars ran out",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from carl.agent.catalogue import CALL, tool_name
-from carl.agent.toolbox import _unwrapped, parse_arguments
+from carl.agent.toolbox import parse_arguments, unwrapped
 from carl.llm.types import Tool, ToolCall
 from carl.runtime import index
 from carl.runtime.arguments import chosen, complete
@@ -58,7 +58,7 @@ def attempted(call: ToolCall, tools: Sequence[Tool]) -> Call:
 def _named(call: ToolCall, tools: Sequence[Tool]) -> tuple[str, dict[str, Any]]:
     name, given = call.name, parse_arguments(call.arguments, cut_off=False)
     if name == CALL.name:
-        name, given = _unwrapped(given)
+        name, given = unwrapped(given)
     name = _OPERATIONS.get(name, name)
     if name not in index.OPERATIONS and all(each.name != name for each in tools):
         raise SchemaError("carl.tool.unknown", f"There is no tool '{name}'.")
