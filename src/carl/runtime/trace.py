@@ -5,6 +5,7 @@ import sqlite3
 from collections.abc import Mapping
 
 from carl.runtime.database import transaction
+from carl.runtime.tables import trajectories
 from carl_core.errors import InputError, too_new
 from carl_core.files import to_json
 from carl_core.steps import FORMAT, Step
@@ -29,6 +30,11 @@ def insert(db: sqlite3.Connection, step: Step) -> None:
             to_json(step.to_dict()),
         ),
     )
+
+
+def is_action(step: Step) -> bool:
+    """One that closes a trajectory only sums up others, and is `ok` however they went."""
+    return (step.action, step.outcome) != (trajectories.ACTION, "ok")
 
 
 def patterns(actor: str | None, action: str | None) -> dict[str, str]:

@@ -11,12 +11,10 @@ from carl.agent.trajectories.blame import fault_of
 from carl.agent.trajectories.trajectory import FORMAT, Source
 from carl.runtime import trace
 from carl.runtime.database import transaction
-from carl.runtime.tables.trajectories import CLOSES, ENDED, PROJECT
+from carl.runtime.tables.trajectories import ACTION, CLOSES, ENDED, PROJECT
 from carl_core.errors import too_new
 from carl_core.hashing import hash_value
 from carl_core.steps import Step
-
-ACTION = "trajectory"
 
 
 class Made(NamedTuple):

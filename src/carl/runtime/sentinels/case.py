@@ -64,7 +64,8 @@ class Case:
             own = trace.steps(PERSONS_STEPS, actor=self.actor)
             return [step for step in own if step.details.get("project") == str(self.project)]
         prefix = f"{self.actor}/" if self.actor else "agent:"
-        return [s for s in trace.steps(chain=self.session) if f"{s.actor}/".startswith(prefix)]
+        taken = filter(trace.is_action, trace.steps(chain=self.session))
+        return [step for step in taken if f"{step.actor}/".startswith(prefix)]
 
     @cached_property
     def commands(self) -> dict[str, Command]:

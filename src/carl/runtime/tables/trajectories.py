@@ -1,6 +1,7 @@
 """Migration 8: finding the steps that close trajectories. `carl.agent.trajectories` keeps them."""
 
-CLOSES = "action = 'trajectory' AND outcome = 'ok'"
+ACTION = "trajectory"
+CLOSES = f"action = '{ACTION}' AND outcome = 'ok'"
 """A model can call a tool of that name, but such a call never ends well."""
 PROJECT = "json_extract(step, '$.details.trajectory.project')"
 ENDED = "json_extract(step, '$.details.trajectory.ended')"

@@ -42,6 +42,8 @@ class Steps:
         with self._lock:
             while fresh := trace.since(self._seen):
                 for self._seen, step in fresh:
+                    if not trace.is_action(step):
+                        continue
                     kind = "agent" if step.actor.startswith("agent:") else "person"
                     labels = (self._action(step), step.outcome, kind)
                     self._buckets[labels][bisect_left(BUCKETS, step.duration)] += 1
