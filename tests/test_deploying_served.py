@@ -8,11 +8,11 @@ import pytest
 from carl.evolution.deploying import flow
 from carl.runtime import gate
 from carl_core.errors import Refused
-from tests.deploying import approve, blocks, prompt, waiting
+from tests.deploying import CONFIG, approve, blocks, configure, prompt, waiting
 from tests.evolving import HELPFUL, WEAK, proposing
 from tests.evolving import promptable_model as promptable_model
 from tests.evolving import task as task
-from tests.serving import save_adapter, shelve
+from tests.serving import save_adapter, shelve, until
 from tests.serving import serve as serve
 
 pytestmark = pytest.mark.slow
@@ -65,6 +65,23 @@ def test_an_adapter_gets_the_prompt_that_was_evolved_with_it(serve, tiny_model, 
     ]
     gate.call("evolve.rollback")
     assert length(server, "ours") == plain and "evolution" not in infer(ours).json
+
+
+def test_an_edit_of_the_config_is_not_served_and_that_is_said(serve, tiny_model, carl):
+    def infer():
+        return " ".join(carl("infer", tiny_model(), "sort this", "--max-new-tokens", 1).err.split())
+
+    deployed = approve(waiting(NEW, base=tiny_model()))
+    server = serve(str(tiny_model()))
+    new = length(server, "router.prompt")
+    assert "edited" not in infer() and not server.warnings
+    configure(CONFIG.replace("Old.", "Mine."))
+    until(lambda: server.warnings)
+    assert length(server, "router.prompt") == new and "carl evolve rollback" in infer()
+    assert flow.standing(deployed["evolution"])["edited"] and not deployed["edited"]
+    assert server.warnings == ["carl.evolve.edited"]
+    configure("preprocessing: [")
+    assert "deployed" in infer() and "edited" not in infer()
 
 
 def test_a_prompt_for_another_model_is_refused(serve, tiny_model):

@@ -10,6 +10,7 @@ from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
 from carl.runtime import deployments, gate, trust, uses
 from carl.runtime.access.places import real
+from carl.runtime.deployments import edits
 from carl.runtime.deployments.table import Deployment
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ModelSource, as_it_began, find_model
@@ -127,6 +128,8 @@ def _deployed(context: Context, source: ModelSource) -> Deployment | None:
     if found := deployments.for_model(project, source):
         message = f"Using the system prompt that evolution {found.evolution} deployed."
         context.emit(Event("info", message))
+        if notice := edits.notice_of(found):
+            context.warn_of(notice)
     return found
 
 

@@ -20,6 +20,8 @@ def deployment(it: Shown) -> Parts:
     if it["arms"]:
         arms = "; ".join(_arm(name, arm) for name, arm in it["arms"].items())
         yield field("Outcomes", line(arms))
+    if it["edited"]:
+        yield field("Config", "Its prompt has been edited since. This one is still what is served.")
     if status == "pending":
         yield field("Next", f"It was cut short. `carl evolve approve {id}` finishes it.")
     if status == "canary":

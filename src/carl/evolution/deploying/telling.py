@@ -5,7 +5,7 @@ from typing import Any
 from carl.genome.library import Library
 from carl.genome.refining import traffic
 from carl.runtime.database import transaction
-from carl.runtime.deployments import canaries, table
+from carl.runtime.deployments import canaries, edits, table
 from carl.runtime.deployments.table import Deployment
 from carl_core.errors import CarlError
 
@@ -18,6 +18,7 @@ def standing(evolution: str) -> dict[str, Any] | None:
             return None
     told = {key: getattr(it, key) for key in (*_TOLD, "approved_by", "time", "why")}
     trial = canaries.counts(it) if it.canary_artifact else {"arms": None, "evidence": None}
+    told["edited"] = bool(edits.notice_of(it))
     return told | {"autonomy": it.level, "block": it.block["id"], **trial}
 
 

@@ -6,9 +6,9 @@ from carl.genome.artifact import Artifact
 from carl.genome.library import Library
 from carl.genome.sources import WEIGHTS
 from carl.runtime.database import transaction
-from carl.runtime.deployments import canaries, table
+from carl.runtime.deployments import canaries, edits, table
 from carl.runtime.deployments.table import Deployment
-from carl_core.errors import InputError
+from carl_core.errors import CarlError, InputError
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class Route:
                 if canaries.enter(db, self.canary, request):
                     return Prompt(self.canary.text, self.canary.artifact)
         return self.prompt
+
+
+def edited(base: str) -> dict[str, CarlError]:
+    """By evolution: this model's prompts whose configs now hold another."""
+    with transaction() as db:
+        live = table.select(
+            db, "status = 'live' AND json_extract(record, '$.model.base') = ?", base
+        )
+    return {it.evolution: notice for it in live if (notice := edits.notice_of(it))}
 
 
 def _weights(it: Deployment) -> str | None:

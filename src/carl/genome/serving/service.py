@@ -51,6 +51,7 @@ class Service:
         self._guess: tuple[str, Artifact] | None = None
         self._looked = self._swept = -float("inf")
         self._failed: dict[str, float] = {}
+        self._edited: dict[str, CarlError] = {}
         self.base.release_memory()
         # Loading sets off full collections, which would halt every answer to look through torch.
         gc.freeze()
@@ -160,10 +161,16 @@ class Service:
             self._looked = time.monotonic()
             with self._going_on():
                 self._follow()
+                self._tell_of_edits()
         with self._lock:
             guess, self._guess = self._guess, None
         if guess and self.limits.prefetching:
             self._prefetch(*guess)
+
+    def _tell_of_edits(self) -> None:
+        told, self._edited = self._edited, prompting.edited(self.source.base)
+        for evolution in self._edited.keys() - told.keys():
+            self.context.warn_of(self._edited[evolution])
 
     def _follow(self) -> None:
         seen = limits.recent(self.context.cwd, self._device)
