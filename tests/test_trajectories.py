@@ -266,11 +266,12 @@ def test_a_proposal_runs_only_once_it_is_approved(provider):
     gate.call("queue.reject", note=id)
     gate.call("queue.retry", note=id)
     assert beat()["status"] == "waiting"
-    assert len(provider.requests) == asked and not trace.steps(action="evolve.run")
+    (looked,) = trace.steps(action="evolve.run")
+    assert len(provider.requests) == asked and looked.input["dry_run"]
     gate.call("queue.approve", note=id)
     provider.otherwise = fail(400)
     beat()
-    (step,) = trace.steps(action="evolve.run")
+    _, step = trace.steps(action="evolve.run")
     assert (step.input["target"], step.input["max_usd"]) == ("tool_use", "5.000000")
     assert step.details["admitted"] and len(provider.requests) > asked, step.error
 

@@ -9,6 +9,7 @@ from carl.agent.trajectories.closings import Closing
 from carl.agent.wording import PROMPTS
 from carl.runtime import gate
 from carl.runtime.operation import Context, Event
+from carl_core.errors import CarlError
 
 ENOUGH = 5
 WITHIN_SECONDS = 3600
@@ -68,7 +69,18 @@ def _propose(
     told = (
         f"{why} See `carl trace trajectories ID` for {', '.join(id[:8] for id in ids[-ENOUGH:])}."
     )
-    if note := queue("hold", text=command, why=told, evidence=evidence, since=fresh[0][0]):
+    lack = _what_it_lacks(latest, key)
+    if note := queue("hold", text=command, why=told + lack, evidence=evidence, since=fresh[0][0]):
         id = note["id"][:8]
         said = f"{why} Note {id} proposes evolving it, and waits for `carl queue approve {id}`."
-        context.emit(Event("proposal", said, {"note": note["id"], "target": key, **evidence}))
+        data = {"note": note["id"], "target": key, **evidence}
+        context.emit(Event("proposal", said + lack, data))
+
+
+def _what_it_lacks(latest: Closing, key: str) -> str:
+    """Five failures may be too few examples, which is better known before the approval."""
+    try:
+        gate.run("evolve.run", {"target": key, "dry_run": True}, Context(latest.folder, tokens=()))
+    except CarlError as error:
+        return f" It can't run yet. {error.message} {error.hint or ''}".rstrip()
+    return ""

@@ -1,11 +1,12 @@
 """Who gets a canary's text, and withdrawing one that does worse."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from sqlite3 import Connection
 from typing import Any
 
-from carl.runtime import recording
+from carl.runtime import gate, recording
 from carl.runtime.database import transaction
 from carl.runtime.deployments import blocks, table
 from carl.runtime.deployments.table import Deployment
@@ -57,6 +58,16 @@ def observe(context: Context, project: Path | None, unit: str, score: float) -> 
         )
         context.warn_of(CarlError("carl.evolve.withdrawn", message, hint))
         blocks.sign(context.chain, step)
+        _leave_word(context, canary, f"{message} All traffic has the earlier prompt again.")
+
+
+def _leave_word(context: Context, canary: Deployment, why: str) -> None:
+    """Nobody may be watching the server or the heartbeat that saw it."""
+    note = {"text": f"/evolve show {canary.evolution}", "why": why, "since": time.time()}
+    try:
+        gate.run("queue.hold", note, Context(Path(canary.project), tokens=()))
+    except CarlError as error:
+        context.warn_of(CarlError(error.code, f"No note tells of it. {error.message}", error.hint))
 
 
 def _withdraw(context: Context, db: Connection, canary: Deployment) -> Step:
