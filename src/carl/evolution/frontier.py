@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from carl.evals.pareto import unbeaten
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -22,10 +24,5 @@ class Candidate:
 
 def frontier(candidates: Sequence[Candidate], sign: int) -> list[Candidate]:
     """Best score first; of two that score alike, the cheaper, and then the shorter."""
-    merits = {each.merits(sign) for each in candidates}
-
-    def is_beaten(own: tuple[float, ...]) -> bool:
-        return any(it != own and all(a >= b for a, b in zip(it, own, strict=True)) for it in merits)
-
-    kept = [each for each in candidates if not is_beaten(each.merits(sign))]
+    kept = unbeaten(candidates, lambda each: each.merits(sign))
     return sorted(kept, key=lambda each: each.merits(sign), reverse=True)

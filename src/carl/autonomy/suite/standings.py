@@ -7,6 +7,7 @@ from carl.autonomy.suite import measures
 from carl.autonomy.suite.contestants import Contestant
 from carl.autonomy.suite.measures import Row
 from carl.evals import paired
+from carl.evals.pareto import unbeaten
 
 Rows = Mapping[str, Sequence[Row]]
 """By agent."""
@@ -16,12 +17,7 @@ PLACE = {"better": "earns_its_place", "worse": "does_harm", "inconclusive": "inc
 def front(points: Sequence[Row], axis: str) -> list[str]:
     """Those that no other equals in both and beats in one, cheapest first."""
     known = [each for each in points if each[axis] is not None]
-
-    def beats(one: Row, other: Row) -> bool:
-        ours, theirs = ((it["pass_rate"], -it[axis]) for it in (one, other))
-        return ours != theirs and ours[0] >= theirs[0] and ours[1] >= theirs[1]
-
-    kept = [each for each in known if not any(beats(other, each) for other in known)]
+    kept = unbeaten(known, lambda each: (each["pass_rate"], -each[axis]))
     return [each["agent"] for each in sorted(kept, key=lambda each: each[axis])]
 
 
