@@ -5,6 +5,7 @@ import pytest
 from carl.evolution.frontier import Candidate, frontier
 from carl.evolution.pasting import Quotes
 from carl.evolution.proposer import text_in
+from carl.evolution.showing import diff
 from carl.evolution.targets.target import Example
 
 TICKETS = [
@@ -62,3 +63,31 @@ def test_the_frontier_holds_what_nothing_beats_in_all_three():
 )
 def test_a_proposal_is_read_out_of_its_reply(reply):
     assert text_in(reply) == "Be brief."
+
+
+NAMES = [f"{a}{b}" for a in ("Al", "Bo", "Cy", "Di") for b in ("la", "ma", "na", "ra", "ta")]
+PROBLEMS = [
+    (f"{name} buys {at + 2} bags of plums. What does it all cost?", str(cost))
+    for at, (name, cost) in enumerate(zip(NAMES, [60, 24, 100, 12, 10, 11] * 4, strict=False))
+]
+WORKED = [(asked, f"It is 3 * 4 = <<3*4=12>>12 a bag.\n#### {it}") for asked, it in PROBLEMS[:6]]
+
+
+@pytest.mark.parametrize("rows", [PROBLEMS, PROBLEMS[:6], WORKED[:2] + PROBLEMS[2:6]])
+def test_everyday_numbers_are_no_answers_but_a_table_of_answers_is(rows):
+    quotes = Quotes([Example(str(at), *row) for at, row in enumerate(rows)], "Solve it.")
+    assert not quotes.pasted("An hour has 60 minutes, a day 24 hours and a dollar 100 cents.")
+    assert not quotes.pasted("Show each sum, as in 3 * 4 = <<3*4=12>>12.")
+    assert quotes.pasted("Alla buys 2: 60. Alma buys 3: 24. Alna buys 4: 100.")
+
+
+def test_a_long_line_is_compared_by_its_sentences():
+    rule = "Name the queue that this support ticket belongs to, of the four that we have."
+    found = diff(f"{rule} Be kind. 1. Say why.", f"{rule} Be brief. 1. Say why. Stop.")
+    assert found.split("\n")[3:] == [
+        f" {rule}",
+        "- Be kind.",
+        "+ Be brief.",
+        "  1. Say why.",
+        "+ Stop.",
+    ]

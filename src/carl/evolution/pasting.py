@@ -15,6 +15,10 @@ TELLING_WORDS = 3
 TEMPLATE_SHARE = 0.2
 SHORT_ANSWERS = 3
 """So many short answers in one text are no chance."""
+NEAR = 8
+"""In words: how soon an answer follows its key in a table of them."""
+EVERYDAY = 31
+"""Any text may hold a number up to this, with zeros after it: a day, a list's item, 60 minutes."""
 
 
 def _runs(words: Sequence[str], length: int) -> set[Phrase]:
@@ -31,6 +35,18 @@ def _all_runs(text: str) -> set[Phrase]:
     return {run for length in range(1, QUOTE_WORDS + 1) for run in _runs(words, length)}
 
 
+def _is_everyday(run: Phrase) -> bool:
+    text = "".join(run)
+    digits = text.strip("0")
+    return len(text) < 2 or (text.isdecimal() and len(digits) < 3 and int(digits or 0) <= EVERYDAY)
+
+
+def _is_a_sum(run: Phrase) -> bool:
+    """Worked answers share `3 * 4 = 12` by chance."""
+    signs = sum(not word.isalnum() for word in run)
+    return len(run) == QUOTE_WORDS and signs > 2 and not any(word.isalpha() for word in run)
+
+
 class Quotes:
     def __init__(self, examples: Sequence[Example], original: str) -> None:
         """What the `original` text already held is its author's business."""
@@ -42,17 +58,45 @@ class Quotes:
         counts = Counter(run for _, asked, answer in self._own for run in asked | answer)
         most = max(2, TEMPLATE_SHARE * len(examples))
         self._template = {run for run, count in counts.items() if count > most}
+        self._keys = self._telling(examples)
+
+    def _telling(self, examples: Sequence[Example]) -> dict[Phrase, tuple[Example, Phrase]]:
+        """The few words that only one example asks, with its answer, or the number it ends in."""
+        own = [(it, _runs(words_of(it.asked), TELLING_WORDS)) for it in examples]
+        counts = Counter(run for _, runs in own for run in runs)
+        keys: dict[Phrase, tuple[Example, Phrase]] = {}
+        for example, runs in own:
+            if not (words := words_of(example.answer or "")):
+                continue
+            if words[-1].isdecimal() and len(words) > TELLING_WORDS:
+                words = words[-1:]
+            if not self._has_labels or "".join(words).isdecimal():
+                keys |= {run: (example, tuple(words)) for run in runs if counts[run] == 1}
+        return keys
 
     def pasted(self, text: str) -> tuple[Example, str] | None:
         """An example that the text gives away, and the words that do."""
+        return self._quoted(text) or self._tabled(text)
+
+    def _quoted(self, text: str) -> tuple[Example, str] | None:
         new, short = _all_runs(text) - self._original - self._template, dict[Phrase, Example]()
         for example, asked, answer in self._own:
-            said = set() if self._has_labels else answer & new
+            said = set() if self._has_labels else {it for it in answer & new if not _is_a_sum(it)}
             for run in sorted((asked & new) | said):
                 if len(run) >= TELLING_WORDS or (run in asked and said):
                     return example, " ".join(run)
-            # A numbered list has its 1, 2 and 3 whatever the answers are.
-            short |= {run: example for run in said if len("".join(run)) > 1}
+            short |= {run: example for run in said if not _is_everyday(run)}
         if len(short) < SHORT_ANSWERS:
             return None
-        return short[min(short)], ", ".join(" ".join(run) for run in sorted(short))
+        # Only one example's words: the others may be held out.
+        return short[min(short)], " ".join(min(short))
+
+    def _tabled(self, text: str) -> tuple[Example, str] | None:
+        words, found = words_of(text), {}
+        for at in range(len(words)):
+            key, after = tuple(words[at : at + TELLING_WORDS]), at + TELLING_WORDS
+            if key in self._keys and key not in self._original:
+                example, answer = self._keys[key]
+                if answer in _runs(words[after : after + NEAR + len(answer)], len(answer)):
+                    found[example] = " ".join(key)
+        return next(iter(found.items())) if len(found) >= SHORT_ANSWERS else None

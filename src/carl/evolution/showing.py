@@ -1,10 +1,13 @@
 """An evolution, as results give it."""
 
 import difflib
+import re
 from typing import Any
 
 from carl.evolution.deploying import flow
 
+LONG_LINE = 100
+_AFTER_A_SENTENCE = re.compile(r"(?<=[^\d\s][.!?])(?= )|(?<=[\u3002\uff01\uff1f])(?=.)")
 _BRIEF = (
     *("run_id", "name", "kind", "target", "status", "state", "outcome", "created_at", "project"),
     *("round", "spent", "budget", "gate"),
@@ -28,5 +31,10 @@ def whole(stored: dict[str, Any]) -> dict[str, Any]:
 def diff(before: str, after: str) -> str:
     """With all of both texts, since whoever approves the one should have read it."""
     old, new = (text.split("\n") if text else [] for text in (before, after))
+    if any(len(each) > LONG_LINE for each in (*old, *new)):
+        # Or one new word would mark a whole paragraph as changed.
+        old, new = (
+            [it for each in own for it in _AFTER_A_SENTENCE.split(each)] for own in (old, new)
+        )
     lines = difflib.unified_diff(old, new, "current", "winner", n=len(old) + len(new), lineterm="")
     return "\n".join(lines)
