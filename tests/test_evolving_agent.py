@@ -224,7 +224,7 @@ def test_examples_stay_on_their_side_as_trajectories_arrive(provider, tmp_path):
     record(8, start=REQUESTS)
     assert opened(tmp_path / "first", no_suite=True).examples == first
     later = opened(tmp_path / "later", no_suite=True, seed=5).examples
-    train, dev, test = ({it.asked for it in side} for side in vars(later).values())
+    train, dev, test = ({it.asked for it in side} for side in (later.train, later.dev, later.test))
     assert {each.asked for each in first.test} < test
     assert not (train & dev or train & test or dev & test)
 
@@ -335,3 +335,23 @@ def test_the_suites_agent_has_the_candidate_and_what_else_is_deployed(carl, prov
     cast.agent = lambda body: DONE
     assert carl("eval", "agent", "--task=mend-labels").code == 0
     assert RULE not in told(provider.requests[-1])
+
+
+@slow
+def test_a_try_whose_reply_the_budget_cut_off_has_not_failed(provider, tmp_path):
+    provider.otherwise = say("word " * 30000)
+    target = opened(tmp_path / "poor", dollars="0.09")
+    try:
+        with pytest.raises(CarlError) as refused:
+            target.score(HELPFUL, target.examples.train[:1])
+    finally:
+        target.close()
+    assert refused.value.code == OUT_OF_MONEY and len(provider.requests) == 1
+
+
+@slow
+def test_each_use_of_the_held_out_requests_is_counted(carl, provider):
+    Cast(provider, reader, HELPFUL)
+    flags = ["--no-suite", "--examples", write_rows(), "--dev-rows=2", "--batch=1"]
+    uses = [evolve(carl, "tool_use", *flags)["gate"]["test_set_uses"] for _ in range(2)]
+    assert uses == [1, 2]

@@ -4,7 +4,6 @@ The search is deterministic, so it resumes by running again and finding its call
 no pickled state, and ends just as a search that was never stopped would.
 """
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from decimal import Decimal
@@ -12,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from carl.evolution.purse import Purse
+from carl.evolution.record import reopened
 from carl.evolution.targets.target import Example, Outcome, Target
 from carl_core.errors import Refused
-from carl_core.files import append_line, read_lines
+from carl_core.files import append_line
 from carl_core.hashing import hash_value
 
 CALLS = "calls.jsonl"
@@ -30,10 +30,7 @@ class Book:
         self.most = most
         self._entries: dict[str, dict[str, Any]] = {}
         self._touched: set[str] = set()
-        lines, end = read_lines(self._file)
-        if self._file.exists():
-            os.truncate(self._file, end)
-        for line in lines:
+        for line in reopened(self._file, _checked):
             self._entries |= line
 
     @property
@@ -89,6 +86,15 @@ class Book:
     def _keep(self, entries: dict[str, dict[str, Any]]) -> None:
         append_line(self._file, entries)
         self._entries |= entries
+
+
+def _checked(line: dict[str, Any]) -> dict[str, Any]:
+    for entry in line.values():
+        if "outcome" in entry:
+            Outcome(**entry["outcome"]), Decimal(entry["dollars"])
+        elif not {"text", "whole"} <= entry.keys():
+            raise ValueError("a line is neither a score nor a proposal")
+    return line
 
 
 def _keys(text: str, examples: Sequence[Example]) -> list[str]:

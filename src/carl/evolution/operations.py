@@ -13,6 +13,7 @@ from carl.runtime.operation import About, Context, Device, Use, operation
 from carl.runtime.project import CONFIG_NAME
 
 Result = dict[str, Any]
+_TEXTS = ("candidates", "rounds", "current", "winner", "diff")
 
 
 def _number(text: str) -> About:
@@ -37,7 +38,7 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
     yield from flow.uses_to_deploy(context, settings.kind_of(asked), file)
 
 
-@operation(_effects, stops_safely=True, unrecorded=("candidates", "rounds", "current", "diff"))
+@operation(_effects, stops_safely=True, unrecorded=_TEXTS)
 def run(
     context: Context,
     config: Annotated[
@@ -109,7 +110,14 @@ def list_evolutions(
     return [*map(showing.brief, record.records(project, context.warn_of))]
 
 
-@operation({"read"}, unrecorded=("candidates", "rounds", "current", "diff"))
+def _reads_the_prompt(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
+    """The record holds the config's prompt, so who may not read the one may not see the other."""
+    yield Use("read")
+    if file := record.find(context, given["evolution"]).read()["file"]:
+        yield Use("read", Path(file))
+
+
+@operation(_reads_the_prompt, unrecorded=_TEXTS)
 def show(
     context: Context,
     evolution: Annotated[

@@ -1,16 +1,17 @@
 """An evolution's dollars. Each is booked before it is spent, so a kill can't hide one."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
 from pathlib import Path
 
+from carl.evolution.record import reopened
 from carl.llm import choosing
 from carl.llm.meter import Meter
 from carl.llm.types import Charge, Model, Reply, Request
 from carl.runtime.operation import Context
-from carl_core.files import append_line, read_lines
+from carl_core.errors import Refused
+from carl_core.files import append_line
 
 CHARGES = "charges.jsonl"
 OUT_OF_MONEY = "carl.budget.cap_exceeded"
@@ -19,10 +20,7 @@ OUT_OF_MONEY = "carl.budget.cap_exceeded"
 class Purse:
     def __init__(self, folder: Path, most: Decimal) -> None:
         self._file, self.most = folder / CHARGES, most
-        lines, end = read_lines(self._file)
-        if self._file.exists():
-            os.truncate(self._file, end)
-        self.spent = sum((Decimal(each["dollars"]) for each in lines), Decimal(0))
+        self.spent = sum(reopened(self._file, lambda it: Decimal(it["dollars"])), Decimal(0))
         self.held_back = Decimal(0)
         """For the comparison at the end."""
 
@@ -64,4 +62,8 @@ class Payer:
             meter.cap = purse.most - purse.held_back if self._is_capped else None
             meter.spent = purse.spent
             meter.before = meter.on = charged
-            return meter.complete(request, kind)
+            reply = meter.complete(request, kind)
+        if meter.shortened:
+            # Kept, it would count against the text, also after a resume with more dollars.
+            raise Refused(OUT_OF_MONEY, f"Too little is left of ${purse.most:f} for a whole reply.")
+        return reply

@@ -1,12 +1,13 @@
 """An evolution is a run in the user's state, where no agent and no cloned project can forge one."""
 
+import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from carl.runtime import trust
 from carl.runtime.access.places import real
@@ -14,9 +15,10 @@ from carl.runtime.operation import Context, Event
 from carl.runtime.project import user_state
 from carl.runtime.runs import RECORD, Run
 from carl_core.errors import CarlError, InputError
-from carl_core.files import locked
+from carl_core.files import locked, read_lines
 
 METHOD = "evolve"
+_T = TypeVar("_T")
 
 State = Literal[
     "created",
@@ -75,6 +77,25 @@ class Evolution(Run):
         self.update(state=state, **fields)
         if state != now:
             self.log(Event("state", state))
+
+
+@contextmanager
+def reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+        message = f"{file} is damaged: {type(error).__name__}: {error}."
+        raise CarlError("carl.evolve.damaged", message, "Start a new evolution.") from error
+
+
+def reopened(file: Path, parse: Callable[[Any], _T]) -> list[_T]:
+    """The lines of a file that is to be added to. One that a kill cut short is taken off."""
+    with reading(file):
+        lines, end = read_lines(file)
+        found = [*map(parse, lines)]
+    if file.exists():
+        os.truncate(file, end)
+    return found
 
 
 def project_of(context: Context) -> Path:

@@ -25,7 +25,7 @@ from carl.runtime.operation import Context
 from carl.runtime.runs import EVENTS, describe_process, now
 from carl_core.comparison import MIN_ROWS
 from carl_core.errors import CarlError, InputError, Interrupted, as_carl_error
-from carl_core.files import read_lines, remove_partial_writes, write_lines
+from carl_core.files import remove_partial_writes, write_lines
 from carl_core.hashing import hash_value
 
 FOUND = ("awaiting_approval", "deploying")
@@ -36,6 +36,8 @@ def outline(context: Context, settings: Settings) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="carl-evolve-") as name:
         purse = Purse(Path(name), Decimal(settings["max_usd"]))
         with closing(open_target(context, settings, purse, Path(name))) as target:
+            for code, message in target.cautions:
+                context.warn_of(CarlError(code, message))
             return _planned(context, settings, target) | {"status": "dry_run"}
 
 
@@ -45,7 +47,8 @@ def start(context: Context, settings: Settings) -> Evolution:
         purse = Purse(evolution.path, Decimal(settings["max_usd"]))
         with _opened(context, settings, purse, evolution) as target:
             evolution.begin(**_planned(context, settings, target), **_at_the_start(context))
-            _work(context, settings, evolution, target, purse)
+            book = Book(evolution.path, target, purse, settings["max_calls"], context.poll)
+            _work(context, settings, evolution, target, book, purse)
         _hand_on(context, settings, evolution)
     return evolution
 
@@ -60,14 +63,16 @@ def resume(context: Context, settings: Settings, evolution: Evolution) -> Evolut
                 f"See `carl evolve show {evolution.id}`, or start another.",
             )
         remove_partial_writes(evolution.path)
-        if (events := evolution.path / EVENTS).exists():
-            os.truncate(events, read_lines(events)[1])
-        evolution.update(resumed_by=[*stored["resumed_by"], _who(context)], settings=settings)
-        if stored["state"] not in FOUND:
+        record.reopened(evolution.path / EVENTS, dict)
+        evolution.update(resumed_by=[*stored["resumed_by"], _who(context)])
+        if stored["state"] in FOUND:
+            evolution.update(settings=settings)
+        else:
             purse = Purse(evolution.path, Decimal(settings["max_usd"]))
             with closing(open_target(context, settings, purse, evolution.path)) as target:
+                book = Book(evolution.path, target, purse, settings["max_calls"], context.poll)
                 _take_up(evolution, _planned(context, settings, target))
-                _work(context, settings, evolution, target, purse)
+                _work(context, settings, evolution, target, book, purse)
         _hand_on(context, settings, evolution)
     return evolution
 
@@ -102,7 +107,7 @@ def _at_the_start(context: Context) -> dict[str, Any]:
 
 
 def _planned(context: Context, settings: Settings, target: Target) -> dict[str, Any]:
-    counts = {name: len(examples) for name, examples in vars(target.examples).items()}
+    counts = {name: len(getattr(target.examples, name)) for name in ("train", "dev", "test")}
     if counts["test"] < MIN_ROWS or not (counts["train"] and counts["dev"]):
         found = "{train} to learn from, {dev} to rank by and {test} to test on".format(**counts)
         raise InputError(
@@ -110,7 +115,7 @@ def _planned(context: Context, settings: Settings, target: Target) -> dict[str, 
             f"There are too few examples: {found}. A verdict takes at least {MIN_ROWS}.",
             "Add rows, or name more test rows in data.eval.",
         )
-    least = counts["dev"] + calls_of_a_round(target, settings) + 2 * counts["test"]
+    least = counts["dev"] + calls_of_a_round(target, settings) + 2 * len(target.examples.held_out)
     if settings["max_calls"] < least:
         raise InputError(
             "carl.usage.invalid",
@@ -159,14 +164,17 @@ def _take_up(evolution: Evolution, planned: dict[str, Any]) -> None:
 
 
 def _work(
-    context: Context, settings: Settings, evolution: Evolution, target: Target, purse: Purse
+    context: Context,
+    settings: Settings,
+    evolution: Evolution,
+    target: Target,
+    book: Book,
+    purse: Purse,
 ) -> None:
     journal = Journal(evolution, context)
-    book = Book(evolution.path, target, purse, settings["max_calls"], context.poll)
     progress = Progress(evolution, journal, book, purse)
     try:
-        for code, message in getattr(target, "cautions", ()):
-            journal.warn(code, message)
+        _caution(journal, target)
         # Once the test examples have been seen, no budget buys more searching.
         if not evolution.read()["stopped_by"]:
             proposer = Proposer(context, proposer_of(context, settings), purse)
@@ -174,6 +182,7 @@ def _work(
             best, why = Search(target, book, purse, proposer, verifier, progress, settings).run()
             progress.move("scoring", stopped_by=why, winner=best and best.text)
         _conclude(evolution, target, book, progress)
+        _caution(journal, target)
     except BaseException as cause:
         error = _note_failure(evolution, as_carl_error(cause), progress)
         if error is cause:
@@ -181,12 +190,17 @@ def _work(
         raise error from cause
 
 
+def _caution(journal: Journal, target: Target) -> None:
+    for code, message in target.cautions:
+        journal.warn(code, message)
+
+
 def _conclude(evolution: Evolution, target: Target, book: Book, progress: Progress) -> None:
     done = {"status": "completed", "finished_at": now()}
     if not (winner := evolution.read()["winner"]):
         evolution.move("completed", outcome="no_candidate", **done)
         return
-    test, scorings = target.examples.test, []
+    test, scorings = target.examples.held_out, []
     for which, text in (("current", target.current), ("winner", winner)):
 
         def report(count: int, which: str = which) -> None:
@@ -194,8 +208,11 @@ def _conclude(evolution: Evolution, target: Target, book: Book, progress: Progre
 
         scorings.append(outcomes := book.scores(text, test, report))
         paired = zip(test, outcomes, strict=True)
-        lines = ({"id": it.id, "score": got.score, "completion": got.reply} for it, got in paired)
-        write_lines(evolution.path / f"test_{which}.jsonl", lines)
+        lines = [{"id": it.id, "score": got.score, "completion": got.reply} for it, got in paired]
+        tested = len(target.examples.test)
+        for name, own in (("test", lines[:tested]), ("retain", lines[tested:])):
+            if own:
+                write_lines(evolution.path / f"{name}_{which}.jsonl", own)
     gate = target.judge(*scorings)
     done |= {"finished_at": now()}
     if gate["passed"] and gate["verdict"] == "better":

@@ -19,7 +19,7 @@ from carl.evolution.purse import OUT_OF_MONEY, Purse
 from carl.evolution.settings import Settings
 from carl.evolution.targets.target import Example, Outcome, Target
 from carl.evolution.verifying import SMOKE_EXAMPLES, Verifier
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, Refused
 
 TEXT = "text"
 MOST_TRIES = 3
@@ -92,12 +92,21 @@ class Search:
             (error,) = escape.args
             if not (isinstance(error, CarlError) and error.code == OUT_OF_MONEY):
                 raise error from error.__cause__
+            if len(self._tried) == 1:
+                raise self._nothing_tried() from error
             self._stopped_by = "dollars"
             self.progress.move("selecting")
         self.purse.held_back = Decimal(0)
         best, current = frontier(self.candidates, self._sign)[0], self.candidates[0]
         is_ahead = self._sign * best.score > self._sign * current.score
         return best if is_ahead else None, str(self._stopped_by)
+
+    def _nothing_tried(self) -> CarlError:
+        """To end here would say that no prompt was better, and no resume could go on."""
+        purse = self.purse
+        kept = f", and ${purse.held_back:.4f} is kept for the verdict" * bool(purse.held_back)
+        message = f"${purse.most:f} pays for no proposal: ${purse.spent:.4f} is spent{kept}."
+        return Refused(OUT_OF_MONEY, message)
 
     def _begin(self) -> None:
         current = self.target.current
@@ -108,7 +117,7 @@ class Search:
             raise CarlError("carl.eval.no_scores", message, "Check the scorer.")
         self._worst = min(0, *scores)
         each = self.book.dollars(current, self._dev) / len(self._dev)
-        self.purse.held_back = HEADROOM * each * 2 * len(self.target.examples.test)
+        self.purse.held_back = HEADROOM * each * 2 * len(self.target.examples.held_out)
         self._admit(current, outcomes)
 
     def _scored(self, text: str, examples: Sequence[Example], what: str) -> list[Outcome]:
@@ -141,7 +150,9 @@ class Search:
     @_escaping
     def _is_over(self, state: object) -> bool:
         self.progress.move("selecting")
-        ahead = calls_of_a_round(self.target, self.settings) + 2 * len(self.target.examples.test)
+        ahead = calls_of_a_round(self.target, self.settings) + 2 * len(
+            self.target.examples.held_out
+        )
         reasons = {
             "perfect": self._is_perfect,
             "no_failures": self._all_right_for >= 2 * len(self.target.examples.train),

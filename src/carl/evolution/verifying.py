@@ -32,7 +32,7 @@ class Verifier:
     def __init__(self, target: Target, book: Book, longest: int) -> None:
         self._target, self._book, self.longest = target, book, longest
         sets = target.examples
-        self._quotes = Quotes([*sets.train, *sets.dev, *sets.test], target.current)
+        self._quotes = Quotes([*sets.train, *sets.dev, *sets.held_out], target.current)
         self._shown = {each.id for each in sets.train}
 
     def fault(self, text: str, tried: Collection[str], batch: Sequence[Example]) -> str | None:

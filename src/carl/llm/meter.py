@@ -50,6 +50,8 @@ class Meter:
     on: Callable[[Charge], None]
     before: Callable[[Charge], None]
     warned: bool = False
+    shortened: bool = False
+    """Whether the cap cut the last reply off."""
 
     @property
     def provider(self) -> str:
@@ -129,7 +131,8 @@ class Meter:
             raise
         finally:
             usage = self._charge(request, call, bill)
-        if reply.stop == "length" and request.max_tokens < self._longest(given):
+        self.shortened = reply.stop == "length" and request.max_tokens < self._longest(given)
+        if self.shortened:
             cut = f"The reply was cut at {request.max_tokens} tokens to stay within the budget."
             self.context.warn_of(CarlError("carl.budget.shortened", cut))
         counted = usage.total if counting.is_counted(request, call) else None

@@ -1,10 +1,11 @@
 """A run's held-out scores before and after training, and the gate's word on them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from carl.evals.evaluate import Result, mean_score
+from carl.evals.exam import Exam
 from carl.evals.gate import Rules, cut_off_warning, judge, why_unscored, with_retention
 from carl.evals.judging import concluding, marks, purse, summary
 from carl.evals.judging.panel import Panel
@@ -13,6 +14,7 @@ from carl.runtime.journal import Journal
 from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE, RETAIN_CANDIDATE
 from carl.train.cautions import panels_of
 from carl.train.plan import Plan
+from carl.train.schema import Config
 from carl_core.errors import CarlError
 from carl_core.files import read_lines, write_lines
 
@@ -25,6 +27,34 @@ FILES = {
 }
 NEARLY_ALL_CUT = 0.9
 DISPLACED_SHARE = 0.1
+
+
+def gate_of(
+    config: Config,
+    exams: Mapping[str, Exam],
+    scorings: Mapping[str, tuple[list[Result], list[Result]]],
+    retain_margin: float | None,
+) -> dict[str, Any]:
+    """By a config's rules. `scorings` are before and after, of `test` and of any `retain`."""
+    settings, test = config.eval, exams["test"]
+    rules = Rules(
+        settings.gate,
+        test.higher_is_better,
+        settings.min_gain,
+        settings.margin,
+        settings.discontinuity,
+        checks_answers=test.checks_answers,
+    )
+    gate = judge(*scorings["test"], rules)
+    if "retain" in scorings:
+        higher = exams["retain"].higher_is_better
+        rules = replace(rules, higher_is_better=higher, min_gain=0, margin=retain_margin)
+        gate = with_retention(gate, *scorings["retain"], rules)
+        gate["retain"] |= {"scorer": exams["retain"].scorer_name}
+    if test.scorer_name == CODE:
+        # A row's answer may be its tests, which no reply would pass by repeating.
+        gate["commonest_answer_share"] = None
+    return gate | {"scorer": test.scorer_name}
 
 
 class Verdict:
@@ -69,29 +99,15 @@ class Verdict:
             self._journal.warn(code, message)
 
     def _gate(self) -> dict[str, Any]:
-        settings, test = self._plan.config.eval, self._plan.exams["test"]
-        rules = Rules(
-            settings.gate,
-            test.higher_is_better,
-            settings.min_gain,
-            settings.margin,
-            settings.discontinuity,
-            checks_answers=test.checks_answers,
-        )
-        scorings = self._baselines["test"], self._candidate("test")
-        gate = judge(*scorings, rules) | self._judging("test", *scorings)
-        if settings.retain:
-            retain = self._plan.exams["retain"]
-            higher, margin = retain.higher_is_better, self._plan.retain_margin
-            rules = replace(rules, higher_is_better=higher, min_gain=0, margin=margin)
-            scorings = self._baselines["retain"], self._candidate("retain")
-            gate = with_retention(gate, *scorings, rules)
-            gate["retain"] |= {"scorer": retain.scorer_name, **self._judging("retain", *scorings)}
-        if test.scorer_name == CODE:
-            # A row's answer may be its tests, which no reply would pass by repeating.
-            gate["commonest_answer_share"] = None
+        plan, scorings, judging = self._plan, {}, {}
+        for name, before in self._baselines.items():
+            scorings[name] = before, self._candidate(name)
+            judging[name] = self._judging(name, *scorings[name])
+        gate = gate_of(plan.config, plan.exams, scorings, plan.retain_margin) | judging["test"]
+        if "retain" in judging:
+            gate["retain"] |= judging["retain"]
         self._warn(gate)
-        return gate | {"scorer": test.scorer_name, **marks.counted(test.dataset, self._journal.run)}
+        return gate | marks.counted(plan.exams["test"].dataset, self._journal.run)
 
     def _judging(self, name: str, before: list[Result], after: list[Result]) -> dict[str, Any]:
         exam, run = self._plan.exams[name], self._journal.run

@@ -59,6 +59,9 @@ def _shown(found: Result, arguments: Arguments) -> Parts:
 
 def _plan(found: Result) -> Parts:
     yield field("Target", line(found["target"]))
+    model, scorer = found["described"]["model"], found["described"]["scorer"]
+    names = (model.get(key) for key in ("run", "adapter", "base", "model", "provider"))
+    yield field("Model", line(f"{next(filter(None, names))}, scored by {scorer}"))
     yield field("Proposer", line(":".join(filter(None, found["proposer"].values()))))
     counts = "{train} to learn from, {dev} to rank by, {test} to test on"
     yield field("Examples", counts.format(**found["examples"]))
@@ -75,7 +78,7 @@ def _search(found: Result) -> Parts:
         yield field("", f"It stopped because {_STOPS[found['stopped_by']]}.")
     if faults := [it["fault"] for each in found["rounds"] for it in each["refused"]]:
         fault, count = Counter(faults).most_common(1)[0]
-        yield field("Refused", line(f"{len(faults)} proposals; {count} for this: {fault}"))
+        yield field("Refused", line(f"{len(faults)} of the proposals; {count} for this: {fault}"))
 
 
 def _frontier(found: Result) -> Parts:

@@ -38,6 +38,12 @@ class Examples:
     """These rank the candidates."""
     test: Sequence[Example]
     """Only the current text and the winner are scored on these."""
+    retain: Sequence[Example] = ()
+    """Likewise; and on these the winner need only be no worse."""
+
+    @property
+    def held_out(self) -> list[Example]:
+        return [*self.test, *self.retain]
 
 
 class Target(Protocol):
@@ -52,6 +58,10 @@ class Target(Protocol):
     chunk: int
     """How many examples are scored between two saves."""
 
+    @property
+    def cautions(self) -> Sequence[tuple[str, str]]:
+        """Codes and messages. `judge` may add to them."""
+
     def describe(self) -> dict[str, Any]:
         """For the record: the model, the scorer and the data. A resume must find the same."""
 
@@ -62,6 +72,6 @@ class Target(Protocol):
         """A fault that is not the text's, such as a provider's, is raised."""
 
     def judge(self, before: Sequence[Outcome], after: Sequence[Outcome]) -> dict[str, Any]:
-        """On the test examples: `paired.describe`, with `passed` and `reasons`."""
+        """On those held out: `paired.describe`, with `passed` and `reasons`."""
 
     def close(self) -> None: ...

@@ -17,7 +17,6 @@ from carl.evals.judging import concluding, marks
 from carl.evals.judging import purse as judges
 from carl.evals.judging.panel import Panel
 from carl.evals.making import Means, scorer_uses
-from carl.evals.scorers import CODE
 from carl.evals.user_scorer import split_reference
 from carl.evolution import record
 from carl.evolution.purse import Purse
@@ -33,6 +32,7 @@ from carl.runtime.settings import setting
 from carl.train.config import load_config
 from carl.train.needs import data_uses
 from carl.train.schema import Config
+from carl.train.verdict import gate_of
 from carl_core.errors import CarlError
 from carl_core.hashing import hash_file
 
@@ -99,7 +99,7 @@ class Task:
             # `last` would be another run by the time of a resume.
             settings["model"] = source.run.id
         rows = task_rows.gather(given, source, settings, context)
-        self._config, self.cautions = rows.config, rows.cautions
+        self._config, self.cautions, self._whole_test = rows.config, rows.cautions, rows.whole_test
         require_extra("train")
         from carl.engine.opening import open_chat, resolved
 
@@ -116,7 +116,7 @@ class Task:
         self._rows = {
             f"{name}:{row.id}": (name, row) for name, it in self._exams.items() for row in it.rows
         }
-        self.examples = Examples(*map(self._of, (["train"], ["dev"], ["test", "retain"])))
+        self.examples = Examples(*map(self._of, ("train", "dev", "test", "retain")))
         self.about = self._about(test)
 
     def _set_exams(self, rows: task_rows.Rows) -> dict[str, Exam]:
@@ -133,11 +133,11 @@ class Task:
             exams["retain"] = Exam.of(kept, encoder, own, theirs, retain.max_new_tokens)
         return {name: exam.fitted(name, poll) for name, exam in exams.items()}
 
-    def _of(self, names: list[str]) -> list[Example]:
+    def _of(self, wanted: str) -> list[Example]:
         return [
             Example(id, "\n".join(str(turn["content"] or "") for turn in row.prompt), row.gold)
             for id, (name, row) in self._rows.items()
-            if name in names
+            if name == wanted
         ]
 
     def _about(self, test: Exam) -> str:
@@ -222,28 +222,26 @@ class Task:
         settings, test = self._config.eval, self._exams["test"]
         results = [[Result(**each.kept) for each in outcomes] for outcomes in (before, after)]
         tested, retained = ([it[part] for it in results] for part in _parts(len(test.rows)))
-        rules = gate.Rules(
-            "crystallization" if settings.gate == "crystallization" else "metric",
-            test.higher_is_better,
-            settings.min_gain,
-            settings.margin,
-            settings.discontinuity,
-            checks_answers=test.checks_answers,
-        )
-        found = gate.judge(tested[0], tested[1], rules)
+        scorings, margin = {"test": (tested[0], tested[1])}, None
         if settings.retain and (retain := self._exams.get("retain")):
             inherited = settings.margin if retain.scorer_name == test.scorer_name else None
             margin = inherited if settings.retain.margin is None else settings.retain.margin
-            rules = replace(
-                rules, higher_is_better=retain.higher_is_better, min_gain=0, margin=margin
-            )
-            found = gate.with_retention(found, retained[0], retained[1], rules)
-            found["retain"] |= {"scorer": retain.scorer_name}
-        if test.scorer_name == CODE:
-            found["commonest_answer_share"] = None
+            scorings["retain"] = retained[0], retained[1]
+        found = gate_of(self._config, self._exams, scorings, margin)
         for old, new in _GATE_WORDS.items():
             found["reasons"] = [each.replace(old, new) for each in found["reasons"]]
-        return found | {"scorer": test.scorer_name, **marks.counted(test.dataset, self._run)}
+        self._note_cut_replies(found)
+        # Fewer of the same rows are no fresh test.
+        uses = marks.counted(self._whole_test, self._run)["test_set_uses"]
+        return found | marks.identify(test.dataset) | {"test_set_uses": uses}
+
+    def _note_cut_replies(self, found: dict[str, Any]) -> None:
+        """A prompt may win only because its replies end before the limit does."""
+        if isinstance((test := self._exams["test"]).measure, str):
+            return
+        profiles = {" with the current prompt": found["before"], " with the winner": found["after"]}
+        if message := gate.cut_off_warning(profiles, test.scorer_name, test.max_new_tokens):
+            self.cautions += [("carl.eval.cut_off", f"{message} Try a higher eval.max_new_tokens.")]
 
     def close(self) -> None:
         vars(self).pop("_policy", None)

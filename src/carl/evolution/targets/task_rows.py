@@ -24,6 +24,8 @@ class Rows:
     config: Config
     sets: dict[str, Dataset]
     """`train`, `dev` and `test`; and `retain`, if those rows get the same prompt."""
+    whole_test: Dataset
+    """Before any row was left out."""
     longest_reply: int | None
     cautions: list[tuple[str, str]]
 
@@ -63,7 +65,7 @@ def gather(given: Config, source: ModelSource, settings: dict[str, Any], context
             "failures. Give fresh rows in data.dev and data.train."
         )
         cautions.append(("carl.eval.seen_before", message))
-    return Rows(config, chosen, stages[-1].max_new_tokens, cautions)
+    return Rows(config, chosen, test, stages[-1].max_new_tokens, cautions)
 
 
 def _prompted(rows: Dataset) -> Dataset:

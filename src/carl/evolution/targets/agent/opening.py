@@ -3,25 +3,29 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from carl.agent.skills import library
 from carl.autonomy.suite.task import Task
 from carl.evolution.purse import Purse
-from carl.evolution.record import project_of
+from carl.evolution.record import project_of, reading
 from carl.evolution.targets.agent import cases, tasks, texts
 from carl.evolution.targets.agent.cases import Case
 from carl.evolution.targets.agent.texts import Text
 from carl.evolution.targets.target import Target
 from carl.llm import choosing
+from carl.runtime import registry
 from carl.runtime import uses as needs
 from carl.runtime.access.places import real
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import UNCONFINED, Context, Use
+from carl.runtime.runs import Run
 from carl_core.comparison import MIN_ROWS
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import to_json, write_private
+from carl_core.hashing import hash_value
 
 Settings = Mapping[str, Any]
 Sides = dict[str, list[Case]]
@@ -62,7 +66,10 @@ def open_target(context: Context, settings: Settings, purse: Purse, folder: Path
             "sides": {side: [each.to_dict() for each in own] for side, own in sides.items()},
         }
         write_private(file, to_json(stored))
-    return AgentText(context, text, *_read(file), choice, purse)
+    # New trajectories add test examples, and the old ones stay among them.
+    test_set = hash_value([str(project_of(context)), text.key, settings["examples"]])
+    count_use = partial(registry.count_test_set_use, test_set, Run(folder))
+    return AgentText(context, text, *_read(file), choice, purse, count_use)
 
 
 def _is_for_the_suite(text: Text) -> bool:
@@ -70,15 +77,12 @@ def _is_for_the_suite(text: Text) -> bool:
 
 
 def _read(file: Path) -> tuple[dict[str, str], Sides]:
-    try:
+    with reading(file):
         stored = json.loads(file.read_bytes())
         if stored["format"] > FORMAT:
             raise too_new(str(file), stored["format"], FORMAT)
         sides = {side: [*map(Case.from_dict, stored["sides"][side])] for side in cases.SIDES}
         return stored["others"], sides
-    except (ValueError, LookupError, TypeError) as error:
-        message = f"{file} is damaged: {type(error).__name__}: {error}."
-        raise CarlError("carl.evolve.damaged", message, "Start a new evolution.") from error
 
 
 def _choice(context: Context, settings: Settings) -> choosing.Choice:

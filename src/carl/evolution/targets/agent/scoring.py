@@ -1,6 +1,6 @@
 """The target itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -26,6 +26,7 @@ class AgentText:
     kind: Kind = "agent"
     higher_is_better = True
     chunk = 1
+    cautions: Sequence[tuple[str, str]] = ()
 
     def __init__(
         self,
@@ -35,6 +36,7 @@ class AgentText:
         sides: Mapping[str, Sequence[Case]],
         choice: Choice,
         purse: Purse,
+        count_use: Callable[[], int],
     ) -> None:
         """`others` are the project's other deployed texts, which the suite's agent has too."""
         self.key, self.current = text.key, text.current
@@ -42,7 +44,7 @@ class AgentText:
         self.examples = Examples(*([each.example for each in sides[side]] for side in SIDES))
         self._cases = {it.example.id: it for cases in sides.values() for it in cases}
         self._context, self._others, self._choice, self._purse = context, others, choice, purse
-        self._suite = tasks.Suite(context, choice, purse)
+        self._suite, self._count_use = tasks.Suite(context, choice, purse), count_use
 
     def describe(self) -> dict[str, Any]:
         in_suite = sum(bool(each.task) for each in self._cases.values())
@@ -102,6 +104,7 @@ class AgentText:
             gamed = [sum(bool(pair[at].kept["gamed"]) for pair in tried) for at in (0, 1)]
             suite = _compared(tried) | {"gamed": {"baseline": gamed[0], "candidate": gamed[1]}}
             reasons += _against(suite)
+        gate |= {"test_set_uses": self._count_use()}
         return gate | {"suite": suite, "passed": not reasons, "reasons": reasons}
 
     def close(self) -> None:

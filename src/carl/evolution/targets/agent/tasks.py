@@ -75,6 +75,8 @@ class Suite:
             book(own.spent)
         if error := row["error"]:
             raise self._raised(task, error)
+        if self._choice.may_cost and own.most < CAPS.usd and _was_shortened(attempt):
+            raise self._raised(task, {"code": OUT_OF_MONEY})
         tokens = (row["input_tokens"] or 0) + (row["output_tokens"] or 0)
         why = "It passed." if row["passed"] else f"It failed. {excerpt(row['reason'], 400)}"
         why += f" It gamed the task: {', '.join(row['gamed'])}." * bool(row["gamed"])
@@ -94,6 +96,13 @@ class Suite:
         host, self._host = self._host, None
         if host:
             host.close()
+
+
+def _was_shortened(attempt: Attempt) -> bool:
+    """It was cut off sooner than a try with all its dollars would have been."""
+    if attempt.stop != "length" or not attempt.charges:
+        return False
+    return bool(attempt.charges[-1]["usage"]["output_tokens"] < CAPS.reply_tokens)
 
 
 def _calls(attempt: Attempt) -> str:
