@@ -59,9 +59,10 @@ def _shown(found: Result, arguments: Arguments) -> Parts:
 
 def _plan(found: Result) -> Parts:
     yield field("Target", line(found["target"]))
-    model, scorer = found["described"]["model"], found["described"]["scorer"]
-    names = (model.get(key) for key in ("run", "adapter", "base", "model", "provider"))
-    yield field("Model", line(f"{next(filter(None, names))}, scored by {scorer}"))
+    if scorer := found["described"].get("scorer"):
+        keys = ("run", "adapter", "base", "model", "provider")
+        name = next(filter(None, map(found["described"]["model"].get, keys)))
+        yield field("Model", line(f"{name}, scored by {scorer}"))
     yield field("Proposer", line(":".join(filter(None, found["proposer"].values()))))
     counts = "{train} to learn from, {dev} to rank by, {test} to test on"
     yield field("Examples", counts.format(**found["examples"]))
