@@ -25,6 +25,7 @@ SECTIONS = {
 }
 NAMED_ONLY = {
     "Set up": "config project trust doctor update secret consent governor backends slime-schema",
+    "Connect": "browser mcp agent",
     "A team": "camp entitlements wallet contract",
     "Oversee": "approval allowance identity ledger trace claim probe presence metrics",
 }

@@ -52,7 +52,8 @@ class Brief:
         kept = placeholders(self.text)
         keep = f" Keep these placeholders as they are: {', '.join(kept)}." * bool(kept)
         order = (
-            "Write a new and different prompt, that tells the model exactly what to do. Use at "
+            "Write a new and different prompt. Address the model as you, tell it its task, and "
+            "say exactly what a right reply looks like. Use at "
             f"most {self.longest} characters, and put it in {OPEN} tags.{keep}"
         )
         return "\n\n".join([*parts, order])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from carl.runtime.project import user_state
 from carl.runtime.tables import (
+    cards,
     deployments,
     forwarding,
     genome,
@@ -114,6 +115,7 @@ MIGRATIONS = (
     forwarding.STATEMENTS,
     tuple(it for part in (genome, recalls, traffic, governor, peers) for it in part.STATEMENTS),
     (*trajectories.STATEMENTS, *deployments.STATEMENTS),
+    cards.STATEMENTS,
 )
 
 

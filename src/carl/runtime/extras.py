@@ -13,14 +13,18 @@ from carl_core.errors import CarlError
 
 DISTRIBUTION = "carl-workbench"
 EXTRAS = {
+    "a2a": ("a2a", "fastapi", "uvicorn"),
     "atropos": ("atroposlib", "fastapi", "uvicorn"),
     "autonomy": ("langgraph",),
+    "browser": ("playwright",),
     "camp": ("fastapi", "uvicorn"),
+    "claude": ("claude_agent_sdk",),
     "curate": ("numpy", "py3langid"),
     "data": ("huggingface_hub", "openpyxl", "pyarrow"),
     "evolve": ("gepa", "numpy"),
     "gguf": ("gguf",),
     "inspect": ("inspect_ai",),
+    "mcp": ("mcp",),
     "pdf": ("pypdf",),
     "quantize": ("bitsandbytes",),
     "ray": ("ray",),

@@ -54,6 +54,10 @@ def _deploying(attribute: str, summary: str) -> Entry:
     return Entry("evolution.deploying", attribute, summary)
 
 
+def _browser(attribute: str, summary: str, *, command: bool = True) -> Entry:
+    return Entry("handles.browser", attribute, summary, command)
+
+
 def _genome(attribute: str, summary: str, part: str = "") -> Entry:
     return Entry(f"genome.{part}" if part else "genome", attribute, summary)
 
@@ -316,6 +320,31 @@ OPERATIONS = {
     "process.wait": Entry("handles.processes", "wait", "Wait for a process to end.", False),
     "process.stop": Entry("handles.processes", "stop", "End a process and its children.", False),
     "process.list": Entry("handles.processes", "list_processes", "List processes.", False),
+    # Pages.
+    "browser.open": _browser("open_page", "Open a web page in a browser."),
+    "browser.navigate": _browser("navigate", "Go to another address, or back or forward."),
+    "browser.click": _browser("click", "Click something on a page."),
+    "browser.type": _browser("type_text", "Type text into a field."),
+    "browser.type-secret": _browser("type_secret", "Type a stored secret, on its own site only."),
+    "browser.keys": _browser("keys", "Press keys."),
+    "browser.scroll": _browser("scroll", "Scroll a page."),
+    "browser.screenshot": _browser("screenshot", "Take a picture of a page."),
+    "browser.text": _browser("text", "Read a page's text, with personal data redacted."),
+    "browser.list": _browser("list_pages", "List the open pages."),
+    "browser.close": _browser("close", "Close a page."),
+    "browser.computer": _browser("computer", "Do a computer-use action on a page.", command=False),
+    # Other agents.
+    "mcp.serve": Entry("bridges.mcp", "serve", "Offer the operations over MCP.", effect="govern"),
+    "mcp.add": _personal("agent.servers", "add", "Give the agent another MCP server's tools."),
+    "mcp.list": Entry("agent.servers", "list_servers", "List those servers, and their tools."),
+    "mcp.remove": _personal("agent.servers", "remove", "Take a server's tools away again."),
+    "mcp.call": Entry("agent.servers", "call", "Call a tool of one of those servers."),
+    "agent.serve": _personal("bridges.a2a", "serve", "Take tasks over A2A, as sticky notes."),
+    "agent.send": Entry("bridges.a2a", "send", "Give another agent a task, over A2A."),
+    "agent.register": Entry("bridges.a2a", "register", "Keep an agent's card."),
+    "agent.list": Entry("bridges.a2a", "list_cards", "List agents' cards."),
+    "agent.publish": Entry("bridges.a2a", "publish", "Offer a card to your camp."),
+    "host.call": Entry("bridges.hosts", "call", "Govern a call of another host's tool.", False),
     # Watching.
     "presence": Entry("runtime.watching", "presence", "Show how coherent recent steps are."),
     "metrics.serve": Entry(
@@ -353,6 +382,9 @@ GROUPS = {
     "metrics": "Let Prometheus watch steps, runs and coherence.",
     "process": "Run a program with a time limit, in a sandbox if need be.",
     "run": "List, inspect and stop runs.",
+    "browser": "Open web pages, and work in them.",
+    "mcp": "Offer CARL's tools over MCP, or use another server's.",
+    "agent": "Take tasks from other agents over A2A, and send them.",
     "handle": "Work with files, downloads and bytes, a piece at a time.",
     "secret": "Store secrets, and use them without showing them.",
     "identity": "Make, narrow and end agents' identities.",

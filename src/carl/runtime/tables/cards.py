@@ -1,0 +1,3 @@
+"""Migration 9."""
+
+STATEMENTS: tuple[str, ...] = ()
