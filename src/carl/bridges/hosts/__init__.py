@@ -1,0 +1,1 @@
+"""Other agents' hosts: our gate around their tools, or our operations among their tools."""
