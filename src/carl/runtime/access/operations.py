@@ -80,11 +80,18 @@ def issue(
         str | None, About("Whose allowance and chain it shares. By default, its own.", metavar="ID")
     ] = None,
     minutes: Minutes = 24 * 60,
+    server: Annotated[
+        str | None, About("Make it a bearer token for this MCP or A2A server only.", metavar="URL")
+    ] = None,
 ) -> dict[str, Any]:
     folder = context.cwd / Path(project).expanduser() if project else places.project_of(context)
-    made = tokens.issue(name, can or ["*"], folder, session or new_id(), _seconds(minutes))
+    made = tokens.issue(name, can or ["*"], folder, session or new_id(), _seconds(minutes), server)
     note = f"Agent {name} is bound to {made['project']}, in session {made['session']}."
-    context.emit(Event("info", f"{note} A process with this token in CARL_IDENTITY is that agent."))
+    if server:
+        use = f"Send this token to {made['server']}, as `Authorization: Bearer TOKEN`."
+    else:
+        use = "A process with this token in CARL_IDENTITY is that agent."
+    context.emit(Event("info", f"{note} {use}"))
     return made
 
 

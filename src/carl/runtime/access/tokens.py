@@ -12,6 +12,7 @@ from urllib.request import url2pathname
 
 import jwt
 
+from carl.runtime.access.audiences import canonical
 from carl.runtime.access.places import real
 from carl.runtime.database import transaction
 from carl.runtime.index import OPERATIONS
@@ -25,14 +26,22 @@ ISSUER = "carl"
 EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
 JWT = "urn:ietf:params:oauth:token-type:jwt"
 DELEGATE = "identity.delegate"
+IN_THE_VARIABLE = f"The identity in {IDENTITY_VARIABLE}"
 SESSION_SECONDS = 30 * 86400
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
 def issue(
-    name: str, capabilities: Sequence[str], project: Path, session: str, seconds: float
+    name: str,
+    capabilities: Sequence[str],
+    project: Path,
+    session: str,
+    seconds: float,
+    server: str | None = None,
 ) -> dict[str, Any]:
+    """With `server`, the token is good only at that URL, which trades it through `behind`."""
     expand(capabilities)
+    audience = None if server is None else canonical(server)
     project = real(project)
     if not can_bind(project):
         fault = "would give an agent your whole home" if project.is_dir() else "is not a folder"
@@ -42,7 +51,31 @@ def issue(
             "Run this in a project, or name one with --project.",
         )
     claims = {"sub": checked(name), "sid": checked(session), "scope": " ".join(capabilities)}
-    return _sign(claims | {"aud": project.as_uri()}, time.time() + seconds)
+    made = _sign(claims | {"aud": project.as_uri()}, time.time() + seconds)
+    if audience is None:
+        return made
+    bound = {"iss": ISSUER, "sub": name, "jti": made["id"], "exp": made["expires"], "aud": audience}
+    token = jwt.encode(bound, signing_key("identity"), "EdDSA")
+    return made | {"access_token": token, "token_type": "Bearer", "server": audience}
+
+
+def behind(token: str, server: str) -> str:
+    """The identity that a server's token stands for. It is never sent to the client."""
+    claims = _claims(token)
+    if claims["aud"] != canonical(server):
+        raise _invalid("is not bound to this server", "invalid_target")
+    return again(claims["jti"])
+
+
+def branch(parent: Principal, capabilities: Sequence[str], session: str) -> str:
+    """For a server's connection: a delegate with a session of its own.
+
+    It keeps its parent's name, so that a rule which forbids that agent something holds for it too.
+    """
+    assert parent.project and parent.expires and not parent.parent
+    scope = " ".join(name for name in capabilities if parent.can(name) and name != DELEGATE)
+    claims = {"sub": parent.name, "sid": checked(session), "scope": scope, "parent": parent.id}
+    return str(_sign(claims | {"aud": parent.project.as_uri()}, parent.expires)["access_token"])
 
 
 def can_bind(folder: Path) -> bool:
@@ -154,10 +187,20 @@ def _sign(claims: dict[str, Any], expires: float) -> dict[str, Any]:
 
 def verify(token: str) -> Principal:
     """Whose it is. The gate checks its audience, against the folder in which it is used."""
+    claims = _claims(token)
+    if claims["aud"].startswith("http"):
+        raise _invalid(f"is good only at {claims['aud']}", "invalid_target")
+    principal = _principal(claims)
+    if ended(principal) == "revoked":
+        raise _invalid("has been revoked", "revoked")
+    return principal
+
+
+def _claims(token: str) -> dict[str, Any]:
     if not key_file("identity").exists():
         raise _invalid("was not issued here")
     try:
-        claims = jwt.decode(
+        return jwt.decode(
             token,
             signing_key("identity").public_key(),
             ["EdDSA"],
@@ -170,10 +213,6 @@ def verify(token: str) -> Principal:
         raise _invalid(
             "was not issued here, or has been changed" if token else "is empty"
         ) from error
-    principal = _principal(claims)
-    if ended(principal) == "revoked":
-        raise _invalid("has been revoked", "revoked")
-    return principal
 
 
 def narrowest(tokens: Sequence[str]) -> Principal:
@@ -275,6 +314,6 @@ def _folder(resource: str) -> Path:
 def _invalid(fault: str, code: str = "invalid") -> Refused:
     return Refused(
         f"carl.identity.{code}",
-        f"The identity in {IDENTITY_VARIABLE} {fault}.",
+        f"{IN_THE_VARIABLE} {fault}.",
         "The person can make a new one with `carl identity issue NAME`, in a shell that has none.",
     )

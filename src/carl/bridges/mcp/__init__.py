@@ -1,0 +1,1 @@
+"""CARL as an MCP server."""
