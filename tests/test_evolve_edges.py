@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from carl.evolution.purse import OUT_OF_MONEY, Purse
+from carl.evolution.record import Evolution
 from carl.llm import choosing
 from carl.llm.types import Message, Request
 from carl.runtime.operation import Context
@@ -189,3 +190,41 @@ def test_an_environment_scores_the_prompt(carl, task, provider, scratch):
     provider.script(*proposing(HELPFUL))
     gate = evolve(carl).json["gate"]
     assert (gate["baseline"], gate["candidate"], gate["passed"]) == (0, 1, True)
+
+
+@pytest.mark.slow
+def test_a_one_on_a_scale_of_five_is_not_perfect(carl, task, provider, scratch):
+    (scratch / "stars.py").write_text(
+        "def stars(completion, answer):\n    return 5 if completion == answer else 1\n"
+    )
+    task(eval={"scorer": "stars.py:stars"})
+    provider.script(*proposing(HELPFUL, "sort one"))
+    found = carl("evolve", "run", "--json", "--patience", 1).json
+    assert (found["gate"]["baseline"], found["gate"]["candidate"]) == (1, 5)
+
+
+@pytest.mark.slow
+def test_stopped_at_any_state_it_ends_the_same(carl, task, provider, monkeypatch):
+    def by_round(request):
+        told = request["messages"][0]["content"]
+        return proposing(HELPFUL if "refused" in str(told) else "")[0]
+
+    provider.otherwise, move, moves = by_round, Evolution.move, []
+
+    def counted(self, state, **fields):
+        moves.append(state)
+        if len(moves) == stop_at:
+            raise KeyboardInterrupt
+        move(self, state, **fields)
+
+    monkeypatch.setattr(Evolution, "move", counted)
+    stop_at = 0
+    whole, states = carl("evolve", "run", "--json").json, [*moves]
+    assert len({*states}) == 8
+    for stop_at in range(1, len(states) + 1):
+        moves.clear()
+        assert carl("evolve", "run", "--json").code == 130
+        resumed = carl("evolve", "run", "--json", "--resume", "last").json
+        for key in ("state", "winner", "candidates", "rounds"):
+            assert resumed[key] == whole[key], states[stop_at - 1]
+        assert resumed["spent"]["calls"] == whole["spent"]["calls"]

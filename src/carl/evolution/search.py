@@ -58,6 +58,7 @@ class Search:
     def __post_init__(self) -> None:
         self._sign = 1 if self.target.higher_is_better else -1
         self._dev = [*self.target.examples.dev]
+        self._scores_seen: set[float] = set()
         self._tried = {self.target.current}
         self._known: dict[str, dict[str, Case]] = {}
         """By text: how it did on the training examples that it has met."""
@@ -124,7 +125,9 @@ class Search:
         def report(done: int) -> None:
             self.progress.busy(f"Scoring {what}: {done}/{len(examples)}")
 
-        return self.book.scores(text, examples, report)
+        outcomes = self.book.scores(text, examples, report)
+        self._scores_seen.update(each.score for each in outcomes if each.score is not None)
+        return outcomes
 
     def _merit(self, outcome: Outcome) -> float:
         return self._worst if outcome.score is None else self._sign * outcome.score
@@ -143,7 +146,9 @@ class Search:
         )
 
     def _all_right(self, outcomes: Sequence[Outcome]) -> bool:
-        return self._sign > 0 and all(each.score == 1 for each in outcomes)
+        looks_like_a_share = min(self._scores_seen) < 1 >= max(self._scores_seen)
+        tops_at_one = self.target.tops_at_one or (self._sign > 0 and looks_like_a_share)
+        return tops_at_one and all(each.score == 1 for each in outcomes)
 
     # What gepa calls, in the order of a round.
 
@@ -204,7 +209,7 @@ class Search:
         known = [*self._known[self._parent].values()]
         merits = [self._merit(outcome) for _, outcome in known]
         # Where scores are graded, the better half is what there is to keep.
-        bar = 1 if {*merits} <= {0, 1} and self._sign > 0 else fmean(merits) + 1e-9
+        bar = 1 if {*merits} == {0, 1} else fmean(merits) + 1e-9
         failures = [each for each in cases if self._merit(each[1]) < bar] or cases
         good = [each for each in known if self._merit(each[1]) >= bar and each not in failures]
         longest = self.verifier.longest

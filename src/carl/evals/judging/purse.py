@@ -81,9 +81,10 @@ class Purse:
         cap, step = cap_of(settings, context), context.chain.parent
         return _of_step(step, cap) if step else Purse(cap)
 
-    def allow(self, more: Decimal) -> None:
-        """For a command that has a budget of its own, of which this much is left."""
+    def allow(self, more: Decimal) -> bool:
+        """For a command with this much left of its own budget: whether that is the lower cap."""
         self.cap = min(self._own_cap, self._spent + more)
+        return self.cap < self._own_cap
 
     def new_tally(self) -> Tally:
         self.tallies.append(tally := Tally(self.cap))

@@ -55,6 +55,8 @@ class Target(Protocol):
     current: str
     examples: Examples
     higher_is_better: bool
+    tops_at_one: bool
+    """Whether 1 is known to be the best score. A scorer of the user's may go from 1 to 5."""
     chunk: int
     """How many examples are scored between two saves."""
 

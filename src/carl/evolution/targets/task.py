@@ -13,13 +13,13 @@ from carl.evals import gate, lineage, measures
 from carl.evals.environments.environment import Environment
 from carl.evals.evaluate import Result
 from carl.evals.exam import Exam, describe_rows
-from carl.evals.judging import concluding, marks
+from carl.evals.judging import concluding, marks, summary
 from carl.evals.judging import purse as judges
 from carl.evals.judging.panel import Panel
 from carl.evals.making import Means, scorer_uses
 from carl.evals.user_scorer import split_reference
 from carl.evolution import record
-from carl.evolution.purse import Purse
+from carl.evolution.purse import OUT_OF_MONEY, Purse
 from carl.evolution.targets import task_rows
 from carl.evolution.targets.target import Example, Examples, Kind, Outcome
 from carl.runtime import uses as declared
@@ -33,7 +33,7 @@ from carl.train.config import load_config
 from carl.train.needs import data_uses
 from carl.train.schema import Config
 from carl.train.verdict import gate_of
-from carl_core.errors import CarlError
+from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_file
 
 if TYPE_CHECKING:
@@ -85,12 +85,8 @@ class Task:
     def __init__(
         self, context: Context, settings: dict[str, Any], purse: Purse, folder: Path
     ) -> None:
-        self._context, self._settings, self._purse, self._run = (
-            context,
-            settings,
-            purse,
-            Run(folder),
-        )
+        self._context, self._settings, self._purse = context, settings, purse
+        self._run = Run(folder)
         self.key: str = settings["target"]
         context.emit(Event("activity", "Reading the data"))
         given = load_config(Path(settings["config"]), [], context.cwd)
@@ -112,6 +108,8 @@ class Task:
         self._exams = self._set_exams(rows)
         test = self._exams["test"]
         self.higher_is_better = test.higher_is_better
+        is_own = split_reference(str(self._config.eval.scorer))
+        self.tops_at_one = not (is_own or isinstance(test.measure, str))
         self.cautions += [("carl.eval.gold_fails", it) for it in [concluding.doubt(test)] if it]
         self._rows = {
             f"{name}:{row.id}": (name, row) for name, it in self._exams.items() for row in it.rows
@@ -211,10 +209,15 @@ class Task:
     def _results(self, exam: Exam, rows: list[Row]) -> list[Result]:
         if not isinstance(panel := exam.measure, Panel):
             return exam.evaluator(self._policy)(rows)
-        judges.Purse.of(panel.settings, self._context).allow(self._purse.left)
+        is_ours = judges.Purse.of(panel.settings, self._context).allow(self._purse.left)
         with self._purse.paying() as book:
             try:
                 return exam.evaluator(self._policy)(rows)
+            except Refused as refusal:
+                if is_ours or refusal.code != OUT_OF_MONEY:
+                    raise
+                hint = "That is eval.judge.max_budget_usd, which a resume grants again."
+                raise Refused("carl.evolve.judges_cap", refusal.message, hint) from refusal
             finally:
                 book(Decimal(f"{panel.bench.take_cost()['dollars']:.9f}").normalize())
 
@@ -231,6 +234,11 @@ class Task:
         for old, new in _GATE_WORDS.items():
             found["reasons"] = [each.replace(old, new) for each in found["reasons"]]
         self._note_cut_replies(found)
+        if isinstance(panel := test.measure, Panel):
+            for which, own in zip(
+                (" with the current prompt", " with the winner"), tested, strict=True
+            ):
+                self.cautions += summary.cautions(concluding.summarised(panel, own), which)
         # Fewer of the same rows are no fresh test.
         uses = marks.counted(self._whole_test, self._run)["test_set_uses"]
         return found | marks.identify(test.dataset) | {"test_set_uses": uses}

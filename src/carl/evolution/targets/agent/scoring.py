@@ -24,7 +24,7 @@ HEADINGS = ("# House rules", "# Skill:")
 
 class AgentText:
     kind: Kind = "agent"
-    higher_is_better = True
+    higher_is_better = tops_at_one = True
     chunk = 1
     cautions: Sequence[tuple[str, str]] = ()
 
