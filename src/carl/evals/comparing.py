@@ -1,6 +1,8 @@
 """Two sets of stored scores, paired by their rows' ids."""
 
+import json
 import math
+import os
 import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,14 +41,44 @@ class Side:
 
 
 def read_sides(baseline: str, candidate: str | None, context: Context) -> tuple[Side, Side]:
-    before, after = (_read(*each) for each in locate_sides(baseline, candidate, context))
+    if candidate is not None and any(map(is_inline, (baseline, candidate))):
+        sides = {"the baseline": baseline, "the candidate": candidate}
+        before, after = (
+            _inline(name, it) if is_inline(it) else _read(*_owned(find(it, context)))
+            for name, it in sides.items()
+        )
+    else:
+        before, after = (_read(*each) for each in locate_sides(baseline, candidate, context))
     return before, after
+
+
+def is_inline(reference: str) -> bool:
+    """The scores themselves, as JSON: a list in row order, or an object by row id."""
+    return reference[:1] + reference[-1:] in ("[]", "{}") and not os.path.lexists(reference)
+
+
+def _inline(name: str, text: str) -> Side:
+    try:
+        given = json.loads(text, object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        raise _unreadable(f"The scores of {name} aren't JSON: {error}.") from error
+    scores: dict[str, float | None] = {}
+    for id, score in enumerate(given) if isinstance(given, list) else given:
+        if str(id) in scores:
+            raise _unreadable(f"In {name}, the id '{id}' is there twice.")
+        scores[str(id)] = _number(score, f"Row {id} of {name}")
+    if not scores:
+        raise _unreadable(f"There are no scores in {name}.")
+    return Side(name, scores)
 
 
 def locate_sides(
     baseline: str, candidate: str | None, context: Context
 ) -> list[tuple[Run | Path, str]]:
     """Each with the file that holds its scores, if it is a run."""
+    if is_inline(baseline) or is_inline(candidate or ""):
+        message = "Bare scores have no run behind them, and no answers."
+        raise InputError("carl.usage.invalid", message, "Give both sides, and no judge.")
     first = find(baseline, context)
     if candidate is not None:
         return [_owned(first), _owned(find(candidate, context))]

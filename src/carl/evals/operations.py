@@ -196,7 +196,8 @@ def score(
 
 
 def _compare_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-    for side in filter(None, (arguments["baseline"], arguments["candidate"])):
+    given = filter(None, (arguments["baseline"], arguments["candidate"]))
+    for side in (each for each in given if not comparing.is_inline(each)):
         found = comparing.find(side, context)
         yield from reading(str(found.path if isinstance(found, Run) else found))
     if flags.any_in(arguments) or arguments["head_to_head"]:

@@ -1,0 +1,5 @@
+"""CARL in another agent's host. See docs/hosts.md."""
+
+from carl.bridges.hosts.installing import Installed, install
+
+__all__ = ["Installed", "install"]
