@@ -1,0 +1,1 @@
+"""Agent2Agent: tasks from other agents, tasks for them, and their cards."""
