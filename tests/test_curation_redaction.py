@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from carl.data.curation.personal import scrubbed
+from carl_core.personal import scrubbed
 from tests.test_curation import curate, lineage, rows_of  # noqa: F401 - `curate` is a fixture
 
 # Each line is a text, with what must go in braces.

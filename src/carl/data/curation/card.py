@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from carl.data.curation import folder
-from carl.data.curation.personal import scrubbed
 from carl.data.curation.recipe import as_yaml, resolved
 from carl.data.curation.schema import Recipe
 from carl.data.sources import short_name
 from carl_core import __version__
+from carl_core.personal import scrubbed
 
 SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B")
 WITHHELD = f"(see {folder.RECIPE})"

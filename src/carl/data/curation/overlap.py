@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from carl.data.curation.items import Flow, Item, Stage, row_by_row, said
-from carl.data.curation.personal import scrubbed
 from carl.data.curation.phrases import PhraseCounter, among, digest, distinct, word_runs, words_of
 from carl.data.curation.schema import EvalOverlap
 from carl.data.dataset import Dataset, load_dataset
 from carl.data.rows import Row
 from carl_core.errors import InputError
+from carl_core.personal import scrubbed
 
 SHINGLE_WORDS = 3
 FEWEST_WORDS = 8

@@ -12,7 +12,6 @@ from carl.data.curation.card import dataset_card
 from carl.data.curation.fuzzy import fuzzy
 from carl.data.curation.items import Flow, Item, Stage
 from carl.data.curation.overlap import without_overlap
-from carl.data.curation.personal import scrubbed
 from carl.data.curation.recipe import as_yaml, relative, resolved
 from carl.data.curation.records import Records
 from carl.data.curation.redaction import redact, redacting
@@ -27,6 +26,7 @@ from carl.runtime.operation import Context, Event
 from carl_core.errors import InputError
 from carl_core.files import write_text
 from carl_core.hashing import hash_file
+from carl_core.personal import scrubbed
 
 PROGRESS_SECONDS = 5
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from carl.data.curation.items import Flow, Item, Stage, row_by_row
-from carl.data.curation.personal import Found, find, mark, replaced
-from carl.data.curation.schema import Kind, Redact
+from carl.data.curation.schema import Redact
 from carl.data.rows import Message, Row
+from carl_core.personal import Found, Kind, find, mark, replaced
 
 MOST_ECHOES = 256
 """Values that are looked for again in the rest of a row. This keeps a huge row's time linear."""

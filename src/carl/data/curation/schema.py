@@ -1,6 +1,6 @@
 """What a recipe may hold."""
 
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 import regex
 from pydantic import (
@@ -13,10 +13,11 @@ from pydantic import (
     model_validator,
 )
 
+from carl_core.personal import KINDS as KINDS
+from carl_core.personal import Kind
+
 VERSION = 1
 
-Kind = Literal["email", "phone", "ssn", "card", "ip", "date_of_birth"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
 Part = Literal["all", "prompt", "reply", "system"]
 Text = Annotated[str, Field(min_length=1)]
 Similarity = Annotated[float, Field(ge=0.3, le=1)]

@@ -3,9 +3,10 @@
 import ipaddress
 import re
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from carl.data.curation.schema import KINDS, Kind
+Kind = Literal["email", "phone", "ssn", "card", "ip", "date_of_birth"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
 
 CONTEXT = 64
 """How many characters either side can say what a number is."""
