@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from carl import CarlError, call
-from carl.handles.data import fetching
+from carl.handles.data import addresses
 from carl.handles.data.addresses import is_public, plain_host
 from tests.test_handles_data import code_of, forbid, stored
 
@@ -129,7 +129,7 @@ def test_each_redirect_is_checked_and_gets_no_login(serve):
 def test_a_redirect_doesnt_get_round_the_policy(serve, agent, names, monkeypatch):
     first, second = serve(), serve()
     assert refusal(first.url, agent().call) == "carl.approval.required"
-    monkeypatch.setattr(fetching, "is_public", lambda address: True)
+    monkeypatch.setattr(addresses, "is_public", lambda address: True)
     names["banned.test"] = ["127.0.0.1"]
     forbid('resource.host == "banned.test"')
     url = f"{first.url}/to/http://Banned.test.:{second.server_port}/"
@@ -140,7 +140,7 @@ def test_a_redirect_doesnt_get_round_the_policy(serve, agent, names, monkeypatch
 def test_it_connects_to_the_address_that_it_checked(serve, names, monkeypatch):
     checked = serve()
     other = serve("127.0.0.2", checked.server_port)
-    monkeypatch.setattr(fetching, "is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(addresses, "is_public", lambda address: address == "127.0.0.1")
     monkeypatch.setenv("http_proxy", other.url)
     names["moving.test"], host, events = ["127.0.0.1", "127.0.0.2"], "moving.test", []
     call("handle.open", source=f"http://{host}:{checked.server_port}/", on_event=events.append)

@@ -83,8 +83,8 @@ def _handles(result: list[Result], arguments: Arguments) -> Parts:
 def _secrets(result: list[Result], arguments: Arguments) -> Parts:
     if not result:
         return iter([text("No secrets. `carl secret set NAME` stores one.")])
-    rows = ([row["name"], *_standing(row)] for row in result)
-    return columns(["name", "handle", "expires", "owner"], rows)
+    rows = ([row["name"], *_standing(row), row["origin"] or ""] for row in result)
+    return columns(["name", "handle", "expires", "owner", "origin"], rows)
 
 
 def _revoked(result: Result, arguments: Arguments) -> Parts:
@@ -94,6 +94,8 @@ def _revoked(result: Result, arguments: Arguments) -> Parts:
 def _stored(result: Result, arguments: Arguments) -> Parts:
     until = f", until {_when(result['expires'])}" if result["expires"] else ""
     yield text(f"Stored {result['name']} as {result['handle']}{until}.")
+    if result["origin"]:
+        yield text(f"A browser may type it on {result['origin']}, and nowhere else.")
 
 
 def _secret_revoked(result: Result, arguments: Arguments) -> Parts:

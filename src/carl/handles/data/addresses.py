@@ -1,10 +1,11 @@
-"""Which addresses are the public internet's. Nothing here touches the network."""
+"""Which addresses are the public internet's, and which of a host's may be reached."""
 
 import re
 import socket
+from collections.abc import Collection
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 
-from carl_core.errors import InputError
+from carl_core.errors import InputError, Refused
 
 _UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
@@ -50,3 +51,19 @@ def plain_host(written: str) -> tuple[str, bool]:
             "Give it with no scheme or port, such as example.org or 127.0.0.1.",
         ) from error
     return host, False
+
+
+def reachable(written: str, allowed: Collection[str]) -> list[str]:
+    """A host's addresses. Connect to these and not to the name, whose next answer may differ."""
+    host, odd = plain_host(written)
+    if odd and host not in allowed:
+        raise _private(f"{written} is an odd way to write {host}.", host)
+    answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    found = list(dict.fromkeys(str(answer[4][0]) for answer in answers))
+    if host not in allowed and not all(map(is_public, found)):
+        raise _private(f"{host} is on this machine or a private network.", host)
+    return found
+
+
+def _private(message: str, host: str) -> Refused:
+    return Refused("carl.url.private", message, f"If you mean it, pass --allow-private {host}.")

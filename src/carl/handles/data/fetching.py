@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx2
 
-from carl.handles.data.addresses import is_public, plain_host
+from carl.handles.data.addresses import plain_host, reachable
 from carl.runtime.operation import Context, Use
 from carl_core import __version__
 from carl_core.errors import CarlError, InputError, Refused
@@ -80,17 +80,6 @@ def download(
     raise _failed(f"It redirects more than {REDIRECTS} times.")
 
 
-def _addresses(url: httpx2.URL, allowed: Collection[str]) -> list[str]:
-    host, odd = plain_host(url.raw_host.decode())
-    if odd and host not in allowed:
-        raise _private(f"{url.host} is an odd way to write {host}.", host)
-    answers = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    found = list(dict.fromkeys(str(answer[4][0]) for answer in answers))
-    if host not in allowed and not all(map(is_public, found)):
-        raise _private(f"{host} is on this machine or a private network.", host)
-    return found
-
-
 def _get(
     url: httpx2.URL, allowed: Collection[str], deadline: float, stack: ExitStack
 ) -> httpx2.Response:
@@ -111,7 +100,7 @@ def _get(
     if url.userinfo:
         login = base64.b64encode(f"{url.username}:{url.password}".encode())
         headers["Authorization"] = f"Basic {login.decode()}"
-    addresses = _addresses(url, allowed)
+    addresses = reachable(url.raw_host.decode(), allowed)
     # A bare transport has no proxies, cookies, .netrc or redirects of its own.
     # Loading the system's certificates is slow, and plain http has no use for them.
     trusted = True if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -155,10 +144,6 @@ def _body(response: httpx2.Response, url: httpx2.URL, max_bytes: int) -> Iterato
         if (size := size + len(chunk)) > max_bytes:
             raise too_large
         yield chunk
-
-
-def _private(message: str, host: str) -> Refused:
-    return Refused("carl.url.private", message, f"If you mean it, pass --allow-private {host}.")
 
 
 def _failed(message: str) -> CarlError:

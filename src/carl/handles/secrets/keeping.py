@@ -3,6 +3,7 @@
 import re
 from typing import Any
 
+from carl.handles.secrets import origins
 from carl.handles.secrets.using import VAULT, is_live, named
 from carl.handles.table import Record, holder
 from carl.runtime import secret_key, secret_store
@@ -17,7 +18,14 @@ MOST_FOR_AN_AGENT = 100
 """Each secret makes all masking a little slower."""
 
 
-def keep(context: Context, name: str, value: str, ttl: float | None, force: bool) -> dict[str, Any]:
+def keep(
+    context: Context,
+    name: str,
+    value: str,
+    ttl: float | None,
+    force: bool,
+    origin: str | None = None,
+) -> dict[str, Any]:
     # A file's byte order mark is no part of the secret.
     value = value.lstrip("\ufeff")
     _check_value(context, value)
@@ -25,6 +33,7 @@ def keep(context: Context, name: str, value: str, ttl: float | None, force: bool
     redaction.remember(value)
     _check_name(name)
     check_ttl(ttl)
+    bound = {} if origin is None else {"origin": origins.checked(origin)}
     who, agent = holder(context), context.principal.is_agent
     with secret_store.locked("names"):
         before = named(name)
@@ -38,7 +47,7 @@ def keep(context: Context, name: str, value: str, ttl: float | None, force: bool
                 "Choose another name." if agent else "Choose another name, or pass --force.",
             )
         # The new one first, so that a failure loses nothing.
-        record = {"slot": secret_store.add(name, value, ttl)}
+        record = {"slot": secret_store.add(name, value, ttl), **bound}
         handle = VAULT.put(record, who, ttl=ttl, label=name, shared=not agent)
         for each in live:
             VAULT.revoke(each.ref, who)
@@ -54,7 +63,8 @@ def keep(context: Context, name: str, value: str, ttl: float | None, force: bool
 
 
 def shown(handle: Handle[Record]) -> dict[str, Any]:
-    return {"name" if key == "label" else key: item for key, item in handle.to_dict().items()}
+    about = {"name" if key == "label" else key: item for key, item in handle.to_dict().items()}
+    return {**about, "origin": (handle.value or {}).get("origin")}
 
 
 def _check_value(context: Context, value: str) -> None:

@@ -26,8 +26,11 @@ def set_secret(
     value: Annotated[str, About("The secret's value:", secret=True)],
     ttl: Ttl = None,
     force: Force = False,
+    origin: Annotated[
+        str | None, About("The one site on which a browser may type it.", metavar="URL")
+    ] = None,
 ) -> Result:
-    return keep(context, name, value, ttl, force)
+    return keep(context, name, value, ttl, force, origin)
 
 
 def _mint_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Effect]:
