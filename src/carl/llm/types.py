@@ -1,12 +1,15 @@
 """A conversation, in a form that belongs to no provider."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from decimal import Decimal
 from typing import Any, Literal, Protocol, get_args
 
 CONTEXT_OVERFLOW = "carl.llm.context_overflow"
 """The code of the error for a request that doesn't fit the model's window."""
+COMPUTER = "computer"
+"""A tool of this name goes to Claude as its own toolset, whose calls are `computer__ACTION`."""
+MEMBER = f"{COMPUTER}__"
 Role = Literal["user", "assistant", "tool"]
 
 
@@ -16,6 +19,24 @@ class ToolCall:
     name: str
     arguments: str
     """As the model wrote them, so they may be empty, cut off or not JSON at all."""
+
+
+@dataclass(frozen=True)
+class Image:
+    sha256: str
+    media_type: str
+    width: int
+    height: int
+    base64: str = field(default="", repr=False, compare=False)
+    """Only in a request. It is never stored."""
+
+    def __post_init__(self) -> None:
+        named = self.sha256.isalnum() and self.media_type.removeprefix("image/").isalpha()
+        if not (named and self.width > 0 and self.height > 0):
+            raise ValueError("not an image")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "base64"}
 
 
 @dataclass(frozen=True)
@@ -29,14 +50,18 @@ class Message:
     is_error: bool = False
     native: dict[str, Any] | None = None
     """JSON that the provider which wrote the message needs back, such as signed thinking."""
+    images: tuple[Image, ...] = ()
+    """Of a tool's result."""
 
     def to_dict(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value}
+        whole = asdict(self) | {"images": [each.to_dict() for each in self.images]}
+        return {key: value for key, value in whole.items() if value}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Message":
         calls = tuple(ToolCall(**each) for each in stored.get("calls", ()))
-        message = cls(**{**stored, "calls": calls})
+        images = tuple(Image(**each) for each in stored.get("images", ()))
+        message = cls(**{**stored, "calls": calls, "images": images})
         texts = [message.text, *(text for call in calls for text in asdict(call).values())]
         texts += [message.call_id] * (message.role == "tool")
         if message.role not in get_args(Role) or not all(isinstance(it, str) for it in texts):

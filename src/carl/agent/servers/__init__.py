@@ -1,0 +1,1 @@
+"""Other MCP servers, whose tools the agent may call."""
