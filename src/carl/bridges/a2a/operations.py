@@ -10,6 +10,7 @@ from carl.camp import session as sessions
 from carl.camp.session import Session
 from carl.handles.data.addresses import plain_host
 from carl.handles.data.safe_files import real_path
+from carl.runtime.access.audiences import canonical
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Use, operation
 from carl_core.errors import CarlError, InputError, Interrupted
@@ -188,11 +189,10 @@ def register(
 def _document(
     context: Context, source: str | None, url: str | None, name: str | None, allowed: list[str]
 ) -> Result:
-    from carl.bridges import bearer
     from carl.bridges.a2a import describing
 
     if source is None:
-        return describing.own(name or NAME, bearer.resource(url or f"http://127.0.0.1:{PORT}"))
+        return describing.own(name or NAME, canonical(url or f"http://127.0.0.1:{PORT}"))
     if source.startswith(AT_CAMP):
         given = syncing.fetch(context, sessions.require(), source.removeprefix(AT_CAMP))
         return describing.canonical(given)
@@ -278,3 +278,7 @@ def publish(
     reading = syncing.coherence(context, min_coherence) if chosen else None
     told = {"published": [], "pending": [each.hash for each in chosen], "problem": None}
     return {"camp": session.url, "org": session.org, **told, "coherence": reading}
+
+
+def _invalid(message: str, hint: str) -> InputError:
+    return InputError("carl.usage.invalid", message, hint)
