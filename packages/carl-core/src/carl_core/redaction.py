@@ -60,7 +60,7 @@ def remember(secret: str) -> None:
     if len(secret.strip()) < SHORTEST:
         return
     lines = {line for line in map(str.strip, bare.splitlines()) if len(line) >= SHORTEST_LINE}
-    found = {*_encodings(secret), *_encodings(bare), *lines}
+    found = {*encodings(secret), *encodings(bare), *lines}
     found.update(spelling for each in {bare, *lines} for spelling in _misread(each))
     with _lock:
         if new := {each for each in found if len(each) >= SHORTEST}.difference(_spellings):
@@ -88,7 +88,7 @@ def _size(spelling: str) -> int:
     return len(spelling.encode(errors="replace"))
 
 
-def _encodings(secret: str) -> Iterator[str]:
+def encodings(secret: str) -> Iterator[str]:
     raw = secret.encode(errors="replace")
     yield from (secret, json.dumps(secret)[1:-1], quote(raw), quote(raw, ""), quote_plus(raw))
     yield from (raw.hex(), raw.hex().upper(), json.dumps(secret, ensure_ascii=False)[1:-1])

@@ -71,6 +71,10 @@ def ask(context: Context, record: Record, request: dict[str, Any]) -> dict[str, 
     return reply
 
 
+def as_fault(error: CarlError) -> dict[str, Any]:
+    return {**error.to_dict(), "exit_code": error.exit_code}
+
+
 def raised(fault: dict[str, Any]) -> CarlError:
     return _ERRORS.get(fault["exit_code"], CarlError)(
         fault["code"], fault["message"], fault["hint"]

@@ -1,0 +1,72 @@
+// What a frame shows: its text, piece by piece, and what can be acted on. Nothing is cut in the
+// middle, since part of a secret could not be masked.
+(everything) => {
+  const SEALED = Symbol.for("carl.sealed");
+  const ACTIVE =
+    "a[href],button,input,select,textarea,summary,[onclick],[contenteditable=''],[contenteditable=true]," +
+    "[tabindex]:not([tabindex^='-']),[role=button],[role=link],[role=checkbox],[role=radio],[role=tab]," +
+    "[role=menuitem],[role=option],[role=switch],[role=textbox],[role=combobox]";
+  const pieces = [], holders = [], elements = [], nodes = [], sealed = [];
+  let size = 0, cut = false;
+  const add = (text, holder) => {
+    size += text.length;
+    pieces.push(text);
+    holders.push(holder);
+  };
+  const describe = (el) => {
+    const tag = el.localName, type = tag === "input" ? el.type : "";
+    const attribute = (name) => Element.prototype.getAttribute.call(el, name);
+    const pressed = ["submit", "button", "reset", "image"].includes(type);
+    const ticked = ["checkbox", "radio"].includes(type);
+    const field = ["input", "textarea", "select"].includes(tag);
+    const labels = (attribute("aria-labelledby") || "").split(" ").map((id) => document.getElementById(id));
+    const name =
+      [...labels, ...(el.labels || [])].map((it) => it?.innerText || "").join(" ").trim() ||
+      attribute("aria-label") || (pressed ? el.value || el.alt || type : field ? "" : el.innerText) ||
+      attribute("placeholder") || attribute("title") || el.querySelector("img")?.alt || attribute("name");
+    const role = attribute("role") || (pressed ? "button" : ticked ? type : type ? `${type} field` : tag === "a" ? "link" : tag);
+    const states = [];
+    let value = field && !pressed && !ticked ? el.value : "";
+    if (tag === "select") value = [...el.selectedOptions].map((it) => it.label).join(", ");
+    if (value && (type === "password" || el[SEALED])) value = "[secret]";
+    if (el.checked || attribute("aria-checked") === "true") states.push("checked");
+    if (el.disabled) states.push("disabled");
+    const options = tag === "select" ? [...el.options].map((it) => it.label) : [];
+    const link = tag === "a" && /^https?:/.test(el.href) ? String(el.href) : "";
+    size += (name || "").length + value.length + link.length;
+    return { role, name: name || "", value, states, options, link };
+  };
+  const walk = (node, parent, look) => {
+    if (size > 2e6) return (cut = true);
+    if (node.nodeType === 3) {
+      if (look.visibility !== "visible" && !everything) return;
+      return add(look.whiteSpace.startsWith("pre") ? node.data : node.data.replace(/\s+/g, " "), parent);
+    }
+    if (node.nodeType !== 1) return;
+    const style = getComputedStyle(node), tag = node.localName;
+    if (style.display !== "contents" && !Element.prototype.checkVisibility.call(node)) return;
+    if (tag === "noscript" || tag === "iframe") return;
+    const gap = style.display === "table-cell" ? "\t" : /^(inline|contents)/.test(style.display) && tag !== "br" ? "" : "\n";
+    if (gap === "\n") add(gap, null);
+    if (style.visibility === "visible" && Element.prototype.matches.call(node, ACTIVE)) {
+      if (elements.length < 5000) nodes.push(node), elements.push(describe(node));
+      else cut = true;
+    }
+    if (everything) {
+      if (node[SEALED] && node.value) sealed.push(node);
+      const drawn = ["::before", "::after"].map((part) => getComputedStyle(node, part).content);
+      const options = tag === "select" ? [...node.options].map((it) => it.label) : [];
+      for (const each of [node.value, node.placeholder, node.alt, ...options, ...drawn])
+        if (typeof each === "string" && each && each !== "none") add(each, node);
+    }
+    if (tag !== "textarea" && tag !== "select") {
+      const assigned = tag === "slot" ? node.assignedNodes() : [];
+      const closed = tag === "details" && !node.open;
+      for (const child of assigned.length ? assigned : (node.shadowRoot || node).childNodes)
+        if (!closed || child.localName === "summary") walk(child, node, style);
+    }
+    if (gap) add(gap, null);
+  };
+  if (document.documentElement) walk(document.documentElement, null, null);
+  return { pieces, holders, elements, nodes, sealed, cut };
+}
