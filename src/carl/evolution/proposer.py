@@ -37,18 +37,15 @@ class Brief:
     failures: Sequence[Case]
     successes: Sequence[Case]
     longest: int
-    refused: tuple[str, str] | None = None
-    """The last text that failed verification, and why."""
+    faults: Sequence[str] = ()
+    """Why this round's proposals failed verification. Shown their texts, a model repeats them."""
 
     def message(self, quote: int) -> str:
         # Shown in the tags that it is to answer in, a small model only copies it.
         parts = [self.about, f"The old prompt, which isn't good enough:\n---\n{self.text}\n---"]
         for title, cases in (("Failures", self.failures), ("Successes to keep", self.successes)):
             parts += [f"{title}:", *(_case(each, quote) for each in cases)] if cases else []
-        if self.refused:
-            text, why = self.refused
-            shown = f"\nIt was: {_quoted(text, quote)}" * (text != self.text)
-            parts.append(f"Your last proposal was refused. {why}{shown}")
+        parts += [f"A proposal of yours was refused. {each}" for each in self.faults]
         kept = placeholders(self.text)
         keep = f" Keep these placeholders as they are: {', '.join(kept)}." * bool(kept)
         order = (

@@ -226,11 +226,11 @@ class Search:
             return {}
         for attempt in range(MOST_TRIES):
             text, fault = self._try(brief, attempt)
-            self._tried.add(text)
             if not fault:
+                self._tried.add(text)
                 return {TEXT: text}
             self.progress.refused(text, fault)
-            brief = replace(brief, refused=(text, fault))
+            brief = replace(brief, faults=[*brief.faults, fault])
         self.progress.ended(f"{MOST_TRIES} proposals failed verification", "unverified")
         return {}
 
