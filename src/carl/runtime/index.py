@@ -213,6 +213,7 @@ OPERATIONS = {
     "queue.approve": _personal("autonomy", "approve", "Let a waiting note do what it asks."),
     "queue.reject": _personal("autonomy", "reject", "Refuse what a note asks, and say why."),
     "queue.answer": _personal("autonomy", "answer", "Answer a waiting note's question."),
+    "queue.reply": Entry("autonomy", "reply", "Answer what your own A2A task asks.", False),
     "queue.hold": Entry("autonomy", "hold", "Leave a note that waits for a yes.", False, "govern"),
     "queue.proposals": _proposal("list_proposals", "List what evaluations suggest training next."),
     "queue.propose": _proposal("propose", "Propose a change to a run's config, with the reason."),
