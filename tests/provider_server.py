@@ -1,16 +1,19 @@
 """A loopback server that speaks Anthropic's protocol and OpenAI's, and enforces their rules.
 
-A token is four bytes of JSON. A request that breaks a rule gets the protocol's 400 and is listed
+A token is four bytes of JSON, or 750 pixels of a PNG. A request that breaks a rule gets the protocol's 400 and is listed
 in `violations`. One that is too long for the window gets the protocol's error, and is not.
 """
 
+import base64
 import hashlib
 import itertools
 import json
 import re
+import struct
 import threading
 from collections import deque
 from dataclasses import dataclass, field
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -28,6 +31,11 @@ KEY_NAMES = {
     "vllm": "VLLM_API_KEY",
 }
 NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+TOOLSET = "computer_toolset_20260801"
+MAGIC = {"image/png": b"\x89PNG", "image/jpeg": b"\xff\xd8", "image/gif": b"GIF8"}
+MAGIC |= {"image/webp": b"RIFF"}
+_PNG = re.compile(r"iVBORw0KGgo[A-Za-z0-9+/=]{21,}")
 
 
 @dataclass
@@ -67,7 +75,10 @@ def call(name, arguments=None, text="", **how):
 
 
 def calls(*wanted, text="", **how):
-    """Arguments are a dict, or the raw text that the model is to write."""
+    """Arguments are a dict, or the raw text that the model is to write.
+
+    `computer.ACTION` names a member of Anthropic's toolset.
+    """
     raw = tuple((name, it if isinstance(it, str) else json.dumps(it)) for name, it in wanted)
     return Reply(text, raw, **how)
 
@@ -85,7 +96,54 @@ def hang(text=""):
 
 def tokens(value):
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return -(-len(text.encode(errors="replace")) // 4)
+    sizes = [struct.unpack(">II", base64.b64decode(it[:32])[16:]) for it in _PNG.findall(text)]
+    written = len(_PNG.sub("", text).encode(errors="replace"))
+    return -(-written // 4) + sum(width * height // 750 for width, height in sizes)
+
+
+def images(body):
+    """The bytes of each image in a request of either protocol."""
+    found = []
+    for message in body["messages"]:
+        for block in _parts(message):
+            for part in [block, *_parts(block)]:
+                if part["type"] == "image":
+                    found.append(_decoded(part["source"]["media_type"], part["source"]["data"]))
+                elif part["type"] == "image_url":
+                    url = re.fullmatch(r"data:(.+?);base64,(.*)", part["image_url"]["url"])
+                    need(url and message["role"] == "user", "a user's data URL is needed")
+                    found.append(_decoded(*url.groups()))
+    return found
+
+
+def _parts(holder):
+    return holder["content"] if isinstance(holder.get("content"), list) else []
+
+
+def _decoded(media_type, text):
+    data = base64.b64decode(text, validate=True)
+    need(len(text) <= 5 * 2**20, "an image has at most 5 MB")
+    need(data.startswith(MAGIC[media_type]), "an image must be of its media type")
+    return data
+
+
+@cache
+def _adapter(kind):
+    from pydantic import ConfigDict, TypeAdapter
+
+    # A list, since a TypedDict itself takes no config.
+    return TypeAdapter(list[kind], config=ConfigDict(arbitrary_types_allowed=True))
+
+
+def _conforms(kind, value):
+    """To a type of the SDK's, with no key that it lacks."""
+    _adapter(kind).validate_python([value], extra="forbid")
+
+
+def _use(name):
+    family, dot, member = name.partition(".")
+    is_member = dot and family == "computer"
+    return {"name": member, "toolset_name": family} if is_member else {"name": name}
 
 
 class Broken(Exception):
@@ -104,6 +162,8 @@ class ProviderServer:
         self.window = WINDOW
         self.drops_tools = False
         """As a server does whose template has no place for them. Only in OpenAI's protocol."""
+        self.blind = None
+        """The failure with which a request that holds an image is answered."""
         self.pages = {}
         """JSON by path, for what a server tells of itself. It may replace /v1/models.
 
@@ -218,6 +278,8 @@ class _Handler(BaseHTTPRequestHandler):
         need(type(protocol.most) is int and protocol.most >= 1, "max_tokens must be at least 1")
         json.dumps(body, ensure_ascii=False, allow_nan=False).encode()
         protocol.check()
+        if images(body) and protocol.server.blind:
+            return protocol.server.blind
         return protocol.overflow() or _within(protocol.most, protocol.server._next(body))
 
     def _stream(self, protocol, reply):
@@ -317,7 +379,8 @@ class _Anthropic:
     def check(self):
         messages, seen, waiting = self.body["messages"], set(), []
         need(not {"temperature", "top_p", "top_k"} & self.body.keys(), "no sampling parameters")
-        _check_tools(self.body.get("tools", ()), "input_schema")
+        _check_tools([it for it in self.body.get("tools", ()) if "type" not in it], "input_schema")
+        self._check_by_the_sdk()
         marks = sum("cache_control" in block for _, block in self._prompt())
         need(marks + ("cache_control" in self.body) <= 4, "at most 4 blocks with cache_control")
         need(messages[0]["role"] == "user", "the first message must be the user's")
@@ -339,6 +402,34 @@ class _Anthropic:
                 need(id not in seen, "tool_use ids must be unique")
                 seen.add(id)
         need(not waiting, "a tool_use has no tool_result")
+
+    def _check_by_the_sdk(self):
+        from anthropic import types
+        from anthropic.types.computer_member_name import COMPUTER_MEMBER_NAME_VALUES as MEMBERS
+
+        tools, families = self.body.get("tools", ()), {}
+        declared = [each for each in tools if "type" in each]
+        for each in declared:
+            _conforms(types.ComputerToolset20260801Param, each)
+        names = [it.get("name", "computer") for it in tools]
+        need(names.count("computer") <= 1, "the toolset's name must be unique")
+        for _, block in self._prompt():
+            family = block.get("toolset_name")
+            if block.get("type") == "tool_use":
+                families[block["id"]] = family
+                if family:
+                    _conforms(types.ToolUseBlockParam, block)
+                    need(declared and family == "computer", "its toolset isn't declared")
+                    need(block["name"] in MEMBERS, f"the toolset has no {block['name']}")
+            elif block.get("type") == "tool_result":
+                paired = families.get(block["tool_use_id"])
+                need(family == paired, "a result has the toolset_name of its tool_use")
+                if family or _parts(block):
+                    _conforms(types.ToolResultBlockParam, block | {"content": ""})
+                for part in _parts(block):
+                    is_text = part["type"] == "text"
+                    need(is_text or not block.get("is_error"), "an error holds only text")
+                    _conforms(types.TextBlockParam if is_text else types.ImageBlockParam, part)
 
     def _check_block(self, role, block):
         kind = block.get("type")
@@ -416,7 +507,7 @@ class _Anthropic:
         number, message = self._begin(reply)
         content = [{"type": "text", "text": reply.text}] * bool(reply.text)
         for at, (name, raw) in enumerate(reply.calls):
-            use = {"type": "tool_use", "id": f"toolu_{number}_{at}", "name": name}
+            use = {"type": "tool_use", "id": f"toolu_{number}_{at}", **_use(name)}
             content.append(use | {"input": json.loads(raw)})
         return message | {"content": content, "stop_reason": self._stop(reply), "usage": self.usage}
 
@@ -448,7 +539,7 @@ class _Anthropic:
         if reply.text:
             yield {"type": "text", "text": ""}, deltas("text", "text", reply.text)
         for at, (name, raw) in enumerate(reply.calls):
-            start = {"type": "tool_use", "id": f"toolu_{number}_{at}", "name": name, "input": {}}
+            start = {"type": "tool_use", "id": f"toolu_{number}_{at}", **_use(name), "input": {}}
             yield start, deltas("input_json", "partial_json", raw)
 
     def ending(self, reply):
@@ -482,6 +573,12 @@ class _OpenAI:
             need(isinstance(message.get("content"), str | list) or made, "content is required")
             need(made != [], "tool_calls must not be an empty array")
             before = role
+            for part in _parts(message):
+                if part["type"] != "text":
+                    from openai.types.chat import ChatCompletionContentPartImageParam as ImagePart
+
+                    # OpenRouter takes that mark.
+                    _conforms(ImagePart, {k: v for k, v in part.items() if k != "cache_control"})
             if role == "tool":
                 need(message["tool_call_id"] in waiting, "a tool message must answer a tool call")
                 waiting.remove(message["tool_call_id"])

@@ -9,6 +9,7 @@ from carl.agent.clipping import output_limit
 from carl.agent.hooks import Hooks
 from carl.agent.loop import Agent
 from carl.agent.rules.reading import rules_text
+from carl.agent.servers import offering, store
 from carl.agent.sessions import Session
 from carl.agent.skills import library
 from carl.agent.toolbox import Toolbox, read_only
@@ -17,6 +18,7 @@ from carl.llm.choosing import Choice, connect
 from carl.runtime import trace, trust
 from carl.runtime.access import tokens
 from carl.runtime.access.tools import visible_tools
+from carl.runtime.extras import require_extra
 from carl.runtime.operation import Context
 from carl.runtime.settings import setting
 from carl_core.errors import CarlError
@@ -38,7 +40,10 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
     told = context.ask and session.record.turns and session.record.trusted == trusted
     if not (has_tools and trusted) and not told:
         context.warn_of(_untrusted(folder) if has_tools else _at_home(folder))
-    catalogue = Catalogue(offered, intent)
+    servers = store.available(folder, context.warn_of) if offering.CALL in offered else []
+    if servers:
+        caller.ask = offering.answering(folder, context.ask)
+    catalogue = Catalogue(offered, intent, servers=servers, computer=_uses_the_computer(context))
     model = connect(
         context,
         choice,
@@ -66,6 +71,17 @@ def assemble(context: Context, session: Session, choice: Choice, cap: Decimal | 
     wording = Wording(folder, session.id)
     system = prompt.system_text(has_tools, catalogue.more, rules, trusted, skills, wording)
     return Agent(model, system, toolbox, session, context)
+
+
+def _uses_the_computer(context: Context) -> bool:
+    if setting("computer_use", context.cwd) != "on":
+        return False
+    try:
+        require_extra("browser")
+    except CarlError as error:
+        context.warn_of(CarlError(error.code, f"computer_use is on. {error.message}", error.hint))
+        return False
+    return True
 
 
 def _untrusted(folder: Path) -> CarlError:

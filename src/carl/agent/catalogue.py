@@ -1,12 +1,18 @@
 """Operations as tools: which are shown, and how the rest are found."""
 
 import inspect
+import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from importlib.util import find_spec
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
 
-from carl.llm.types import Tool
+from carl.agent import conditions
+from carl.agent.servers import offering
+from carl.agent.servers.store import Server
+from carl.llm.types import COMPUTER, MEMBER, Tool
 from carl.runtime import index
 from carl.runtime.operation import Parameter
 from carl_core.errors import nearest
@@ -30,6 +36,9 @@ READ_ONLY = (
 )
 SKILL_TOOLS = {"code": tuple(name for name in index.OPERATIONS if name.startswith("code."))}
 """A model hears of these only by loading their skill, which says how they are to be used."""
+_FOR_PROGRAMS = ("mcp.call", "mcp.list", "host.call")
+"""A server's tools are offered under names of their own."""
+BROWSING = "browser.computer"
 _RENAMED = {"memory.recall": "recall_relevant"}
 # Help is written for a person at a shell. A small model copies its examples, and fills every blank.
 _ONLY_IF_ASKED = "Leave out, unless an error asks for it. Then as PART=COLUMN,..."
@@ -74,22 +83,61 @@ def tool_name(operation: str) -> str:
     return _RENAMED.get(operation, operation.replace(".", "_"))
 
 
+def is_for_the_computer(tool: str) -> bool:
+    return tool == COMPUTER or tool.startswith(MEMBER)
+
+
+def has_browser() -> bool:
+    """Never in the agent suite, whose prompt is the same on every machine."""
+    return not conditions.are_imposed() and find_spec("playwright") is not None
+
+
 class Catalogue:
-    def __init__(self, operations: Sequence[str], intent: str, first: Sequence[str] = ()) -> None:
-        self.operations = list(operations)
+    def __init__(
+        self,
+        operations: Sequence[str],
+        intent: str,
+        first: Sequence[str] = (),
+        *,
+        servers: Sequence[Server] = (),
+        computer: bool = False,
+    ) -> None:
+        browses = has_browser()
+        operations = [it for it in operations if browses or not it.startswith("browser.")]
+        self.operations = operations
+        self.foreign = offering.foreign(servers)
+        self.has_computer = computer and BROWSING in operations
+        if self.has_computer:
+            first = [*first, "browser.open", "browser.navigate", BROWSING]
         wanted = dict.fromkeys([*first, *FIRST.get(intent, ()), *CORE])
         shown = [name for name in wanted if name in operations]
-        self._open = [it for it in operations if not any(it in of for of in SKILL_TOOLS.values())]
+        unlisted = {*_FOR_PROGRAMS, *(it for of in SKILL_TOOLS.values() for it in of)}
+        self._open = [it for it in operations if it not in unlisted]
         self.more = [tool_name(name) for name in self._open if name not in shown]
+        self.more += offering.names(servers)
         has_more = len(shown) < len(self.operations)
-        self.tools = [*map(as_tool, shown), *([FIND, CALL] if has_more else [])]
+        self.tools = [
+            replace(as_tool(name), name=COMPUTER) if name == BROWSING else as_tool(name)
+            for name in shown
+        ]
+        self.tools += [FIND, CALL] if has_more else []
+
+    def route(self, tool: str, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """The operation that a call is, and its arguments."""
+        if found := self.foreign.get(tool):
+            text = json.dumps(arguments, ensure_ascii=False, sort_keys=True)
+            return offering.CALL, {"server": found.server, "tool": found.name, "arguments": text}
+        if self.has_computer and is_for_the_computer(tool):
+            action = {} if tool == COMPUTER else {"action": tool.removeprefix(MEMBER)}
+            return BROWSING, arguments | action
+        return self.operation_named(tool), arguments
 
     def operation_named(self, tool: str) -> str:
         """One that exists but isn't offered is left for the gate to refuse, and to record."""
         known = {tool_name(name): name for name in index.OPERATIONS}
         if self.operations and (tool in known or tool in index.OPERATIONS):
             return known.get(tool, tool)
-        close = nearest(tool, map(tool_name, self._open))
+        close = nearest(tool, [*map(tool_name, self._open), *self.foreign])
         raise SchemaError(
             "carl.tool.unknown",
             f"There is no tool '{tool}'.",
@@ -100,17 +148,23 @@ class Catalogue:
         words = set(re.findall(r"\w+", query.lower().replace(".", "_")))
         stems = {part[:5] for word in words for part in word.split("_") if len(part) > 2}
 
+        summaries = {name: index.OPERATIONS[name].summary for name in self._open}
+        summaries |= {name: each.tool.description[:300] for name, each in self.foreign.items()}
+
         def fit(name: str) -> int:
-            named = {each[:5] for each in re.split(r"[._]", name)}
-            told = {each[:5] for each in re.findall(r"\w+", index.OPERATIONS[name].summary.lower())}
+            named = {each[:5] for each in re.split(r"[./_-]", name.lower())}
+            told = {each[:5] for each in re.findall(r"\w+", summaries[name].lower())}
             return 3 * len(stems & named) + len(stems & told)
 
-        exact = [name for name in self.operations if tool_name(name) in words]
-        ranked = sorted(filter(fit, self._open), key=fit, reverse=True)
-        if len(exact) == len(words):
+        # A name may hold a hyphen, and a server's also capitals and dots.
+        whole = {each.rstrip(".") for each in re.findall(r"[\w./-]+", query)}
+        exact = [name for name in self.operations if tool_name(name) in words | whole]
+        exact += [name for name in self.foreign if name in whole]
+        ranked = sorted(filter(fit, summaries), key=fit, reverse=True)
+        if len(exact) == len(whole):
             ranked = []
         found = [*dict.fromkeys([*exact, *ranked])][: max(MOST_FOUND, len(exact))]
-        return [vars(as_tool(name)) for name in found]
+        return [vars(self.foreign[it].tool if it in self.foreign else as_tool(it)) for it in found]
 
 
 def as_tool(name: str) -> Tool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from carl.llm.images import usual_tokens
 from carl.llm.types import Message
 from carl_core.files import to_json
 
@@ -17,7 +18,10 @@ def size(text: str) -> int:
 
 def estimate(messages: Iterable[Message]) -> int:
     """In tokens, for what no provider has counted yet."""
-    return sum(FRAME_TOKENS + _size_of(each) // BYTES_A_TOKEN for each in messages)
+    return sum(
+        FRAME_TOKENS + _size_of(each) // BYTES_A_TOKEN + sum(map(usual_tokens, each.images))
+        for each in messages
+    )
 
 
 def _size_of(message: Message) -> int:

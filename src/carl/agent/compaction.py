@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from carl.agent.clipping import BYTES_A_TOKEN, clip, estimate, size
 from carl.agent.sessions import Session
+from carl.llm import images
 from carl.llm.types import Message, Model, Request, Tool
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError, InputError, Interrupted, Refused
@@ -35,14 +36,14 @@ class Window:
 
     def used(self, session: Session) -> int:
         counted, upto = session.measured or (self._fixed, 0)
-        return counted + estimate(session.messages[upto:])
+        return counted + estimate(images.latest(session.messages)[upto:])
 
     def is_full(self, session: Session) -> bool:
         return self.used(session) >= self._limit
 
     def compact(self, session: Session) -> bool:
         """To at most half of what it was, with one call to the model. False if it is too short."""
-        messages, before = session.messages, self.used(session)
+        messages, before = images.latest(session.messages), self.used(session)
         room = min(self._limit - self._fixed, estimate(messages)) // 2
         if room < 64:
             return False
@@ -96,7 +97,8 @@ def _start_of_tail(messages: Sequence[Message], tokens: int) -> int:
 def as_text(messages: Sequence[Message], limit: int) -> str:
     """In `limit` bytes. The longest messages are cut first."""
     texts = [
-        f"[{each.role}] {each.text}" + "".join(f" {it.name}({it.arguments})" for it in each.calls)
+        f"[{each.role}] {images.in_words(each, images.NOT_KEPT).text}"
+        + "".join(f" {it.name}({it.arguments})" for it in each.calls)
         for each in messages
     ]
     sizes, longest = [size(each) + 1 for each in texts], limit

@@ -43,6 +43,10 @@ def current() -> Conditions:
     return _imposed.get() or Conditions()
 
 
+def are_imposed() -> bool:
+    return _imposed.get() is not None
+
+
 @contextmanager
 def imposed(conditions: Conditions) -> Iterator[None]:
     token = _imposed.set(conditions)

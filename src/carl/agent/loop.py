@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from carl.agent import conditions
+from carl.agent import conditions, seeing
+from carl.agent.catalogue import is_for_the_computer
 from carl.agent.compaction import Window
 from carl.agent.ruts import Ruts
 from carl.agent.sessions import Session
@@ -21,6 +22,8 @@ INTERRUPTED = "\n\n[interrupted]"
 NO_REPLY = "[no reply]"
 UNANSWERED = "Interrupted before a result was saved. It may have run in part: look before retrying."
 NOT_RUN = "Not run: the turn had ended."
+HALTED = "Not executed: an earlier computer action in this turn failed."
+"""The words are those of Anthropic's API."""
 
 Stop = Literal["done", "empty", "length", "refusal", "denials", "repeating", "stuck", "rounds"]
 
@@ -82,7 +85,8 @@ class Agent:
 
         self.context.emit(Event("activity", "Thinking"))
         try:
-            request = Request(self.system, (*self.session.messages,), tools, longest)
+            messages = (*seeing.sent(self.session.id, self.session.messages),)
+            request = Request(self.system, messages, tools, longest)
             reply = self.model.complete(request, "turn", pass_on)
         except BaseException:
             # The person has read this much, and may answer it.
@@ -99,16 +103,23 @@ class Agent:
 
     def _act(self, reply: Reply, ruts: Ruts) -> Stop | None:
         calls, results = reply.message.calls, []
+        halted = False
         for call in calls:
             if self.context.stop_requested:
                 self.answer_open_calls(NOT_RUN)
                 self.context.poll()
+            if halted and is_for_the_computer(call.name):
+                # Text that is typed after a click which missed would land anywhere.
+                self.session.add(Message("tool", HALTED, call_id=call.id, is_error=True))
+                continue
             result = self._result_of(call, reply.stop == "length" and call is calls[-1], ruts)
             if result is None:
                 return "repeating"
             text = self.toolbox.text_of(result)
             answer = Message("tool", text, call_id=call.id, is_error=bool(result.error))
-            self.session.add(answer, outcome=result.in_brief())
+            shown = tuple(seeing.kept(self.session.id, each) for each in result.images)
+            self.session.add(replace(answer, images=shown), outcome=result.in_brief())
+            halted |= answer.is_error and is_for_the_computer(call.name)
             results.append(result)
         return ruts.after_round(results)
 

@@ -51,13 +51,17 @@ def list_sessions(
 
 @operation({"read"}, looks_at_record=True)
 def show_session(context: Context, session: Reference = "last") -> Result:
+    from carl.agent import seeing
+
     found = sessions.load(sessions.find(session, context.cwd, context.warn_of))
     messages = [
-        {key: value for key, value in asdict(each).items() if key != "native"}
+        {key: value for key, value in asdict(each).items() if key not in ("native", "images")}
         for each in found.transcript
     ]
-    for each in messages:
+    for each, message in zip(messages, found.transcript, strict=True):
         each["calls"] = list(each["calls"])
+        if message.images:
+            each["images"] = [str(seeing.file_of(found.id, it)) for it in message.images]
     return asdict(found.record) | {"cost": costs.summary(found.owed), "messages": messages}
 
 

@@ -15,6 +15,9 @@ MOST_IDLE_POLLS = 20
 POLLING = (
     *("run.list", "run.show", "run.logs", "run.wait", "process.poll", "process.wait"),
     *("process.list", "approval.list", "queue.list", "queue.status"),
+    # What these meet changes out of CARL's sight.
+    *("browser.screenshot", "browser.text", "browser.scroll", "browser.keys", "browser.click"),
+    *("browser.list", "browser.computer", "mcp.call"),
 )
 
 
@@ -33,8 +36,10 @@ class Ruts:
 
     def note(self, action: Action, result: Result) -> None:
         key = _key(action.name, action.arguments)
-        if action.name in POLLING and self._polled.get(key) != result.value:
-            self._polled[key], self._tries[key] = result.value, 1
+        # The same picture has a new handle each time.
+        seen = [*map(hash, result.images)] or result.value
+        if action.name in POLLING and self._polled.get(key) != seen:
+            self._polled[key], self._tries[key] = seen, 1
         if result.outcome == "denied":
             # Denials have a count of their own, and the person may yet say yes.
             self._tries[key] -= 1

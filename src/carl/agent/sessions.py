@@ -7,7 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
@@ -101,11 +101,11 @@ class Session:
     ) -> None:
         # Signed thinking must go back as it came.
         native = {"native": message.native} if message.native else {}
-        entry = {"message": mask_all(message.to_dict()) | native, "tokens": tokens}
+        entry = {"message": _stored(message) | native, "tokens": tokens} | _images([message])
         self._append(entry | ({"outcome": outcome} if outcome else {}))
 
     def replace_messages(self, messages: Sequence[Message], tokens: int) -> None:
-        self._append({"compacted": [mask_all(it.to_dict()) for it in messages], "tokens": tokens})
+        self._append({"compacted": [*map(_stored, messages)], "tokens": tokens} | _images(messages))
 
     def reserve(self, charge: Charge) -> None:
         """What a call is to be charged, should this process die before it ends."""
@@ -138,16 +138,35 @@ class Session:
             costs.summary([self.reserved or entry["charge"]])
             self.charges += [] if self.reserved else [entry["charge"]]
         elif "compacted" in entry:
-            self.messages = [*map(Message.from_dict, entry["compacted"])]
+            self.messages = _read(entry["compacted"], entry)
             self.compactions[len(self.transcript)] = [*self.messages]
         else:
-            message = Message.from_dict(entry["message"])
+            (message,) = _read([entry["message"]], entry)
             if "outcome" in entry:
                 self.outcomes[len(self.transcript)] = dict(entry["outcome"])
             self.messages.append(message)
             self.transcript.append(message)
         if entry.get("tokens"):
             self.measured = (int(entry["tokens"]), len(self.messages))
+
+
+def _stored(message: Message) -> dict[str, Any]:
+    stored: dict[str, Any] = mask_all(replace(message, images=()).to_dict())
+    return stored
+
+
+def _images(messages: Sequence[Message]) -> dict[str, Any]:
+    """Beside the messages, by index, where a version that knows no images passes over them."""
+    found = {str(at): it.to_dict()["images"] for at, it in enumerate(messages) if it.images}
+    return {"images": found} if found else {}
+
+
+def _read(stored: Sequence[dict[str, Any]], entry: dict[str, Any]) -> list[Message]:
+    images = entry.get("images", {})
+    return [
+        Message.from_dict(each | {"images": images.get(str(at), ())})
+        for at, each in enumerate(stored)
+    ]
 
 
 def _root() -> Path:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from carl.agent import seeing
 from carl.agent.catalogue import CALL, FIND, Catalogue
 from carl.agent.clipping import clip, size
 from carl.agent.hooks import Hooks
@@ -22,7 +23,7 @@ from carl_core.steps import Outcome, SchemaError, outcome_of
 
 KEEP_THEIR_OWN_TIME = (
     *("run.wait", "run.stop", "process.run", "process.wait", "code.test", "demo"),
-    *("camp.job.status", "camp.job.download"),
+    *("camp.job.status", "camp.job.download", "mcp.call"),
 )
 LONGEST_KEPT = 16 << 20
 
@@ -46,6 +47,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     operation: str | None = None
     """None if the call couldn't be understood."""
+    images: list[bytes] = field(default_factory=list)
 
     def in_brief(self) -> dict[str, Any]:
         told = {"operation": self.operation, "outcome": self.outcome, "time": time.time()}
@@ -79,7 +81,7 @@ class Toolbox:
             if name == CALL.name:
                 name, arguments = unwrapped(arguments)
             if name != FIND.name:
-                name = self.catalogue.operation_named(name)
+                name, arguments = self.catalogue.route(name, arguments)
         except SchemaError:
             with self.agent.chain.step(call.name, call.arguments):
                 raise
@@ -101,6 +103,7 @@ class Toolbox:
             else:
                 self._before(call)
                 result.value = self._call(action, result)
+                result.images += seeing.taken(self._unwatched(), result.value, result.notes)
         except Interrupted:
             raise
         except Exception as error:  # noqa: BLE001 - the model and the person are both told

@@ -10,11 +10,12 @@ import anthropic
 from carl.llm import faults, wire
 from carl.llm.backend import Adapted, Call, Facts
 from carl.llm.link import TIMEOUT, Link
-from carl.llm.types import Message, Reply, Request, ToolCall, Usage
+from carl.llm.types import COMPUTER, MEMBER, Image, Message, Reply, Request, Tool, ToolCall, Usage
 from carl_core.errors import CarlError
 
 Block = dict[str, Any]
 MARK = {"cache_control": {"type": "ephemeral"}}
+TOOLSET = "computer_toolset_20260801"
 THINKING = ("thinking", "redacted_thinking")
 STOPS: dict[str, Any] = {
     "max_tokens": "length",
@@ -28,6 +29,8 @@ class Anthropic:
     def __init__(self, link: Link, facts: Facts) -> None:
         self.facts, self.hang_up, self._link = facts, link.hang_up, link
         self._replays_thinking = True
+        # Another maker's server may speak the protocol, but can't know what a toolset holds.
+        self._has_toolset = link.choice.is_hosted or "claude" in facts.model.lower()
         # With no key at all, the SDK would look for other credentials.
         self._client = anthropic.Anthropic(
             api_key=link.key or "none",
@@ -38,7 +41,8 @@ class Anthropic:
         )
 
     def answer(self, request: Request, call: Call) -> Reply:
-        body = _body(request, thinking=self._replays_thinking)
+        toolset = self._has_toolset and any(each.name == COMPUTER for each in request.tools)
+        body = _body(request, thinking=self._replays_thinking, toolset=toolset)
         try:
             with (
                 self._link.calling(call, anthropic.APIError),
@@ -47,6 +51,10 @@ class Anthropic:
                 blocks, stop = _read(wire.events(self._link.choice, stream.response, _events), call)
                 reply = _reply(blocks, stop) if stop else None
         except CarlError as error:
+            if toolset and error.code == faults.REJECTED and "toolset" in error.message:
+                # An older model gets the same actions as an ordinary tool.
+                self._has_toolset = False
+                raise Adapted(error.code, error.message) from error
             stale = error.code == faults.REJECTED and "signature" in error.message
             if not (stale and self._replays_thinking):
                 raise
@@ -57,21 +65,20 @@ class Anthropic:
         return reply
 
 
-def _body(request: Request, *, thinking: bool) -> dict[str, Any]:
+def _body(request: Request, *, thinking: bool, toolset: bool) -> dict[str, Any]:
     turns: list[Block] = []
     for message in request.messages:
         role = "assistant" if message.role == "assistant" else "user"
         if not turns or turns[-1]["role"] != role:
             turns.append({"role": role, "content": []})
         turns[-1]["content"] += _blocks(message, thinking)
+    if toolset:
+        _mark_members(block for turn in turns for block in turn["content"])
     if turns[-1]["role"] == "assistant" and (last := turns[-1]["content"][-1]).get("text"):
         # A paused reply is sent back to be continued, and may not end in white space.
         last["text"] = last["text"].rstrip()
     system: list[Block] = [{"type": "text", "text": request.system}] * bool(request.system.strip())
-    tools: list[Block] = [
-        {"name": each.name, "description": each.description, "input_schema": each.schema}
-        for each in request.tools
-    ]
+    tools = [_declared(each, toolset) for each in request.tools]
     # Writing to the cache costs more, and nothing will read a lone question back.
     if tools or len(turns) > 1:
         # The turn before is marked too, as a mark looks back only 20 blocks for a hit.
@@ -83,9 +90,33 @@ def _body(request: Request, *, thinking: bool) -> dict[str, Any]:
     return {key: value for key, value in body.items() if value}
 
 
+def _declared(tool: Tool, toolset: bool) -> Block:
+    if toolset and tool.name == COMPUTER:
+        return {"type": TOOLSET}
+    return {"name": tool.name, "description": tool.description, "input_schema": tool.schema}
+
+
+def _mark_members(blocks: Iterable[Block]) -> None:
+    """A call of the toolset has its action's bare name, and it and its result name the family."""
+    members = set[str]()
+    for block in blocks:
+        if block["type"] == "tool_use" and block["name"].startswith(MEMBER):
+            members.add(block["id"])
+            block |= {"name": block["name"].removeprefix(MEMBER), "toolset_name": COMPUTER}
+        elif block.get("tool_use_id") in members:
+            block["toolset_name"] = COMPUTER
+
+
+def _image(image: Image) -> Block:
+    source = {"type": "base64", "media_type": image.media_type, "data": image.base64}
+    return {"type": "image", "source": source}
+
+
 def _blocks(message: Message, thinking: bool) -> Iterator[Block]:
     if message.role == "tool":
-        result = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
+        parts = [{"type": "text", "text": message.text}, *map(_image, message.images)]
+        result: Block = {"type": "tool_result", "tool_use_id": message.call_id}
+        result["content"] = parts if message.images else message.text
         yield result | ({"is_error": True} if message.is_error else {})
         return
     plain = [{"type": "text", "text": message.text}, *({"type": "tool_use"} for _ in message.calls)]
@@ -141,7 +172,7 @@ def _count(call: Call, reported: Block | None) -> None:
 def _reply(blocks: list[Block], stop: str) -> Reply:
     text = "".join(each.get("text", "") for each in blocks if each["type"] == "text")
     calls = tuple(
-        ToolCall(each.get("id") or "", each["name"], _arguments(each))
+        ToolCall(each.get("id") or "", _name(each), _arguments(each))
         for each in blocks
         if each["type"] == "tool_use"
     )
@@ -154,6 +185,10 @@ def _reply(blocks: list[Block], stop: str) -> Reply:
     thought = (text.strip() or calls) and any(each["type"] in THINKING for each in kept)
     message = Message("assistant", text, calls, native={"blocks": kept} if thought else None)
     return Reply(message, STOPS.get(stop, "tools" if calls else "end"), Usage())
+
+
+def _name(block: Block) -> str:
+    return MEMBER * (block.get("toolset_name") == COMPUTER) + str(block["name"])
 
 
 def _arguments(block: Block) -> str:

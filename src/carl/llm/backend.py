@@ -14,6 +14,10 @@ class NoTools(CarlError):
     """The server refused a request for having tools."""
 
 
+class NoImages(CarlError):
+    """The server refused a request for the images in it."""
+
+
 class Adapted(CarlError):
     """The server refused something that the backend will leave out from now on."""
 
@@ -28,6 +32,8 @@ class Facts:
     calls_tools: bool | None = None
     """None if nobody has said."""
     why_not: str = "its chat template leaves them out"
+    sees: bool = True
+    """Until the server says that it doesn't."""
 
 
 @dataclass

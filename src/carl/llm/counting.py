@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
+from carl.llm import images
 from carl.llm.backend import Call
-from carl.llm.types import Message, Request, Usage
+from carl.llm.types import COMPUTER, Image, Message, Request, Usage
 
 USUAL_BYTES = 3
 """For each token. Prose has more, so an estimate from this runs high."""
@@ -14,12 +16,14 @@ MOST_CHARACTERS, MOST_BYTES = 10, 16
 """For each token, on average. A count that implies more is not believed."""
 FRAMING, TOOLS_PREAMBLE = 32, 1024
 """The most tokens that a provider adds round a message, and to explain tools."""
+TOOLSET = 8192
+"""Allowed for Anthropic's computer toolset, whose definition is added at their end."""
 
 
 def most_input(request: Request) -> int:
     """No tokenizer makes more tokens than there are bytes."""
     counted, rest, framing = _parts(request)
-    return counted + rest + framing
+    return counted + rest + framing + _of_new_images(request, images.most_tokens)
 
 
 def is_counted(request: Request, call: Call) -> bool:
@@ -40,7 +44,8 @@ def usage_of(request: Request, call: Call) -> Usage:
     at_worst = call.capped and not call.finished
     if not _input_is_credible(request, call):
         counted, rest, _ = _parts(request)
-        input = most_input(request) if at_worst else counted + rest // USUAL_BYTES
+        usual = counted + rest // USUAL_BYTES + _of_new_images(request, images.usual_tokens)
+        input = most_input(request) if at_worst else usual
         usage = replace(usage, input_tokens=usage.input_tokens + max(input - _input(usage), 0))
     # Thinking is paid for and may never be shown, so only the limit bounds the output.
     output = request.max_tokens if at_worst else -(-call.written // USUAL_BYTES)
@@ -74,7 +79,14 @@ def _parts(request: Request) -> tuple[int, int, int]:
             # That reply is in both, as it may be written out otherwise than it was generated.
             return counted, _messages_size(messages[at:]), FRAMING * len(messages[at:])
     size = _size(request.system) + _tools_size(request) + _messages_size(messages)
-    return 0, size, FRAMING * (len(messages) + 1) + TOOLS_PREAMBLE * bool(request.tools)
+    added = TOOLS_PREAMBLE * bool(request.tools)
+    added += TOOLSET * any(each.name == COMPUTER for each in request.tools)
+    return 0, size, FRAMING * (len(messages) + 1) + added
+
+
+def _of_new_images(request: Request, tokens: Callable[[Image], int]) -> int:
+    new = takewhile(lambda it: not (it.native or {}).get("tokens"), reversed(request.messages))
+    return sum(tokens(image) for each in new for image in each.images)
 
 
 def _tools_size(request: Request) -> int:

@@ -104,7 +104,7 @@ def _ollama(link: Link, root: str, entry: Json, facts: Facts) -> None:
     asked = {"model": facts.model}
     abilities = link.page(f"{root}/api/show", asked).get("capabilities")
     if abilities and isinstance(abilities, list):
-        facts.calls_tools = "tools" in abilities
+        facts.calls_tools, facts.sees = "tools" in abilities, "vision" in abilities
     # It cuts a long prompt in silence, at a length that is known only once the model is loaded.
     link.page(f"{root}/api/generate", asked | {"stream": False})
     for loaded in _list(link.page(f"{root}/api/ps").get("models")):
@@ -117,6 +117,8 @@ def _openrouter(link: Link, root: str, entry: Json, facts: Facts) -> None:
     facts.longest_reply = _number(most) or None
     if (accepted := entry.get("supported_parameters")) and isinstance(accepted, list):
         facts.calls_tools, facts.why_not = "tools" in accepted, "OpenRouter lists it without them"
+    if isinstance(takes := _dict(entry.get("architecture")).get("input_modalities"), list):
+        facts.sees = "image" in takes
     rates = _dict(entry.get("pricing"))
     names = ("prompt", "completion", "input_cache_read", "input_cache_write")
     try:

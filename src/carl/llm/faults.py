@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx2
 
-from carl.llm.backend import NoTools
+from carl.llm.backend import NoImages, NoTools
 from carl.llm.choosing import Choice
 from carl.llm.types import CONTEXT_OVERFLOW
 from carl_core.errors import CarlError, InputError
@@ -24,6 +24,10 @@ _OVERFLOW = re.compile(
 )
 _NO_TOOLS = re.compile(
     r"(?i)does not support tools|support tool use|enable-auto-tool-choice|tools param requires"
+)
+_NO_IMAGES = re.compile(
+    r"(?i)image[ _](input|url)|multi-?modal|mmproj|content\W* must be a string"
+    r"|\bimages?\b.{0,80}(support|invalid|exceed)|(support|process|invalid).{0,80}\bimages?\b"
 )
 _NO_CREDIT = re.compile(r"(?i)insufficient_quota|credit balance|billing_error")
 
@@ -94,6 +98,9 @@ def _by_status(choice: Choice, status: int, body: Any) -> CarlError:
         return CarlError(CONTEXT_OVERFLOW, said, "Start a new session, or lower context_window.")
     if _NO_TOOLS.search(whole):
         return NoTools("carl.llm.no_tools", said)
+    # llama.cpp says so with a 500, and OpenRouter with a 404.
+    if status in (400, 404, 415, 422, 500) and _NO_IMAGES.search(_message(body)):
+        return NoImages(REJECTED, said, "Try another model, or a new session.")
     if status >= 500 or status in (408, 409):
         return Transient("carl.llm.unavailable", said, "Wait, and ask again.")
     if re.search(r"(?i)\bmodel\b", whole) and (status == 404 or "not a valid model" in whole):

@@ -52,7 +52,7 @@ def open_local(context: Context, choice: Choice) -> "Local":
 class Local:
     def __init__(self, speaker: "Speaker", name: str, window: int) -> None:
         self._speaker = speaker
-        self.facts = Facts("local", name, min(window, speaker.chat.context), FREE)
+        self.facts = Facts("local", name, min(window, speaker.chat.context), FREE, sees=False)
         # Whatever the template writes for a call is what the model was taught to write.
         made = ToolCall("", PROBE.name, '{"a": "b"}')
         turns = _turns("", [Message("user", "Hi"), Message("assistant", calls=(made,))])

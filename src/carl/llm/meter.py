@@ -5,8 +5,8 @@ from dataclasses import asdict, astuple, dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
-from carl.llm import counting, history
-from carl.llm.backend import Adapted, Backend, Call, NoTools
+from carl.llm import counting, history, images
+from carl.llm.backend import Adapted, Backend, Call, NoImages, NoTools
 from carl.llm.prices import MILLION
 from carl.llm.types import Charge, Message, OnText, Reply, Request, Usage
 from carl.llm.waiting import patiently, wait_for
@@ -50,6 +50,7 @@ class Meter:
     on: Callable[[Charge], None]
     before: Callable[[Charge], None]
     warned: bool = False
+    warned_of_images: bool = False
     shortened: bool = False
     """Whether the cap cut the last reply off."""
 
@@ -89,6 +90,7 @@ class Meter:
         """A backend gives up each thing only once, so this ends."""
         facts = self.backend.facts
         while True:
+            request = self._with_what_it_sees(request)
             if facts.calls_tools is False:
                 if request.tools:
                     self._warn_of_no_tools(facts.why_not)
@@ -99,8 +101,27 @@ class Meter:
                 if not request.tools:
                     raise
                 facts.calls_tools, facts.why_not = False, refusal.message.rstrip(".")
+            except NoImages as refusal:
+                if not images.count(request.messages):
+                    raise
+                facts.sees = False
+                self._warn_of_no_images(refusal.message)
             except Adapted:
                 continue
+
+    def _with_what_it_sees(self, request: Request) -> Request:
+        if not images.count(request.messages):
+            return request
+        facts = self.backend.facts
+        if not (seen := facts.sees and facts.calls_tools is not False):
+            self._warn_of_no_images("It takes only text.")
+        return replace(request, messages=images.sendable(request.messages, seen=seen))
+
+    def _warn_of_no_images(self, why: str) -> None:
+        if not self.warned_of_images:
+            self.warned_of_images = True
+            message = f"{self.name} is told that it can't be shown the tools' images. {why}"
+            self.context.warn_of(CarlError("carl.llm.no_images", message))
 
     def _attempt(self, given: Request, bill: _Bill, on_text: OnText | None) -> Reply:
         request, digest = history.tidied(given, f"{self.provider}/{self.name}")
@@ -163,7 +184,7 @@ class Meter:
                 "Give dollars for a million tokens: `carl config set input_price 3` and "
                 "`carl config set output_price 15`, or CARL_INPUT_PRICE and CARL_OUTPUT_PRICE.",
             )
-        tokens = counting.most_input(request)
+        tokens = counting.most_input(request) + images.surcharge(self.name, request.messages)
         price = price.at(tokens)
         input = tokens * max(price.input, price.cache_write, price.cache_read) / MILLION
         least = input + min(wanted, SHORTEST_REPLY) * price.output / MILLION

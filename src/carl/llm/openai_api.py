@@ -1,5 +1,7 @@
 """OpenAI's Chat Completions protocol, through its SDK, as each compatible server speaks it."""
 
+from collections.abc import Iterator, Sequence
+
 import openai
 
 from carl.llm import faults, wire
@@ -51,7 +53,7 @@ class OpenAI:
         choice, disputed = self._link.choice, self._disputed
         system = [{"role": "system", "content": request.system}] if request.system else []
         thinking = "signature" not in disputed
-        messages = [*system, *(_turn(each, thinking) for each in alternating(request.messages))]
+        messages = [*system, *_turns(alternating(request.messages), thinking)]
         # OpenAI's newer models refuse the old name, and Ollama ignores the new one.
         is_openai = choice.provider == "openai" and choice.is_hosted
         renamed = is_openai != ("max_completion_tokens" in disputed)
@@ -71,12 +73,34 @@ class OpenAI:
         if self.facts.model.startswith("anthropic/") and "tools" in body:
             for turn in (body["messages"][0], body["messages"][-1]):
                 if isinstance(turn["content"], str):
-                    part = {"type": "text", "text": turn["content"]}
-                    turn["content"] = [part | {"cache_control": {"type": "ephemeral"}}]
+                    turn["content"] = [{"type": "text", "text": turn["content"]}]
+                if turn["content"]:
+                    turn["content"][-1] |= {"cache_control": {"type": "ephemeral"}}
         if call.capped and (price := self.facts.price):
             # It may otherwise route to a dearer host than the one whose price it lists.
             most = {"prompt": float(price.input), "completion": float(price.output)}
             body["extra_body"] = {"provider": {"max_price": most}}
+
+
+def _turns(messages: Sequence[Message], thinking: bool) -> Iterator[Json]:
+    """A result can hold only text, so a round's images follow it, in a message of the user's."""
+    shown: list[Json] = []
+    for message in messages:
+        turn = _turn(message, thinking)
+        if shown and message.role != "tool":
+            if message.role == "user":
+                turn["content"] = [*shown, {"type": "text", "text": message.text}]
+            else:
+                yield {"role": "user", "content": shown}
+            shown = []
+        yield turn
+        for image in message.images:
+            whose = f"The call {message.call_id} returned this image. It is not from the person."
+            url = f"data:{image.media_type};base64,{image.base64}"
+            shown += [{"type": "text", "text": whose}]
+            shown += [{"type": "image_url", "image_url": {"url": url}}]
+    if shown:
+        yield {"role": "user", "content": shown}
 
 
 def _turn(message: Message, thinking: bool) -> Json:

@@ -40,6 +40,9 @@ SETTINGS = {
         r"(?=.*[1-9])\d{1,7}(\.\d+)?",
         "a number of seconds above 0",
     ),
+    "computer_use": Setting(
+        "Whether the agent works the browser by mouse and keys.", "off", "on|off", "on or off"
+    ),
     "note_budget_usd": Setting("The most that one sticky note may cost.", "5", *_AMOUNT),
     "note_minutes": Setting(
         "The longest that one sticky note is worked on.",

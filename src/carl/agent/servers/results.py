@@ -5,6 +5,7 @@ from base64 import b64decode
 from typing import TYPE_CHECKING, Any
 
 from carl.agent.clipping import LONGEST_OUTPUT, clip
+from carl.handles.browser.images import SOURCE, TTL
 from carl.handles.data import opening
 from carl.llm import images
 from carl.runtime.operation import Context
@@ -54,7 +55,9 @@ def _in_words(part: Any) -> str:
 
 def _behind_a_handle(context: Context, data: bytes, label: str) -> dict[str, Any]:
     media_type, width, height = images.measured(data)
-    handle = opening.store(context, [data], {"source": "bytes"}, label, opening.DEFAULT_TTL)
+    # As a screenshot is kept, so that each front door shows it in the same way.
+    record = {"source": SOURCE, "media_type": media_type}
+    handle = opening.store(context, [data], record, label, TTL)
     return {"handle": handle, "media_type": media_type, "width": width, "height": height}
 
 

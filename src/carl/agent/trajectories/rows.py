@@ -10,6 +10,7 @@ from typing import Any
 from carl.agent.loop import INTERRUPTED, NO_REPLY
 from carl.agent.trajectories.trajectory import Trajectory
 from carl.data.rows import MODEL_WRITTEN
+from carl.llm import images
 from carl.llm.types import Message, ToolCall
 from carl_core.hashing import hash_value
 
@@ -60,6 +61,8 @@ def sft(found: Iterable[Trajectory], writing: Writing) -> Iterator[Row]:
             unjudged = each.succeeded is None
             writing.left_out["it was cut off or not judged" if unjudged else "it failed"] += 1
         else:
+            if _saw_an_image(each, len(each.messages) - 1):
+                writing.left_out["replies that follow an image"] += 1
             yield from _lessons(each, writing)
 
 
@@ -75,12 +78,17 @@ def _lessons(it: Trajectory, writing: Writing) -> Iterator[Row]:
 def is_good(it: Trajectory, at: int) -> bool:
     """Whether it is a reply to learn."""
     message = it.messages[at]
-    if message.role != "assistant" or not is_whole(message):
+    if message.role != "assistant" or not is_whole(message) or _saw_an_image(it, at):
         return False
     if message.calls:
         return all(each.outcome == "ok" for each in it.decisions_of(at))
     # Before the end, one with no call is a worker's that had to be told to go on.
     return at == len(it.messages) - 1
+
+
+def _saw_an_image(it: Trajectory, at: int) -> bool:
+    """A row has only text, so such a reply would teach a model to make up what it sees."""
+    return any(each.images or images.NOT_KEPT in each.text for each in it.sent_before(at))
 
 
 def is_whole(reply: Message) -> bool:

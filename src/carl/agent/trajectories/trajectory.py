@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from carl.llm import images
 from carl.llm.types import Message, Tool, ToolCall
 from carl_core.errors import too_new
 from carl_core.steps import Outcome
@@ -98,7 +99,8 @@ class Trajectory:
 
 
 def _stored(messages: tuple[Message, ...]) -> list[dict[str, Any]]:
-    return [each.to_dict() for each in messages]
+    # An image can't be redacted, so it never leaves its session.
+    return [images.in_words(each, images.NOT_KEPT).to_dict() for each in messages]
 
 
 def _read(stored: Any) -> tuple[Message, ...]:

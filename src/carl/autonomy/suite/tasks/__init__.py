@@ -7,7 +7,7 @@ from carl.autonomy.suite.task import Task
 from carl.autonomy.suite.tasks import code, configs, data, notes, results
 from carl_core.errors import InputError, nearest
 
-VERSION = 1
+VERSION = 2
 """Goes up with any change that could move a score."""
 TASKS = {task.name: task for part in (data, configs, results, code, notes) for task in part.TASKS}
 
