@@ -39,6 +39,8 @@ class Reply:
     error: CarlError | None = None
     notes: tuple[str, ...] = ()
     """What the project's hooks, or a limit, have to add."""
+    images: tuple[bytes, ...] = ()
+    """Screenshots, as PNG."""
 
     @property
     def text(self) -> str:
@@ -95,7 +97,7 @@ def call(
         value = {"error": error.to_dict(), **error.context}
     notes = (clip("\n\n".join(result.notes), 4096),) if result.notes else ()
     room = LONGEST_OUTPUT - sum(size(each) + 2 for each in notes)
-    return Reply(_bounded(value, context, room, error), error, notes)
+    return Reply(_bounded(value, context, room, error), error, notes, (*result.images,))
 
 
 def _toolbox(context: Context, checks: Sequence[gate.Check]) -> Toolbox:

@@ -23,6 +23,8 @@ def perform(name: str, arguments: dict[str, Any], *, as_json: bool) -> int:
 
 
 def shown(name: str, arguments: dict[str, Any], *, as_json: bool) -> Any:
+    if name == "mcp.serve" and not arguments.get("http"):
+        return obtain(name, arguments, None, terminal.take_stdout())
     with terminal.reserved_stdout() as stdout:
         result = obtain(name, arguments, None if as_json else stdout)
         if isinstance(result, Spool):
@@ -39,9 +41,11 @@ def shown(name: str, arguments: dict[str, Any], *, as_json: bool) -> Any:
     return result
 
 
-def obtain(name: str, arguments: dict[str, Any], stdout: TextIO | None) -> Any:
+def obtain(
+    name: str, arguments: dict[str, Any], stdout: TextIO | None, wire: int | None = None
+) -> Any:
     """The result. With `stdout`, an answer or a followed log is written there as it comes."""
-    operation, context = index.load(name), Context()
+    operation, context = index.load(name), Context(wire=wire)
     for parameter in operation.parameters:
         if parameter.about.piped and arguments.get(parameter.name) == "-":
             arguments[parameter.name] = terminal.read_stdin()

@@ -145,6 +145,15 @@ def reserved_stdout() -> Iterator[TextIO]:
             os.dup2(real.fileno(), 1)
 
 
+def take_stdout() -> int:
+    """Its descriptor. For good, since a thread or an exit handler may print after the work."""
+    sys.stdout.flush()
+    real = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return real
+
+
 @contextmanager
 def restoring_signals() -> Iterator[None]:
     before = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}

@@ -80,6 +80,8 @@ class Context:
     """Has the person type a passphrase, unseen."""
     confirm: Callable[[dict[str, Any]], bool] | None = None
     """Has the person say yes or no to a payment."""
+    wire: int | None = None
+    """The descriptor of the real stdout, for an operation that speaks a protocol on it."""
 
     # The gate sets these while an operation runs.
     principal: Principal = field(default_factory=person)
@@ -171,6 +173,8 @@ class Operation:
     preview: Preview
     unrecorded: tuple[str, ...]
     """Arguments and keys of the result that its step leaves out, since a step can't be erased."""
+    fixed: frozenset[Effect] | None = None
+    """Its effects, if they are the same whatever the arguments."""
 
     @property
     def parameters(self) -> list[Parameter]:
@@ -206,4 +210,5 @@ def operation(
         coherence,
         preview,
         unrecorded,
+        None if callable(effects) else frozenset(effects),
     )

@@ -1,0 +1,156 @@
+"""Streamable HTTP, for those who have a token that is bound to this server."""
+
+import asyncio
+from contextlib import closing
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import mcp_types as types
+from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
+from mcp.server.auth.provider import AccessToken
+from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Receive, Scope, Send
+
+from carl.bridges import bearer
+from carl.bridges.mcp import server
+from carl.bridges.mcp.connection import Connection, Terms
+from carl.bridges.mcp.roster import IDLE_SECONDS, Key, Roster
+from carl.runtime import trust
+from carl.runtime.access.audiences import canonical
+from carl.runtime.listening import Listener
+from carl.runtime.operation import Context, Event
+from carl.runtime.principal import Principal
+from carl_core.errors import CarlError, InputError, Refused
+
+PATH = "/mcp"
+NAMING_HEADER = "carl-connection"
+_KEY = "carl.connection"
+
+
+def serve(
+    context: Context,
+    terms: Terms,
+    at: tuple[str, int],
+    public: str | None,
+    tls: tuple[Path, Path] | None,
+) -> dict[str, Any]:
+    with Listener("carl.mcp", at, tls) as listener, closing(Roster(context, terms)) as roster:
+        if not public and ip_address(urlsplit(listener.url).hostname or "").is_unspecified:
+            message = f"A token is bound to one URL, and {at[0]} is every address."
+            raise InputError("carl.usage.invalid", message, "Pass --url https://NAME:PORT/mcp.")
+        url = canonical(public or listener.url + PATH)
+        if not (listener.is_loopback or tls):
+            message = "Without TLS, tokens and every request cross the network in the clear."
+            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
+            context.warn_of(CarlError("carl.mcp.no_tls", message, hint))
+        app = _Guarded(context, terms, roster, url, listener.url)
+        context.emit(Event("info", f"For a token: carl identity issue NAME --server {url}"))
+        listener.url = url
+        listener.serve(context, app, roster.tend)
+    return {"url": url, "connections": roster.connections, "calls": roster.calls}
+
+
+class _Guarded:
+    """Host and Origin, then the token, before the SDK reads a byte of the body."""
+
+    def __init__(self, context: Context, terms: Terms, roster: Roster, url: str, own: str) -> None:
+        self._server, self._roster = context, roster
+        self._url, self._project = url, trust.folder_of(terms.folder)
+        origins = {f"{it.scheme}://{it.netloc}" for it in map(urlsplit, (url, own))}
+        origins |= {each.replace("//127.0.0.1", "//localhost") for each in origins}
+        allowed = TransportSecuritySettings(
+            allowed_hosts=[urlsplit(each).netloc for each in origins], allowed_origins=[*origins]
+        )
+        self._security = TransportSecurityMiddleware(allowed)
+        self._sdk = sdk = server.Methods(context, terms, self._connection).sdk
+        sdk.add_request_handler("server/discover", types.RequestParams, self._discover)
+        self._app = sdk.streamable_http_app(
+            streamable_http_path=urlsplit(url).path or "/",
+            max_request_body_size=server.LARGEST_REQUEST,
+            session_idle_timeout=IDLE_SECONDS,
+            transport_security=allowed,
+        )
+
+    def _connection(self, request: server.Request) -> Connection:
+        assert request.request
+        return self._roster.of(request.request.scope[_KEY])
+
+    async def _discover(self, request: server.Request, params: object) -> types.DiscoverResult:
+        """Nothing tells stateless clients apart, so one that gives no name is sent to a session."""
+        assert request.request
+        is_named = request.request.scope[_KEY].name
+        return types.DiscoverResult(
+            supported_versions=[
+                *(MODERN_PROTOCOL_VERSIONS if is_named else HANDSHAKE_PROTOCOL_VERSIONS)
+            ],
+            capabilities=self._sdk.get_capabilities(protocol_version=request.protocol_version),
+            instructions=self._sdk.instructions,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        request = Request(scope)
+        who = await self._security.validate_request(request) or await self._bearer(request)
+        if isinstance(who, Response):
+            return await who(scope, receive, send)
+        # The SDK lets only the token that began a session use it.
+        scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=str(who.id), scopes=[]))
+        scope[_KEY] = key = _key(who, request)
+        with self._roster.request(key):
+            await self._until_stopped(scope, receive, send)
+        if request.method == "DELETE" and key.kind == "session":
+            await asyncio.to_thread(self._roster.end, key)
+        return None
+
+    async def _until_stopped(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """A stream stays open for as long as its client likes, and the server would wait for it."""
+        sent: list[Message] = []
+
+        async def noting(message: Message) -> None:
+            sent[:] = [message]
+            await send(message)
+
+        serving = asyncio.ensure_future(self._app(scope, receive, noting))
+        try:
+            while not (serving.done() or self._server.stop_requested):
+                await asyncio.wait([serving], timeout=0.25)
+        finally:
+            serving.cancel()
+        await asyncio.wait([serving])
+        if not serving.cancelled():
+            serving.result()
+        elif not sent:
+            await Response(status_code=503)(scope, receive, send)
+        elif sent[0].get("more_body", sent[0]["type"] == "http.response.start"):
+            await send({"type": "http.response.body"})
+
+    async def _bearer(self, request: Request) -> Principal | Response:
+        try:
+            given = request.headers.get("authorization")
+            who, _ = await asyncio.to_thread(bearer.from_header, given, self._url)
+            # One port may serve one project today, and another tomorrow.
+            if not (who.project and who.project.is_relative_to(self._project)):
+                raise Refused(
+                    "carl.identity.invalid_target",
+                    "The bearer token is for another project than this server's.",
+                    "The person can issue one in the server's project.",
+                )
+        except Refused as error:
+            challenge = {"WWW-Authenticate": bearer.challenge(error)}
+            return JSONResponse({"error": error.to_dict()}, 401, challenge)
+        except CarlError as error:
+            return JSONResponse({"error": {"code": error.code}}, 503)
+        return who
+
+
+def _key(who: Principal, request: Request) -> Key:
+    headers = request.headers
+    if headers.get("mcp-protocol-version") in (None, *HANDSHAKE_PROTOCOL_VERSIONS):
+        return Key(who, "session", headers.get("mcp-session-id", ""))
+    return Key(who, "named", headers.get(NAMING_HEADER, ""))
