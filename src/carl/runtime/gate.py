@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from carl.runtime import index, recording, secret_store, shielding, trace
-from carl.runtime.access.admission import Admission, check_capability, identify
+from carl.runtime.access.admission import HOST_CALL, Admission, check_capability, identify
 from carl.runtime.arguments import blaming_odd_text, chosen, complete, without_secrets
 from carl.runtime.operation import Answer, Context, Effect, Event, Operation, Use
 from carl.runtime.principal import Principal
@@ -173,7 +173,8 @@ class _Passage:
             from carl.runtime.sentinels import hooks
 
             hooks.before_step(context)
-        lend = context.tokens and "exec" in effects
+        # Another host's tool may run in another process, so its adapter sees to that.
+        lend = context.tokens and "exec" in effects and self._name != HOST_CALL
         with (
             shielding.identity_in_environment(context.tokens) if lend else nullcontext(),
             admission.watched(stops_safely=operation.stops_safely),

@@ -18,6 +18,9 @@ from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_value
 from carl_core.redaction import mask, mask_all
 
+HOST_CALL = "host.call"
+"""Stands for a tool of another agent's host, and only that host's adapter can make it."""
+
 Decide = Callable[[str, Answer], object]
 """Puts the answer to a request through the gate."""
 
@@ -56,7 +59,8 @@ class Admission:
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
         self.project = places.project_of(context)
-        self._judge = judge_for(self._principal, name, self.project)
+        self._tool = arguments["tool"] if name == HOST_CALL else ""
+        self._judge = judge_for(self._principal, name, self.project, self._tool)
         self._tiers = tiers.TierCheck(name, context)
         self.names_files = bool(self._judge and self._judge.policy.tests_paths)
         """If the policy doesn't, what holds for a folder holds for all that it shows."""
@@ -85,7 +89,7 @@ class Admission:
                 self._charged[use] = allowance.id
         self._check_consent(use)
         if use.path and use.effect in ("read", "write") and self.names_files and not use.screened:
-            for each in filter(self.excludes, _inside(use)):
+            for each in filter(self.excludes, _inside(use, hidden=self._name == HOST_CALL)):
                 self.add(each)
 
     def check_tier(self) -> None:
@@ -256,10 +260,10 @@ class Admission:
         }
 
 
-def _inside(use: Use) -> Iterator[Use]:
-    """For a folder. Readers skip hidden names, but a folder that is replaced loses those too."""
+def _inside(use: Use, *, hidden: bool) -> Iterator[Use]:
+    """For a folder. Our readers skip hidden names, but one that is replaced loses those too."""
     for parent, folders, files in os.walk(use.path or ""):
-        if use.effect == "read":
+        if use.effect == "read" and not hidden:
             folders[:] = [name for name in folders if not name.startswith(".")]
             files = [name for name in files if not name.startswith(".")]
         yield from (Use(use.effect, Path(parent, name)) for name in files)

@@ -3,6 +3,7 @@
 from itertools import product
 
 from carl.runtime.access import places
+from carl.runtime.access.admission import HOST_CALL
 from carl.runtime.access.policy import cedar, store
 from carl.runtime.index import OPERATIONS
 from carl.runtime.operation import EFFECTS, Use
@@ -14,6 +15,7 @@ def visible_tools(principal: Principal) -> list[str]:
         return list(OPERATIONS)
     policy, seen = store.in_force(), places.Places(principal.project)
     held = [name for name, entry in OPERATIONS.items() if entry.for_agents and principal.can(name)]
+    held = [name for name in held if name != HOST_CALL]
 
     def is_possible(name: str) -> bool:
         # Effects follow from arguments, so only a policy that refuses every one hides a tool.

@@ -94,6 +94,7 @@ def decide(
     target: Mapping[str, str],
     *,
     has_allowance: bool,
+    tool: str = "",
 ) -> Decision:
     """The least that the use needs: nothing, the allowance, an approval, or both."""
     who = {"type": principal.kind.capitalize(), "id": principal.name}
@@ -106,7 +107,8 @@ def decide(
         {"uid": what, "attrs": dict(target), "parents": []},
     ]
     dollars = use.dollars.quantize(Decimal("0.0001"), ROUND_UP)
-    known = {"operation": operation, "amount": {"__extn": {"fn": "decimal", "arg": f"{dollars}"}}}
+    amount = {"__extn": {"fn": "decimal", "arg": f"{dollars}"}}
+    known = {"operation": operation, "tool": _plain(tool), "amount": amount}
     asked = {"principal": who, "action": {"type": "Action", "id": use.effect}, "resource": what}
     for approved in (False, True):
         for allowance in sorted({False, has_allowance}):
@@ -123,6 +125,10 @@ def decide(
             if result.allowed:
                 return Decision("approval" if approved else "allow", rules, allowance)
     return Decision("deny", rules)
+
+
+def _plain(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Likeness:

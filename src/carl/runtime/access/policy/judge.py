@@ -24,9 +24,9 @@ WAYS_OUT = (
 
 class Judge:
     def __init__(
-        self, policy: store.Policy, principal: Principal, name: str, project: Path
+        self, policy: store.Policy, principal: Principal, name: str, project: Path, tool: str = ""
     ) -> None:
-        self.policy, self._principal, self._name = policy, principal, name
+        self.policy, self._principal, self._name, self._tool = policy, principal, name, tool
         self._places = Places(project)
         self._alike: dict[object, Decision] = {}
 
@@ -34,7 +34,7 @@ class Judge:
         from carl.runtime.access.policy.cedar import decide
 
         asked = (self.policy, self._principal, self._name, use, self._places.target(use))
-        return decide(*asked, has_allowance=has_allowance)
+        return decide(*asked, has_allowance=has_allowance, tool=self._tool)
 
     def enforce(self, use: Use, *, has_allowance: bool = False) -> "Decision":
         """As `decide`, but a denial is raised."""
@@ -61,16 +61,18 @@ class Judge:
         from carl.runtime.access.policy.cedar import Likeness
 
         return Likeness(
-            self.policy, self._name, self._principal.name, self._principal.session or ""
+            self.policy, self._name, self._tool, self._principal.name, self._principal.session or ""
         )
 
     def words(self, use: Use) -> str:
-        return wording.in_words(use, self._places.target(use))
+        words = wording.in_words(use, self._places.target(use))
+        return f"use {self._tool} to {words}" if self._tool else words
 
 
-def judge_for(principal: Principal, name: str, project: Path) -> Judge | None:
+def judge_for(principal: Principal, name: str, project: Path, tool: str = "") -> Judge | None:
     """None if there is nothing to ask, which keeps Cedar off a person's light commands."""
     if not principal.is_agent and name in WAYS_OUT:
         return None
     policy = store.in_force()
-    return Judge(policy, principal, name, project) if policy.file or principal.is_agent else None
+    is_ruled = policy.file or principal.is_agent
+    return Judge(policy, principal, name, project, tool) if is_ruled else None

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, cast
 
 from carl.runtime.access import places
+from carl.runtime.access.admission import HOST_CALL
 from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.access.policy import autonomy, cedar, store
 from carl.runtime.index import require_known
@@ -83,6 +84,7 @@ def check(
     private: Annotated[bool, About("Suppose that the host's name has a private address.")] = False,
     amount: Annotated[str | None, About("What it spends.", metavar="USD")] = None,
     allowance: Annotated[bool, About("Suppose that an allowance covers it.")] = False,
+    tool: Annotated[str | None, About("Another host's tool, such as Bash.", metavar="NAME")] = None,
 ) -> dict[str, Any]:
     policy = _load(_path(context, file)) if file else store.in_force()
     result: dict[str, Any] = _described(policy) | {
@@ -91,7 +93,7 @@ def check(
         "rules": [],
         "target": None,
     }
-    if effect not in EFFECTS and (effect or operation or path or host or amount or allowance):
+    if effect not in EFFECTS and any((effect, operation, path, host, amount, allowance, tool)):
         raise InputError(
             "carl.usage.invalid",
             f"There is no effect '{effect}'." if effect else "A request has an effect.",
@@ -114,7 +116,8 @@ def check(
         dollars,
     )
     target = places.Places(project).target(use)
-    found = cedar.decide(policy, who, operation or "", use, target, has_allowance=allowance)
+    asked = (policy, who, operation or (HOST_CALL if tool else ""), use, target)
+    found = cedar.decide(*asked, has_allowance=allowance, tool=tool or "")
     return result | {"decision": found.verdict, "rules": list(found.rules), "target": target}
 
 
