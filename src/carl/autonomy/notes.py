@@ -15,6 +15,7 @@ from carl.runtime.index import GROUPS, OPERATIONS
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import to_json
+from carl_core.hashing import hash_value
 
 FORMAT = 1
 STATES = ("queued", "processing", "waiting", "done", "failed", "archived")
@@ -130,6 +131,16 @@ def find(db: sqlite3.Connection, project: str, reference: str) -> Note:
             f"carl.queue.{code}", f"'{reference}' names {fault} note.", "See `carl queue list`."
         )
     return found[0]
+
+
+def id_for(identity: str | None, call_id: str, text: str) -> str:
+    """A call that is made again leaves no second note."""
+    return hash_value([identity, call_id, text])[:16]
+
+
+def is_task(db: sqlite3.Connection, note: Note) -> bool:
+    """It came over A2A."""
+    return db.execute("SELECT 1 FROM tasks WHERE note = ?", (note.id,)).fetchone() is not None
 
 
 def counts(db: sqlite3.Connection, project: str) -> dict[str, int]:

@@ -50,9 +50,12 @@ def add(
     note = _new(context, text)
     note.priority, note.ask_first = priority, ask_first
     _set_caps(context, note, max_budget_usd, max_minutes)
+    if context.call_id:
+        note.id = notes.id_for(note.identity, context.call_id, text)
     with transaction() as db:
-        notes.insert(db, note)
-    return _queued(context, note)
+        if not (earlier := notes.select(db, "id = ?", note.id)):
+            notes.insert(db, note)
+    return _queued(context, earlier[0] if earlier else note)
 
 
 @operation({"write"})
@@ -206,6 +209,27 @@ def answer(
     return _reply(context, note, "answer", {"approved": True, "text": text})
 
 
+@operation({"write"})
+def reply(
+    context: Context, note: Reference, text: Annotated[str, About("The answer.", positional=True)]
+) -> Shown:
+    """A task's question is for whoever sent it. An answer is only text, and grants nothing."""
+    _check_text(text, "answer", "Say what you want, or cancel the task.")
+    with transaction() as db:
+        is_task = notes.is_task(db, asking := notes.find(db, _key(context), note))
+    with _changing(context, asking.id, "answers") as found:
+        if not is_task and context.principal.is_agent:
+            message = "That note didn't come over A2A, so its questions are for the person."
+            raise Refused("carl.queue.not_yours", message, "They can use `carl queue answer`.")
+        if not (found.waiting and found.wakes_on == "answer"):
+            raise _wrong_state(found, "answered", "It asks no question. Only the person approves.")
+        said = {"approved": True, "text": mask(text), "tries": found.tries}
+        found.replies[found.waiting["id"]] = said
+        found.move_to("queued")
+        found.result = None
+    return _queued(context, found)
+
+
 def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -> Shown:
     with transaction() as db:
         note = _asking(db, _key(context), reference)
@@ -269,8 +293,12 @@ def _queued(context: Context, note: Note) -> Shown:
 
 def _shown(context: Context, note: Note) -> Shown:
     shown = note.shown() | {"hint": ending.what_to_do(note) or None}
-    withheld = {"result": None, "waiting": None, "hint": None}
-    return shown if _may_read(context, note) else shown | withheld
+    if _may_read(context, note):
+        return shown
+    if note.identity:
+        with transaction() as db:
+            shown |= {"content": "[another agent's task]"} if notes.is_task(db, note) else {}
+    return shown | {"result": None, "waiting": None, "hint": None}
 
 
 def _may_read(context: Context, note: Note) -> bool:

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import urlsplit
 
+from carl.handles.secrets import origins
 from carl_core.errors import InputError, Refused
-from carl_core.files import to_json
 from carl_core.hashing import hash_value
-from carl_core.redaction import excerpt, mask, mask_by_name
+from carl_core.redaction import SHORTEST, excerpt, mask
+from carl_core.secret_names import is_secret_name
 
 ROUTE = "/api/cards"
 HASH = "[0-9a-f]{64}"
@@ -65,9 +65,9 @@ def decoded(raw: bytes) -> dict[str, Any]:
 def checked(document: dict[str, Any]) -> Card:
     """Fit to be kept and handed on."""
     for place, value in _leaves(document):
-        said = to_json({place[-1]: value}) if place else ""
         # Only an extension's parameters have names of the author's choosing.
-        by_name = "params" in place and mask_by_name(said) != said
+        is_text = "params" in place and isinstance(value, str) and len(value) >= SHORTEST
+        by_name = is_text and is_secret_name(place[-1])
         if by_name or any(mask(text) != text for text in map(str, (*place, value))):
             message = f"The card holds a secret, in {excerpt('.'.join(place), 200)}."
             raise Refused("carl.a2a.secret", message, "Take it out: anyone may read a card.")
@@ -84,14 +84,8 @@ def usable(document: dict[str, Any]) -> Card:
 
 
 def origin_of(url: str) -> str:
-    """With its port written out. What isn't a web address is its own origin."""
-    try:
-        parts = urlsplit(url)
-        port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-    except (ValueError, KeyError):
-        return url
-    host = parts.hostname or ""
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    """What isn't a web address is its own origin."""
+    return origins.origin_of(url) or url
 
 
 def invalid(fault: str) -> InputError:

@@ -71,12 +71,13 @@ def everything() -> list[Kept]:
 
 
 def find(reference: str) -> Kept:
-    """By hash before name, since a card chooses its own name."""
+    """A card chooses its own name, so a name never stands in for another card's hash."""
     kept = everything()
     found = [it for it in kept if it.hash.startswith(reference)]
     found = found if len(reference) >= SHORTEST_PREFIX else []
     found = kept[:1] if reference == "last" else found
-    found = found or [it for it in kept if it.name == reference][:1]
+    if not (found and reference in ("last", found[0].hash)):
+        found = [*dict.fromkeys([*found, *[it for it in kept if it.name == reference][:1]])]
     if len(found) != 1:
         code, fault = ("ambiguous", "more than one") if found else ("not_found", "no")
         message = f"'{excerpt(reference, 100)}' names {fault} card."

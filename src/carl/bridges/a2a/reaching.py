@@ -10,8 +10,9 @@ from carl.bridges.a2a import cards
 from carl.bridges.a2a.cards import Card
 from carl.camp.session import is_loopback
 from carl.handles.data import fetching
-from carl.handles.data.addresses import plain_host
-from carl.handles.secrets.using import reveal
+from carl.handles.data.addresses import plain_host, reachable
+from carl.handles.secrets import using
+from carl.handles.table import holder
 from carl.runtime.operation import Context
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.redaction import excerpt
@@ -42,11 +43,20 @@ def line_to(
     if url.scheme == "http" and not is_loopback(card.url):
         message = f"{url.host} isn't this machine, and over http the token could be read."
         raise InputError("carl.a2a.tls_required", message, "Use https, or tunnel with `ssh -L`.")
-    token = reveal(context, secret, "agent.send").strip()
+    return Line(url, allowed, _token(context, secret, origin))
+
+
+def _token(context: Context, secret: str, origin: str) -> str:
+    handle = using.VAULT.find(using.resolve(secret), holder(context))
+    bound = (handle.value or {}).get("origin") or origin
+    if _loopback_as_one(bound) != _loopback_as_one(origin):
+        message = f"{handle.label} belongs to {bound}, and this agent is at {origin}."
+        raise Refused("carl.secret.wrong_origin", message, "Name this agent's own token.")
+    token = using.reveal(context, handle.ref, "agent.send").strip()
     if not (token.isascii() and token.isprintable()):
         message = "That secret can't be a bearer token, which is one line of ASCII."
         raise InputError("carl.secret.invalid", message, "Store the token alone.")
-    return Line(url, allowed, token)
+    return token
 
 
 def _loopback_as_one(origin: str) -> str:
@@ -70,7 +80,7 @@ class Line(httpx2.AsyncBaseTransport):
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
         extensions = {**request.extensions, "sni_hostname": plain_host(url.raw_host.decode())[0]}
-        addresses = await asyncio.to_thread(fetching.checked_addresses, url, self._allowed)
+        addresses = await asyncio.to_thread(reachable, url.raw_host.decode(), self._allowed)
         while True:
             pinned = httpx2.Request(
                 request.method,

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from a2a.types import Message, Part, Task, TaskState
-from google.protobuf.json_format import MessageToDict
+from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
 
 from carl.handles.data import opening
 from carl.runtime.operation import Context
@@ -15,7 +15,7 @@ LONGEST = 48 * 1024
 LONGEST_MESSAGE, MOST_FILES = 2000, 10
 
 
-def named(state: "TaskState.ValueType") -> str:
+def named(state: int) -> str:
     name = TaskState.Name(state) if state in TaskState.values() else "unspecified"
     return name.removeprefix("TASK_STATE_").lower()
 

@@ -1,10 +1,12 @@
 """A note, as the protocol has a task."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from a2a.types import Artifact, Message, Part, Role, Task, TaskState, TaskStatus
 from a2a.utils.constants import INTERRUPTED_TASK_STATES, TERMINAL_TASK_STATES
-from google.protobuf.json_format import Parse, ParseError
+from google.protobuf.json_format import Parse, ParseError  # type: ignore[import-untyped]
 
 from carl.autonomy.notes import Note
 from carl.bridges.a2a.tasks import Seen
@@ -22,7 +24,7 @@ _WAITING = {
 }
 
 
-def state_of(note: Note) -> "TaskState.ValueType":
+def state_of(note: Note) -> TaskState:
     result = note.result or {}
     if note.status == "queued":
         begun = note.seconds or note.replies
@@ -61,7 +63,7 @@ def changed(note: Note) -> int:
     return int(note.updated * 1e6) * 1000
 
 
-def _said(seen: Seen, state: "TaskState.ValueType") -> str:
+def _said(seen: Seen, state: TaskState) -> str:
     note = seen.note
     if state in TERMINAL_TASK_STATES:
         return ""
@@ -70,10 +72,10 @@ def _said(seen: Seen, state: "TaskState.ValueType") -> str:
     said = [seen.doing or (note.result or {}).get("summary")]
     if state == TaskState.TASK_STATE_AUTH_REQUIRED:
         said.append(f"Only this agent's owner can approve: `carl queue show {note.id[:8]}`.")
-    return " ".join(filter(None, [*said, not seen.is_worked and NO_HEARTBEAT]))
+    return " ".join(filter(None, [*said, "" if seen.is_worked else NO_HEARTBEAT]))
 
 
-def _message(seen: Seen, role: "Role.ValueType", id: str, said: str) -> Message:
+def _message(seen: Seen, role: Role, id: str, said: str) -> Message:
     task, context = seen.note.id, seen.context_id
     return Message(message_id=id, role=role, parts=[_text(said)], task_id=task, context_id=context)
 

@@ -77,7 +77,12 @@ def _cards(found: list[Result], arguments: Arguments) -> Parts:
     yield from columns(("hash", "name", "version", "here", "camp", "url"), map(row, found))
 
 
+def _answered(note: Result, arguments: Arguments) -> Parts:
+    yield line(f"Task {note['id']} goes on.")
+
+
 VIEWS: dict[str, View] = {
+    "queue.reply": _answered,
     "agent.serve": _served,
     "agent.send": _sent,
     "agent.register": _registered,
