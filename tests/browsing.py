@@ -1,4 +1,4 @@
-"""A small site on loopback for the browser's tests, and a policy that lets a page reach no other."""
+"""Sites on loopback for the browser's tests, and a policy that lets a page reach no other."""
 
 import html
 import shutil
@@ -52,9 +52,11 @@ def welcome(form):
 
 
 class Site(ThreadingHTTPServer):
-    def __init__(self, host):
+    def __init__(self, host, tls):
         super().__init__((host, 0), Handler)
-        self.url = f"http://{host}:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.server_port}"
         self.seen, self.connections = [], 0
         self.pages = {"/login": LOGIN, "/session": welcome}
 
@@ -77,8 +79,8 @@ def sites(tmp_path):
     restrict(tmp_path)
     made = []
 
-    def make(host="127.0.0.1"):
-        made.append(Site(host))
+    def make(host="127.0.0.1", tls=None):
+        made.append(Site(host, tls))
         threading.Thread(target=made[-1].serve_forever, args=(0.01,), daemon=True).start()
         return made[-1]
 

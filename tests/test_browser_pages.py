@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -49,7 +50,8 @@ def until(condition):
 def test_one_command_opens_a_page_and_the_next_reads_it(sites):
     site = sites()
     site.pages["/"] = (
-        "<title>T\x1b[31m</title><p>Call 415-555-0134, <b>ada</b>@example.org</p><a href=/login>In</a>"
+        "<title>T\x1b[31m</title>"
+        "<p>Call 415-555-0134, <b>ada</b>@example.org</p><a href=/login>In</a>"
     )
 
     def carl(*words):
@@ -123,14 +125,29 @@ def test_long_text_is_bounded_and_the_rest_is_behind_a_handle(sites):
     assert "the end" in whole and "[3000] link" in whole and "ada@" not in whole
 
 
+def test_what_is_not_tidy_html(sites):
+    site = sites()
+    visit(site, r"<p id=p></p><script>p.innerText = document.title = 'a\ud800b'</script>")
+    assert re.fullmatch("a[?\ufffd]b", call("browser.text")["text"])
+    for kind in ("text/plain", "application/json", "image/svg+xml"):
+        body = '<svg xmlns="http://www.w3.org/2000/svg"><text y="20">words</text></svg>'
+        site.pages["/"] = (500, {"Content-Type": kind}, body)
+        assert call("browser.navigate", url=site.url)["status"] == 500
+        assert "words" in call("browser.text")["text"]
+    site.pages["/"] = (200, {"Content-Disposition": "attachment"}, "bytes")
+    assert "handle open" in failure("navigate", url=site.url).hint
+
+
 def test_computer_use(sites):
     visit(
         sites(),
-        """<body style="margin:0;height:3000px"><input style="width:200px;height:50px" id=f
+        """<body style="margin:0;height:3000px;user-select:none">
+        <input style="width:200px;height:50px"
         oninput="document.title=value"><div style="position:absolute;top:900px;left:0;width:100px;
         height:100px;background:red"></div><script>for (const kind of ["dblclick", "contextmenu"])
         addEventListener(kind, (e) => document.title = `${kind} ${e.x} ${e.shiftKey}`);
-        onmousedown = (d) => onmouseup = (u) => { if (d.x != u.x) document.title = `${d.x} to ${u.x}` }
+        onmousedown = (d) => onmouseup = (u) => {
+        if (d.x != u.x) document.title = `${d.x} to ${u.x}` }
         </script>""",
     )
 
@@ -169,8 +186,10 @@ def test_no_kind_of_request_reaches_a_private_address(sites):
             f"""<img src={other.url}/i><iframe src={other.url}/f></iframe><img src=/away>
             <link rel=preconnect href={other.url}><a href={other.url} target=_blank>Pop</a><script>
             fetch("{other.url}/x"); navigator.sendBeacon("{other.url}/b"); new Worker("/work.js");
-            new WebSocket("ws://127.0.0.2:{other.server_port}"); navigator.serviceWorker.register("/work.js");
-            const peer = new RTCPeerConnection({{iceServers: [{{urls: "stun:127.0.0.1:{stun.getsockname()[1]}"}}]}});
+            new WebSocket("ws://127.0.0.2:{other.server_port}");
+            navigator.serviceWorker.register("/work.js");
+            const peer = new RTCPeerConnection(
+                {{iceServers: [{{urls: "stun:127.0.0.1:{stun.getsockname()[1]}"}}]}});
             peer.createDataChannel("x"); peer.setLocalDescription()</script>""",
         )
         with pytest.raises(TimeoutError):
@@ -218,7 +237,8 @@ def test_the_policy_holds_for_what_a_page_asks_for_and_chromium_asks_for_nothing
     assert bot.call("browser.click", target="Get")["reached"] == ["127.0.0.2"]
     restrict(
         tmp_path,
-        '@id("not-two") forbid (principal, action, resource) when { resource.host == "127.0.0.2" };',
+        '@id("not-two") forbid (principal, action, resource) '
+        'when { resource.host == "127.0.0.2" };',
     )
     (blocked,) = bot.call("browser.click", target="Get")["blocked"]
     assert "not-two" in blocked["why"] and len(other.seen) == 1

@@ -42,6 +42,9 @@ def modifiers(text: str | None) -> list[str]:
 
 def _chord(word: str) -> list[str]:
     keys = [_key(each) for each in re.split(r"(?<=[^+])\+(?=.)", word)]
+    if not {*keys[:-1]} <= {*MODIFIERS}:
+        # Tab+End+Backspace would edit a field whose contents nobody had looked at.
+        raise _invalid("Only ctrl, shift, alt and super can be held.", "Put spaces between keys.")
     if len(keys) > 1 and len(keys[-1]) == 1:
         # In ctrl+A the capital is only a way of writing.
         keys[-1] = keys[-1].upper() if "Shift" in keys else keys[-1].lower()

@@ -12,7 +12,7 @@ from carl.runtime.access import places
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import Context, Use
 from carl_core.errors import CarlError, InputError, Refused
-from carl_core.redaction import excerpt
+from carl_core.redaction import SHORTEST, excerpt, spans
 from carl_core.vault import Handle, Vault, check_ttl
 
 DEFAULT_TTL = 3600
@@ -100,12 +100,19 @@ def go(context: Context, page: str, name: str, url: str, allow_private: Sequence
     record = record | {"private": private, "host": host}
     VAULT.update(handle.ref, record)
     request = {"do": "go", "url": str(address), "private": private, "admitted": host}
-    return _asked(context, handle.ref, record, request | {"operation": name})
+    reply = _asked(context, handle.ref, record, request | {"operation": name})
+    return results.shown(context, handle.ref, reply)
 
 
 def act(context: Context, page: str, name: str, do: str, **arguments: Any) -> Result:
     handle, record = VAULT.use_handle(resolve(context, page), holder(context), do)
-    return _asked(context, handle.ref, record, {"do": do, "operation": name, **arguments})
+    request = {"do": do, "operation": name, **arguments}
+    if do == "screenshot":
+        # The host knows only the secrets that were typed on its page.
+        drawn = _asked(context, handle.ref, record, {"do": "drawn", "operation": name})["drawn"]
+        found = {drawn[start:end] for start, end in spans(drawn) if end - start >= SHORTEST}
+        request["stored"] = sorted(found)
+    return results.shown(context, handle.ref, _asked(context, handle.ref, record, request))
 
 
 def _asked(context: Context, ref: str, record: Record, request: dict[str, Any]) -> Result:
@@ -118,10 +125,10 @@ def _asked(context: Context, ref: str, record: Record, request: dict[str, Any]) 
             " ".join(["The page's browser has ended.", *(excerpt(each, 300) for each in said)]),
             "Open the page again.",
         )
-    for warning in reply.pop("warnings"):
+    for warning in reply.pop("warnings", ()):
         context.warn_of(link.raised(warning))
     if fault := reply.pop("error", None):
         error = link.raised(fault)
         error.context = results.events(reply)
         raise error
-    return results.shown(context, ref, reply)
+    return reply

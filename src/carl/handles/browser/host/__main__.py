@@ -75,7 +75,8 @@ class Host:
                 async with self._turn:
                     # What its caller gave up on while it waited must not happen later.
                     reply = {} if reader.at_eof() else await self._reply(request)
-                writer.write(json.dumps(reply).encode() + b"\n")
+                # A page's text may hold half of a character, which no provider accepts.
+                writer.write(json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n")
                 await writer.drain()
         writer.close()
 
@@ -87,6 +88,9 @@ class Host:
                     self._started = True
                     await launching.start(tab, self._job, self._stack)
                 reply = await actions.perform(tab, request)
+                if "drawn" in reply:
+                    # The news waits for the picture that is asked for next.
+                    return dict(tab.secrets.hidden(reply))
         except Exception as error:  # noqa: BLE001 - it is raised again by whoever asked
             fault = link.stuck() if isinstance(error, TimeoutError) else as_carl_error(error)
             reply = {"error": link.as_fault(fault)}

@@ -38,7 +38,7 @@ async def perform(tab: Tab, request: dict[str, Any]) -> Reply:
     try:
         await _stay_on_the_web(tab)
         reply = await _ACTIONS[do](tab, **request) or {}
-        if do not in ("text", "screenshot"):
+        if do not in ("text", "drawn", "screenshot"):
             await tab.settle()
         if do == "scroll":
             where = "({x: scrollX, y: scrollY, height: document.documentElement.scrollHeight})"
@@ -161,5 +161,6 @@ _ACTIONS: dict[str, Callable[..., Awaitable[Reply | None]]] = {
     "secret": secret,
     "keys": keyboard.keys,
     "text": reading.text,
+    "drawn": reading.drawn,
     "screenshot": reading.screenshot,
 }

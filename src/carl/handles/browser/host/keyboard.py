@@ -18,8 +18,9 @@ from carl_core.errors import InputError, Refused
 _LEAVING = (["Enter"], ["Tab"], ["Shift", "Tab"], ["Escape"])
 _ABOUT = """(el) => {
   const attribute = (it, name) => Element.prototype.getAttribute.call(it, name);
-  const buttons = [...el.getRootNode().querySelectorAll("[formaction]")].filter((it) => it.form === el.form);
-  const actions = el.form ? [attribute(el.form, "action"), ...buttons.map((it) => attribute(it, "formaction"))] : [];
+  const buttons = [...el.getRootNode().querySelectorAll("[formaction]")]
+    .filter((it) => it.form === el.form).map((it) => attribute(it, "formaction"));
+  const actions = el.form ? [attribute(el.form, "action"), ...buttons] : [];
   return {
     tag: el.localName,
     type: el.localName === "input" ? el.type : "",
@@ -39,7 +40,7 @@ _SET = """(el, [value, origin]) => {
   const kind = el.localName === "input" ? HTMLInputElement : HTMLTextAreaElement;
   if (el.isContentEditable) el.textContent = value;
   else Object.getOwnPropertyDescriptor(kind.prototype, "value").set.call(el, value);
-  el.dispatchEvent(new InputEvent("input", {bubbles: true, composed: true, inputType: "insertText"}));
+  el.dispatchEvent(new InputEvent("input", {bubbles: true, composed: true}));
   el.dispatchEvent(new Event("change", {bubbles: true}));
   return true;
 }"""
@@ -47,7 +48,8 @@ _SET = """(el, [value, origin]) => {
 
 async def type_text(tab: Tab, target: Target | None, text: str, submit: bool = False) -> None:
     if target is None:
-        return await _at_the_caret(tab, text)
+        await _at_the_caret(tab, text)
+        return
     _, element = await targets.find(tab, target)
     about = await element.evaluate(_ABOUT)
     if about["tag"] == "select":
@@ -122,6 +124,9 @@ async def keys(
             await _check_focus(tab)
         async with holding(tab, chord):
             await asyncio.sleep(seconds / len(chords))
+        if tab.secrets and chord in _LEAVING:
+            # The focus takes a moment to reach another frame or page, where it is checked next.
+            await tab.settle()
 
 
 @asynccontextmanager

@@ -71,7 +71,7 @@ async def _launched(chromium: Any, options: dict[str, Any], tab: Tab) -> Any:
     tab.warnings.append(
         CarlError(
             "carl.browser.no_sandbox",
-            f"Chromium's own sandbox can't start {why}, so a page that breaks Chromium has your rights.",
+            f"Chromium's own sandbox can't start {why}, so a hostile page is less contained.",
             "Run CARL as an ordinary user, with user namespaces allowed.",
         )
     )

@@ -31,8 +31,8 @@ class Network:
         self._open: dict[Writer, str] = {}
 
     async def listen(self) -> str:
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
-        return f"socks5://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
+        self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        return f"socks5://127.0.0.1:{self.server.sockets[0].getsockname()[1]}"
 
     def check(self, host: str) -> None:
         if not (judge := judge_for(self._principal, self.operation, self._project)):

@@ -1,4 +1,4 @@
-"""A page as text, and as a picture in which every secret that was typed is covered."""
+"""A page as text, and as a picture in which every secret is covered."""
 
 import re
 from base64 import b64encode
@@ -11,7 +11,7 @@ from typing import Any
 from playwright.async_api import Error
 
 from carl.handles.browser.computer import HEIGHT, WIDTH
-from carl.handles.browser.host.secrecy import guarded
+from carl.handles.browser.host.secrecy import Secrets, guarded
 from carl.handles.browser.host.tab import Tab
 
 READ = Path(__file__).with_name("read.js").read_text(encoding="utf-8")
@@ -20,12 +20,14 @@ TRIES = 3
 _COVER = """({holders, sealed}, places) => {
   const covered = (window[Symbol.for("carl.covered")] ??= new Map());
   const look = {transition: "none", animation: "none", filter: "contrast(0)", background: "gray",
-    "-webkit-text-fill-color": "transparent", "-webkit-text-stroke-width": "0", "text-shadow": "none"};
+    "-webkit-text-fill-color": "transparent", "-webkit-text-stroke-width": "0",
+    "text-shadow": "none"};
   let count = 0;
   for (const el of new Set([...sealed, ...places.map((at) => holders[at])])) {
     if (!el || (covered.has(el) && el.style.filter === look.filter)) continue;
     if (!covered.has(el)) covered.set(el, el.style.cssText);
-    for (const [name, value] of Object.entries(look)) el.style.setProperty(name, value, "important");
+    for (const [name, value] of Object.entries(look))
+      el.style.setProperty(name, value, "important");
     count++;
   }
   return count;
@@ -69,15 +71,28 @@ async def text(tab: Tab) -> dict[str, Any]:
     return {"text": whole, "elements": elements, "cut": cut}
 
 
-async def screenshot(tab: Tab, region: list[int] | None = None) -> dict[str, Any]:
-    if not tab.secrets:
+async def drawn(tab: Tab) -> dict[str, Any]:
+    """Every word that a picture could show, for the caller to look for stored secrets in."""
+    texts = []
+    for frame in frames(tab):
+        # A frame may come or go.
+        with suppress(Error):
+            texts.append(await frame.evaluate(f"() => ({READ})(true).pieces.join('')"))
+    return {"drawn": "\n".join(texts)}
+
+
+async def screenshot(
+    tab: Tab, stored: list[str], region: list[int] | None = None
+) -> dict[str, Any]:
+    secrets = tab.secrets.along_with(stored)
+    if not secrets:
         return {"png": await _picture(tab, region), "covered": 0}
     try:
-        covered = await _cover(tab)
+        covered = await _cover(tab, secrets)
         for _ in range(TRIES):
             picture = await _picture(tab, region)
             # The page may have shown it anew meanwhile.
-            if not (more := await _cover(tab)):
+            if not (more := await _cover(tab, secrets)):
                 return {"png": picture, "covered": covered}
             covered += more
     finally:
@@ -87,7 +102,7 @@ async def screenshot(tab: Tab, region: list[int] | None = None) -> dict[str, Any
     raise _cannot_cover()
 
 
-async def _cover(tab: Tab) -> int:
+async def _cover(tab: Tab, secrets: Secrets) -> int:
     count = 0
     for frame in frames(tab):
         found = await frame.evaluate_handle(READ, True)
@@ -97,7 +112,7 @@ async def _cover(tab: Tab) -> int:
         ends = [*accumulate(map(len, pieces))]
         places = [
             at
-            for start, end in tab.secrets.spans("".join(pieces))
+            for start, end in secrets.spans("".join(pieces))
             for at in range(bisect_right(ends, start), bisect_left(ends, end) + 1)
             if pieces[at].strip()
         ]

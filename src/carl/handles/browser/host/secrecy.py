@@ -24,6 +24,11 @@ class Secrets:
         redaction.remember(value)
         self._patterns.setdefault(_pattern(value), set()).add(origin)
 
+    def along_with(self, texts: list[str]) -> "Secrets":
+        more = Secrets()
+        more._patterns = self._patterns | {re.compile(re.escape(each)): set() for each in texts}
+        return more
+
     def spans(self, text: str) -> list[tuple[int, int]]:
         return sorted(found.span() for each in self._patterns for found in each.finditer(text))
 

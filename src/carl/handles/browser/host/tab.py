@@ -21,6 +21,8 @@ from carl_core.errors import CarlError, Refused
 MOST_TOLD, MOST_WINDOWS = 10, 5
 QUIET, LONGEST_SETTLING, LOADING = 0.15, 3, 30
 """Seconds."""
+# Chromium's own menu is in no screenshot, and offers to save, paste and inspect.
+_NO_MENU = "addEventListener('contextmenu', (event) => event.preventDefault())"
 
 
 class Tab:
@@ -63,6 +65,7 @@ class Tab:
         context.on("request", self._began)
         context.on("requestfinished", self._ended)
         context.on("requestfailed", self._ended)
+        await context.add_init_script(_NO_MENU)
         await context.new_page()
 
     def refused(self, what: str, error: CarlError) -> None:
