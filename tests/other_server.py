@@ -28,7 +28,8 @@ def build():
 
     out, counted = os.dup(1), []
     numbers = {"a": {"type": "integer"}, "b": {"type": "integer"}}
-    names = ["count", "environment", "slow", "hang", "die", "garble", "flood", "fail", "picture", "big", "child"]
+    names = ["count", "environment", "slow", "hang", "die", "garble", "flood", "fail"]
+    names += ["picture", "big", "child"]
 
     async def list_tools(context, params):
         said = Path(os.environ.get("SAYS", "/nonexistent"))
@@ -72,7 +73,7 @@ def build():
                 os.write(out, b"debug \xff\x1b[31m\n")
                 await anyio.sleep(given.get("seconds", 0))
             case "flood":
-                with open(out, "wb") as raw:
+                with os.fdopen(out, "wb") as raw:
                     raw.write(b"x" * (17 << 20))
             case "picture":
                 data = b"no picture" if given.get("broken") else png(1000, 750, given["shade"])
@@ -96,7 +97,7 @@ def guarded(app):
         if scope["type"] != "http":
             return await app(scope, receive, send)
         await send({"type": "http.response.start", "status": 401, "headers": []})
-        await send({"type": "http.response.body"})
+        return await send({"type": "http.response.body"})
 
     return guard
 

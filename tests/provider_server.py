@@ -1,7 +1,8 @@
 """A loopback server that speaks Anthropic's protocol and OpenAI's, and enforces their rules.
 
-A token is four bytes of JSON, or 750 pixels of a PNG. A request that breaks a rule gets the protocol's 400 and is listed
-in `violations`. One that is too long for the window gets the protocol's error, and is not.
+A token is four bytes of JSON, or 750 pixels of a PNG. A request that breaks a rule gets the
+protocol's 400 and is listed in `violations`. One that is too long for the window gets the
+protocol's error, and is not.
 """
 
 import base64

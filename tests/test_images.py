@@ -114,7 +114,7 @@ def test_the_model_sees_it_and_the_log_stays_text(provider, painter, protocol, t
 def test_an_export_says_where_one_was_and_teaches_nothing_after_it(provider, painter, carl):
     provider.script(call(*picture(1)), say("It is grey."))
     Chat()()
-    whole = carl("trace", "export", "--format", "jsonl").out
+    whole = carl("trace", "export", "--format", "trajectories").out
     assert images.NOT_KEPT in whole and "It is grey." in whole and "iVBOR" not in whole
     done = carl("trace", "export", "--format", "sft")
     assert "mcp__it__picture" in done.out and "It is grey." not in done.out
@@ -166,10 +166,10 @@ def test_images_fill_the_window_and_compaction_makes_room(provider, painter):
 def test_the_cap_counts_an_image_before_it_is_sent(provider, painter):
     provider.script(say("Hi."))
     (chat := Chat())()
-    spent = sessions.load(chat.session).spent
+    cap = round(sessions.load(chat.session).spent + Decimal("0.03"), 4)
     provider.otherwise = calls(*(picture(it) for it in range(6)))
     with pytest.raises(Refused, match="could cost"):
-        chat(max_budget_usd=str(cap := spent + Decimal("0.03")))
+        chat(max_budget_usd=str(cap))
     assert len(provider.requests) == 2 and sessions.load(chat.session).spent < cap
 
 

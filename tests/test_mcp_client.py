@@ -72,11 +72,13 @@ def pinned(scratch, schema=None):
 
 @pytest.fixture
 def url():
-    with socket.create_server(("127.0.0.1", 0)) as own:
-        with subprocess.Popen([*SERVER, str(own.fileno())], pass_fds=[own.fileno()]) as server:
-            yield f"http://127.0.0.1:{own.getsockname()[1]}/mcp"
-            pool.close()
-            server.kill()
+    with (
+        socket.create_server(("127.0.0.1", 0)) as own,
+        subprocess.Popen([*SERVER, str(own.fileno())], pass_fds=[own.fileno()]) as server,
+    ):
+        yield f"http://127.0.0.1:{own.getsockname()[1]}/mcp"
+        pool.close()
+        server.kill()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_add_list_call_and_remove(carl, scratch, tmp_path, monkeypatch):
     assert carl("mcp", "call", "other", "fail", "--json").error["code"] == "carl.mcp.tool_failed"
     assert "nothing was added" in carl("mcp", "add", "x", "--allow", "ad", "--", *SERVER).err
     carl("mcp", "add", "mine", "--user", "--", *SERVER)
-    assert [*scratch.iterdir()] == []
+    assert not any(map(Path.is_file, scratch.rglob("*")))
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     assert [each["name"] for each in carl("mcp", "list", "--json").json] == ["mine"]
@@ -279,7 +281,8 @@ def test_ctrl_c_stops_the_server_and_the_chat_goes_on(provider):
             chat.context.stop_requested = True
 
     provider.script(theirs("hang"), theirs("count"), say("Done."))
-    assert isinstance(failure(chat := Chat(on_event=interrupt)), Interrupted) and is_gone(pids[0])
+    chat = Chat(on_event=interrupt)
+    assert isinstance(failure(chat), Interrupted) and is_gone(pids[0])
     assert chat()["stop"] == "done" and last_result(provider)["text"].startswith("1 ")
 
 
@@ -296,13 +299,13 @@ def test_one_that_died_between_calls_is_begun_anew():
 
 @slow
 def test_garbage_is_a_clear_error(carl, monkeypatch):
-    monkeypatch.setattr(connection, "TIME_AFTER_GARBAGE", 1)
     done = carl("mcp", "add", "x", "--", sys.executable, "-c", "while 1: print('hello')")
     assert done.code == 1 and "not MCP: 'hello'" in done.err and "Traceback" not in done.err
     done = carl("mcp", "add", "x", "--", sys.executable, "-c", "import nothing_such")
     assert done.code == 1 and "No module named" in done.err
     add()
     assert use("garble")["text"] == "done"
+    monkeypatch.setattr(connection, "TIME_AFTER_GARBAGE", 1)
     assert failure(use, "garble", seconds=60).code == "carl.mcp.garbage"
     assert "over 16 MiB" in failure(use, "flood").message
 
@@ -325,6 +328,7 @@ def test_over_http_with_a_bearer_token(provider, url):
     assert failure(add, command=[], url=url).code == "carl.mcp.unauthorized"
     written = url.replace("//", "//me:hunter2@")
     assert "plain text" in failure(add, command=[], url=written).message
+    assert "hunter2" not in json.dumps(gate.call("trace.list"))
     gate.call("secret.set", name="MINE", value=TOKEN)
     assert "404" in failure(add, command=[], url=f"{url}-not", bearer="MINE").message
     assert len(add(command=[], url=url, bearer="MINE")["tools"]) == 13

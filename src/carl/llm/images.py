@@ -99,7 +99,7 @@ def latest(messages: Sequence[Message]) -> list[Message]:
 
 
 def sendable(messages: Sequence[Message], *, seen: bool) -> list[Message]:
-    """`seen` is whether the model takes images. One that was replayed from a record has no bytes."""
+    """`seen` is whether the model takes images. One replayed from a record has no bytes."""
     return [
         each
         if seen and all(it.base64 for it in each.images)

@@ -26,7 +26,8 @@ T = TypeVar("T")
 TICK = 0.05
 TIME_TO_START = 120
 """In seconds. `npx` and `uvx` may first have to download the server."""
-TIME_AFTER_GARBAGE = 10
+TIME_AFTER_GARBAGE, MOST_GARBAGE = 10, 100
+"""Seconds and lines. A stray line is borne, as long as an answer follows it."""
 TIME_TO_CLOSE = 6
 MOST_TOOLS, MOST_PAGES = 500, 100
 
@@ -42,6 +43,7 @@ class Connection:
         self._ready: Future[Client] = Future()
         self._ended: Future[None] = Future()
         self._garbage: str | None = None
+        self._garbage_lines = 0
         self._progress: SimpleQueue[Event] = SimpleQueue()
         self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
         threading.Thread(target=self._run, args=(transport,), daemon=True, name="carl-mcp").start()
@@ -92,6 +94,7 @@ class Connection:
             group.cancel_scope.cancel()
 
     async def _hear(self, message: object) -> None:
+        self._garbage_lines += isinstance(message, Exception)
         if isinstance(message, Exception) and self._garbage is None:
             said = message.errors()[0]["input"] if isinstance(message, ValidationError) else message
             self._garbage = excerpt(str(said), 200)
@@ -145,7 +148,7 @@ class Connection:
                 raise
             raise self._explained(error, timeout) from error
         if garbage := self._garbage:
-            self._garbage = None
+            self._garbage, self._garbage_lines = None, 0
             context.warn_of(CarlError("carl.mcp.garbage", self._wrote(garbage)))
         return value
 
@@ -165,6 +168,8 @@ class Connection:
                 garbled and now - max(garbled, heard) > TIME_AFTER_GARBAGE
             ):
                 raise TimeoutError
+            if self._garbage_lines > MOST_GARBAGE:
+                raise ConnectionError
 
     def _is_an_answer(self, error: BaseException) -> bool:
         refused = self._remarks.status not in (None, 400)

@@ -38,7 +38,7 @@ def names(servers: Sequence[store.Server]) -> Iterator[str]:
 
 
 def answering(project: Path, ask: Ask | None) -> Ask:
-    """Gives the yes that the person gave at `add`, so that the policy and the ledger still apply."""
+    """Gives the yes that the person gave at `add`, so the policy and the ledger still apply."""
 
     def answer(request: dict[str, Any]) -> Answer | None:
         if request["operation"] == CALL:

@@ -54,7 +54,7 @@ def _pairs(flag: str, given: Sequence[str]) -> dict[str, str]:
 
 
 def _anchored(cwd: Path, command: Sequence[str]) -> list[str]:
-    """The same program and files, from whichever folder it is started. Links are kept, as a venv's."""
+    """The same program and files, wherever it is started. Links stay, as a venv needs them."""
     program, *words = command
     if not (found := shutil.which(cwd / program if "/" in program else program)):
         raise InputError(
