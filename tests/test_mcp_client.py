@@ -106,6 +106,7 @@ def test_a_damaged_entry_is_told_of_and_can_be_removed(carl, scratch):
     assert carl("mcp", "remove", "other", "--json").error["code"] == "carl.mcp.not_found"
 
 
+@slow
 def test_arguments_are_checked_before_anyone_is_asked(provider, scratch):
     pinned(scratch, schema := {"type": "object", "properties": {"a": {"type": "integer"}}})
     provider.script(call("find_tools", {"query": "add numbers"}), theirs("add", a="x"), say("No."))
