@@ -79,7 +79,7 @@ def create(context: Context, url: str, allow_private: Sequence[str], ttl: float)
             f"{MOST} pages are open, which is the most.",
             "Close one, or use `carl browser navigate`.",
         )
-    record = link.new_record() | {"private": []}
+    record: Record = link.new_record() | {"private": []}
     ref = VAULT.put(record, holder(context), ttl=ttl, label=excerpt(url, 300)).ref
     try:
         record["pid"] = link.start(context, record, job | {"page": ref})

@@ -19,7 +19,7 @@ Result = dict[str, Any]
 
 
 def shown(context: Context, ref: str, reply: Result) -> Result:
-    result = {"page": ref, "notice": NOTICE, "url": address(reply["url"], 500)}
+    result: Result = {"page": ref, "notice": NOTICE, "url": address(reply["url"], 500)}
     result |= {"title": _line(reply["title"], 200), **events(reply)}
     result |= {key: reply[key] for key in ("status", "scroll", "cursor", "covered") if key in reply}
     if "png" in reply:

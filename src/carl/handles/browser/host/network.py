@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,8 +16,6 @@ from carl_core.errors import CarlError, Refused
 CONNECT_SECONDS = 10
 _GRANTED, _REFUSED = (bytes([5, code, 0, 1, 0, 0, 0, 0, 0, 0]) for code in (0, 2))
 
-Reader, Writer = asyncio.StreamReader, asyncio.StreamWriter
-
 
 class Network:
     def __init__(
@@ -28,7 +27,7 @@ class Network:
         self.admitted: set[str] = set()
         """Hosts that an operation named to the gate, so that any approval has been given."""
         self.reached: dict[str, None] = {}
-        self._open: dict[Writer, str] = {}
+        self._open: dict[StreamWriter, str] = {}
 
     async def listen(self) -> str:
         self.server = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -55,7 +54,7 @@ class Network:
                 for writer in [each for each, its in self._open.items() if its == host]:
                     writer.transport.abort()
 
-    async def _serve(self, reader: Reader, writer: Writer) -> None:
+    async def _serve(self, reader: StreamReader, writer: StreamWriter) -> None:
         # Either end may hang up at any time, which Chromium tells the page.
         with suppress(OSError, asyncio.IncompleteReadError):
             written, port = await _destination(reader, writer)
@@ -72,7 +71,9 @@ class Network:
                 del self._open[writer]
         writer.close()
 
-    async def _connect(self, host: str, written: str, port: int) -> tuple[Reader, Writer]:
+    async def _connect(
+        self, host: str, written: str, port: int
+    ) -> tuple[StreamReader, StreamWriter]:
         # Before the name is looked up, since a look-up can carry data out too.
         self.check(host)
         try:
@@ -89,11 +90,11 @@ class Network:
             ) from error
 
 
-async def _dial(address: str, port: int) -> tuple[Reader, Writer]:
+async def _dial(address: str, port: int) -> tuple[StreamReader, StreamWriter]:
     return await asyncio.wait_for(asyncio.open_connection(address, port), CONNECT_SECONDS)
 
 
-async def _destination(reader: Reader, writer: Writer) -> tuple[str, int]:
+async def _destination(reader: StreamReader, writer: StreamWriter) -> tuple[str, int]:
     version, methods = await reader.readexactly(2)
     await reader.readexactly(methods)
     writer.write(b"\5\0")
@@ -108,7 +109,7 @@ async def _destination(reader: Reader, writer: Writer) -> tuple[str, int]:
     return host, int.from_bytes(await reader.readexactly(2))
 
 
-async def _copy(reader: Reader, writer: Writer) -> None:
+async def _copy(reader: StreamReader, writer: StreamWriter) -> None:
     with suppress(OSError):
         while data := await reader.read(1 << 16):
             writer.write(data)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -77,7 +78,7 @@ async def _numbered(tab: Tab, number: int) -> tuple[Any, Any]:
 
 
 async def _matching(tab: Tab, words: str) -> list[tuple[Any, Any]]:
-    ways = [
+    ways: list[Callable[[Any], Any]] = [
         lambda frame: frame.get_by_label(words, exact=True),
         lambda frame: frame.get_by_placeholder(words, exact=True),
         lambda frame: frame.get_by_role("button", name=words, exact=True),
