@@ -1,6 +1,7 @@
 """`carl mcp serve` over stdio."""
 
 import asyncio
+import base64
 import json
 import os
 import re
@@ -13,6 +14,8 @@ import pytest
 from mcp_types import ElicitResult
 
 from carl.runtime import gate
+from tests.browsing import LOCAL
+from tests.browsing import sites as sites
 from tests.conftest import COMMAND
 from tests.mcp_serving import configure as configure
 from tests.mcp_serving import error, live_identities, over_stdio, until, value
@@ -28,6 +31,7 @@ def score(completions, **_):
     return [1.0 for _ in completions]
 """
 GIVEN = {"file": "train.jsonl", "path": "train.jsonl", "prompt": "a b"}
+MORE = {"infer": {"model": "last", "prompt": "a b"}, "run_layers": {"prompts": ["a b"]}}
 ENDLESS = {"method": "sft", "steps": 100_000, "batch_size": 2}
 
 
@@ -92,6 +96,17 @@ def test_a_client_is_an_agent_of_its_own_and_its_calls_are_kept(mode, carl, scra
     (kept,) = json.loads(carl("trace", "trajectories", "--source", "mcp", "--json").out)
     assert (kept["session"], kept["calls"], kept["succeeded"]) == (who["session"], 6, True)
     assert "data.check" in carl("trace", "trajectories", "last").out
+    exported = carl(
+        "trace",
+        "export",
+        "--format",
+        "trajectories",
+        "--session",
+        who["session"],
+        "--output",
+        "t.jsonl",
+    )
+    assert (exported.code, json.loads((scratch / "t.jsonl").read_text())["source"]) == (0, "mcp")
 
 
 def test_an_approval_comes_from_the_person_and_not_from_the_host(outside):
@@ -211,7 +226,7 @@ def test_a_model_is_trained_with_progress_and_read_only_tools_change_no_file(con
             for tool in (await client.list_tools()).tools:
                 if tool.annotations.read_only_hint:
                     given = {key: GIVEN.get(key, "last") for key in tool.input_schema["required"]}
-                    result = await client.call_tool(tool.name, given)
+                    result = await client.call_tool(tool.name, given | MORE.get(tool.name, {}))
                     assert "beyond_annotation" not in result.content[0].text, tool.name
                     assert files() == before, tool.name
                     worked |= set() if result.is_error else {tool.name}
@@ -257,3 +272,18 @@ def test_a_cancelled_run_saves_and_one_that_is_left_goes_on(configure):
             gate.call("run.stop", run="last")
     subprocess.run([COMMAND, "mcp", "serve"], stdin=subprocess.DEVNULL, check=True)
     assert live_identities() == []
+
+
+def test_a_screenshot_is_an_image_and_the_page_ends_with_the_connection(sites):
+    page = {"url": f"{sites().url}/login", "allow_private": LOCAL}
+
+    async def use():
+        async with over_stdio("--can", "browser.*") as client:
+            await error(client, "browser_open", **page)
+            gate.call("approval.approve", request="last")
+            await value(client, "browser_open", **page)
+            assert len(gate.call("browser.list")) == 1
+            return (await client.call_tool("browser_screenshot", {})).content[1]
+
+    assert base64.b64decode(asyncio.run(use()).data).startswith(b"\x89PNG")
+    assert gate.call("browser.list") == []

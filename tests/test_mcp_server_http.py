@@ -1,6 +1,7 @@
 """`carl mcp serve --http`."""
 
 import asyncio
+import ssl
 
 import httpx2
 import pytest
@@ -17,6 +18,7 @@ from tests.mcp_serving import (
     value,
 )
 from tests.mcp_serving import configure as configure
+from tests.test_camp import self_signed
 
 pytestmark = pytest.mark.slow
 HELLO = {
@@ -149,3 +151,16 @@ def test_it_stops_while_a_client_is_connected():
         stream = http.send(listening, stream=True)
         assert stream.status_code == 200
     stream.close()
+
+
+def test_over_tls(tmp_path):
+    certificate = key = self_signed(tmp_path)
+    with http_server("--tls-cert", certificate, "--tls-key", key) as url:
+        answer = httpx2.post(
+            url,
+            json={"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": HELLO},
+            headers={"Authorization": f"Bearer {token_for(url)}"},
+            verify=ssl.create_default_context(cafile=certificate),
+            trust_env=False,
+        )
+    assert (url[:6], answer.status_code) == ("https:", 200)

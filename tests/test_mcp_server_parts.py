@@ -70,6 +70,7 @@ def test_the_gate_holds_a_tool_to_its_annotation(connected, monkeypatch, scratch
     assert not (scratch / "a.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_long_connection_is_several_trajectories(connected, monkeypatch):
     monkeypatch.setattr(connection, "LONGEST_STRETCH", 2)
     for _ in range(3):
@@ -77,6 +78,7 @@ def test_a_long_connection_is_several_trajectories(connected, monkeypatch):
     assert sorted(it["calls"] for it in gate.call("trace.trajectories", source="mcp")) == [1, 2]
 
 
+@pytest.mark.slow
 def test_an_identity_lasts_until_its_note_has_ended(connected):
     note = call(connected, "queue.add", text="/run list").value
     connected.close()
@@ -86,6 +88,7 @@ def test_an_identity_lasts_until_its_note_has_ended(connected):
     assert gate.call("identity.list") == []
 
 
+@pytest.mark.slow
 def test_a_quiet_connection_is_ended(scratch, monkeypatch):
     who, _ = bearer.verify(gate.call("identity.issue", name="a", server=URL)["access_token"], URL)
     kept = roster.Roster(Context(), Terms(scratch, ("run.list",)))
@@ -115,6 +118,7 @@ def test_a_guest_is_never_the_person():
     assert code_of(guests.call, "run.list", {}, Context(tokens=())) == "carl.identity.missing"
 
 
+@pytest.mark.slow
 def test_a_long_result_is_behind_a_handle(agent, scratch):
     rows = [{"prompt": f'"{at}"' * 200, "answer": "é"} for at in range(100)]
     (scratch / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from carl.agent import sessions
-from carl.agent.trajectories import reading
+from carl.agent.trajectories import closings, reading
 from carl.agent.trajectories.trajectory import Source, Trajectory
 from carl.runtime import trust
 from carl.runtime.extras import require_extra
@@ -146,10 +146,22 @@ def _chosen(
     if source not in (None, *get_args(Source)):
         hint = f"Choose from {', '.join(get_args(Source))}."
         raise _invalid(f"There is no source '{source}'.", hint)
-    id = None if session is None else sessions.find(session, context.cwd, context.warn_of)
+    id = None if session is None else _session_named(context, session)
     project = None if everywhere or id else trust.folder_of(context.cwd)
     found = reading.recorded(project, context.warn_of, None if since is None else _time_of(since))
     return (it for it in found if source in (None, it.source) and id in (None, it.session))
+
+
+def _session_named(context: Context, reference: str) -> str:
+    """An MCP connection has no log of messages, so only its trajectories know it."""
+    try:
+        return sessions.find(reference, context.cwd, context.warn_of)
+    except InputError as error:
+        known = {each.session for each in closings.kept(None) if each.source == "mcp"}
+        found = [each for each in known if reference and each.startswith(reference)]
+        if error.code != "carl.session.not_found" or len(found) != 1:
+            raise
+        return found[0]
 
 
 def _has_calls(it: Trajectory) -> bool:

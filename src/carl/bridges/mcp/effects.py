@@ -39,7 +39,8 @@ def hints(operation: str, effects: frozenset[Effect]) -> dict[str, bool]:
         "read_only_hint": only_looks,
         "destructive_hint": not only_looks,
         "idempotent_hint": only_looks,
-        "open_world_hint": not effects <= {"read", "write", "approve", "secret"},
+        "open_world_hint": operation.startswith("browser.")
+        or not effects <= {"read", "write", "approve", "secret"},
     }
 
 
