@@ -89,7 +89,8 @@ async def _matching(tab: Tab, words: str) -> list[tuple[Any, Any]]:
         ways.append(lambda frame: frame.locator(words))
     elif _PLAIN.fullmatch(words):
         ways.append(lambda frame: frame.locator(f"css={words}"))
-    for way in [*ways, lambda frame: frame.get_by_text(words, exact=True)]:
+    ways.append(lambda frame: frame.get_by_text(words, exact=True))
+    for way in ways:
         found = []
         for frame in frames(tab):
             # The words may be no selector at all.
