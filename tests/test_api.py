@@ -2,9 +2,14 @@
 
 import inspect
 import math
+import pickle
+import pydoc
 import re
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -69,6 +74,8 @@ def test_scores_are_compared_in_any_usual_form():
         (lambda: carl.compare(BEFORE), "Bare scores"),
         (lambda: carl.compare([], []), "no scores"),
         (lambda: carl.compare(0.5, 0.7), "can't be a float"),
+        (lambda: carl.compare({0, 1}, [1, 0]), "can't be a set"),
+        (lambda: carl.compare(BEFORE, AFTER, on_event=True), "must be a function"),
         (lambda: carl.compare(["yes"], ["no"]), "Row 0 of the baseline is a str"),
         (lambda: carl.compare({1: 0, "1": 1}, [1]), "twice"),
         (lambda: carl.compare("[1,]", "[1]"), "aren't JSON"),
@@ -97,7 +104,32 @@ def test_train_is_a_function_before_and_after_its_package_is_imported():
         "assert first is train is carl.train and callable(train) and carl.train.schema.Config"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
-    assert "settings" in inspect.signature(carl.train.__call__).parameters
+
+
+def test_train_is_described_and_pickled_as_a_function_is():
+    assert [*inspect.signature(carl.train).parameters][:2] == ["config", "model"]
+    assert "Ctrl-C saves the run" in pydoc.render_doc(carl.train)
+    assert pickle.loads(pickle.dumps(partial(carl.train, model="m"))).func is carl.train
+
+
+@pytest.mark.slow
+def test_ctrl_c_saves_the_run_and_ends_the_program(project):
+    def interrupt(event):
+        if event.kind == "step" and event.data["step"] == 2:
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt, match="carl train --resume"):
+            carl.train(settings={"training.steps": 4}, on_event=interrupt)
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, before)
+    events = []
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(carl.train, resume="last", on_event=events.append).result()
+    assert run["status"] == "completed"
+    assert [each.data["step"] for each in events if each.kind == "step"] == [3, 4]
 
 
 @pytest.mark.slow

@@ -2,14 +2,17 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from numbers import Real
 from typing import Any
 
-from carl.runtime.operation import Event
+from carl.runtime.operation import Context, Event
 from carl_core import coherence
-from carl_core.errors import InputError
+from carl_core.errors import InputError, Interrupted
 from carl_core.files import to_json
 
 Result = dict[str, Any]
@@ -34,7 +37,11 @@ def train(
 ) -> Result:
     """Train, and compare with the starting model on held-out rows, as `carl train` does.
 
-    `settings` override the config: {"training.steps": 20}. The verdict is the result's `gate`.
+        run = carl.train(model="my/model", data="rows.csv", settings={"training.steps": 20})
+
+    `config` is by default carl.yaml. `model`, `data`, `method`, `columns` and `settings` override
+    it, `on_event` gets the progress, and the command's other flags are keywords, as `resume=` is.
+    The verdict is the result's `gate`. Ctrl-C saves the run, and raises KeyboardInterrupt.
     """
     given = {"config": config, "model": model, "data": data, "method": method}
     given |= {"columns": _columns(columns)}
@@ -90,10 +97,40 @@ def measure_coherence(
 
 
 def _call(name: str, on_event: OnEvent | None, /, **arguments: Any) -> Result:
-    from carl.runtime import gate
+    from carl.runtime import gate, index
 
-    result: Result = gate.call(name, on_event=on_event or _warn, **arguments)
+    if not (on_event is None or callable(on_event)):
+        raise _invalid("`on_event` must be a function.", "Try on_event=print.")
+    context = Context(emit=on_event or _warn)
+    with _saving_on_ctrl_c(context) if index.load(name).stops_safely else nullcontext():
+        result: Result = gate.run(name, arguments, context)
     return result
+
+
+@contextmanager
+def _saving_on_ctrl_c(context: Context) -> Iterator[None]:
+    """As the command does: the first asks the work to stop, and a second insists."""
+
+    def request_stop(*_: object) -> None:
+        context.stop_requested = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    # A program that has a handler of its own keeps it.
+    if is_ours := is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, request_stop)
+    try:
+        yield
+    except Interrupted as error:
+        if not (context.stop_requested or isinstance(error.__cause__, KeyboardInterrupt)):
+            raise
+        # No CarlError, or a loop that catches those would go on to its next run.
+        raise KeyboardInterrupt(f"{error.message} {error.hint or ''}".strip()) from error
+    finally:
+        if is_ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+    if context.stop_requested:
+        raise KeyboardInterrupt("The work had ended already. `carl run list` has its run.")
 
 
 def _warn(event: Event) -> None:
@@ -147,7 +184,8 @@ def _side(name: str, scores: Scores | None) -> Name | None:
         return scores
     if isinstance(scores, Mapping) and "run_id" in scores:
         return _named(scores)
-    if not isinstance(scores, Iterable):
+    # A set has no order by which to pair its rows.
+    if not isinstance(scores, Iterable) or isinstance(scores, Set | bytes):
         hint = "Give a run, a file, or a score for each row."
         raise _invalid(f"The {name} can't be a {type(scores).__name__}.", hint)
     # A pandas Series has its rows' ids, as a dict does.
