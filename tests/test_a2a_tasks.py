@@ -182,6 +182,18 @@ def test_tasks_are_private_bounded_and_outlast_the_server(served, here):
 
 
 @slow
+def test_a_task_leaves_no_notes_and_reads_none_of_the_persons(served, here):
+    token = served.token()
+    for text in (f"{CHECK} /queue add more --priority 9", "/queue retry last"):
+        beat(id := served.send(token, text).id)
+        assert served.get(token, id).status.state == TaskState.TASK_STATE_REJECTED
+    assert len(gate.call("queue.list")) == 2
+    gate.call("queue.add", text="/data check payroll.csv", priority=-1)
+    assert beat(id := served.send(token, "/queue list /queue show").id)["status"] == "done"
+    assert "payroll" not in str(served.get(token, id))
+
+
+@slow
 def test_blocking_streaming_and_send_follow_a_real_heartbeat(served, heartbeats, carl):
     token = served.token()
     waiting = served.send(token, CHECK).id

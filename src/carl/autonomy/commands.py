@@ -10,12 +10,14 @@ from typing import Any
 from carl.agent.hooks import Hooks
 from carl.agent.trajectories import keeping
 from carl.agent.watchdog import watched
+from carl.autonomy import notes
 from carl.autonomy.once import Called, is_within, once
 from carl.autonomy.sitting import Command, Sitting, may_pass
 from carl.autonomy.waiting import as_waiting
 from carl.runtime import gate, index, trace, trust
 from carl.runtime.access import tokens
 from carl.runtime.access.allowances import parse_dollars
+from carl.runtime.database import transaction
 from carl.runtime.operation import Context
 from carl.runtime.spool import Spool
 from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_carl_error
@@ -64,6 +66,7 @@ def _in_order(sitting: Sitting) -> dict[str, Any]:
     commands = sitting.parse(sitting.note.content)
     for command in commands:
         _refuse_if_unfit(command)
+        _refuse_more_work(sitting.note, command)
     steps = [each for each in sitting.work.get("steps", ()) if each["status"] == "ok"]
     for at, command in enumerate(commands[len(steps) :], len(steps)):
         typed, name, arguments = command = _with_own_last(command, steps)
@@ -113,6 +116,17 @@ def _refuse_if_unfit(command: Command) -> None:
         hint = "Write the note in prose." if name == "ask" else "Run it yourself."
         message = f"{typed} can't run unattended, so nothing in the note was run."
         raise InputError("carl.queue.unfit", message, hint)
+
+
+def _refuse_more_work(note: notes.Note, command: Command) -> None:
+    """Every caller may `queue.add`, so one task could leave thousands, ahead of the person's."""
+    typed, name, _ = command
+    if name not in ("queue.add", "queue.retry"):
+        return
+    with transaction() as db:
+        if notes.is_task(db, note):
+            message = f"A task can't run {typed}, so nothing in it was run."
+            raise InputError("carl.queue.unfit", message, "Send that as a task of its own.")
 
 
 def _call(sitting: Sitting, command: Command, call_id: str) -> Called:

@@ -143,6 +143,11 @@ def is_task(db: sqlite3.Connection, note: Note) -> bool:
     return db.execute("SELECT 1 FROM tasks WHERE note = ?", (note.id,)).fetchone() is not None
 
 
+def is_caller(db: sqlite3.Connection, identity: str | None) -> bool:
+    """It has sent a task over A2A."""
+    return db.execute("SELECT 1 FROM tasks WHERE caller = ?", (identity,)).fetchone() is not None
+
+
 def counts(db: sqlite3.Connection, project: str) -> dict[str, int]:
     query = "SELECT status, count(*) FROM notes WHERE project = ? GROUP BY status"
     return dict.fromkeys(STATES, 0) | dict(db.execute(query, (project,)))

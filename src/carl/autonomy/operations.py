@@ -295,9 +295,9 @@ def _shown(context: Context, note: Note) -> Shown:
     shown = note.shown() | {"hint": ending.what_to_do(note) or None}
     if _may_read(context, note):
         return shown
-    if note.identity:
-        with transaction() as db:
-            shown |= {"content": "[another agent's task]"} if notes.is_task(db, note) else {}
+    with transaction() as db:
+        if notes.is_task(db, note) or notes.is_caller(db, context.principal.id):
+            shown |= {"content": "[someone else's]", "proposal": None}
     return shown | {"result": None, "waiting": None, "hint": None}
 
 

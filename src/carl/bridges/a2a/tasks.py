@@ -83,7 +83,6 @@ class Caller:
             db.execute("INSERT OR IGNORE INTO task_messages VALUES (?, ?, ?, ?)", row)
 
     def _check_room(self) -> None:
-        """Notes that its tasks have left count too."""
         query = """SELECT count(*) FROM notes WHERE project = ? AND status IN (?, ?, ?)
             AND json_extract(record, '$.identity') = ?"""
         with transaction() as db:
