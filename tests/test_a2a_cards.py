@@ -106,6 +106,39 @@ def test_a_name_is_not_taken_over_unnoticed(agent):
         gate.call("agent.send", agent=prefix)
 
 
+def test_a_name_goes_with_its_current_card(carl):
+    first, second, third = (register("Weather", f"https://a.example/{n}")["hash"] for n in "123")
+    other = register("Other")["hash"]
+    assert gate.call("agent.remove", card=first[:8])["removed"] == [first]
+    assert f"{third[:12]}, {second[:12]} from this" in carl("agent", "remove", third[:8]).out
+    assert [it["hash"] for it in gate.call("agent.list")] == [other]
+    assert carl("agent", "remove", "Weather", "--json").error["code"] == "carl.a2a.not_found"
+
+
+@slow
+def test_a_card_is_removed_from_a_camp_by_its_publisher_or_an_admin(carl, camp):
+    camp.login("ada")
+    ours, route = (hash := register()["hash"])[:8], f"/api/cards/{hash}"
+    with (
+        camp.http(camp.member("bob")) as bob,
+        camp.http(camp.member("eve", org="rival", role="admin")) as eve,
+        camp.http(camp.member("root", role="admin")) as admin,
+    ):
+        assert (bob.delete(route).status_code, eve.delete(route).status_code) == (403, 404)
+        assert admin.delete(route).status_code == 200
+    assert gate.call("agent.list")[0]["camp"] is None
+    gate.call("agent.publish", card="Weather")
+    assert f"remove camp:{ours}" in carl("agent", "remove", "Weather").out
+    assert carl("agent", "remove", "camp:").code == 2 and at_camp(camp)
+    assert "from acme" in carl("agent", "remove", f"camp:{ours}").out and at_camp(camp) == []
+
+    camp.stop()
+    assert register()["sync"]["pending"] == [hash]
+    gate.call("agent.remove", card="Weather")
+    camp.start()
+    assert gate.call("agent.publish")["published"] == at_camp(camp) == []
+
+
 @slow
 def test_cards_sync_within_one_org(carl, camp):
     camp.login("eve", org="rival")

@@ -14,6 +14,7 @@ from carl_core.secret_names import is_secret_name
 ROUTE = "/api/cards"
 HASH = "[0-9a-f]{64}"
 LARGEST, DEEPEST, LONGEST_NAME, LONGEST_URL = 256 * 1024, 24, 200, 500
+MOST_LISTED = 2000
 BINDINGS = ("JSONRPC", "HTTP+JSON")
 """Those that `send` speaks."""
 

@@ -86,6 +86,18 @@ def find(reference: str) -> Kept:
     return found[0]
 
 
+def forget(kept: Kept) -> list[str]:
+    """With the current version go the earlier ones, or the name would pass to one unnoticed."""
+    with transaction() as db:
+        query = "SELECT hash FROM cards WHERE name = ? ORDER BY registered DESC"
+        versions = [hash for (hash,) in db.execute(query, (kept.name,))]
+        gone = versions if versions[:1] == [kept.hash] else [kept.hash]
+        for hash in gone:
+            db.execute("DELETE FROM cards WHERE hash = ?", (hash,))
+            db.execute("DELETE FROM card_syncs WHERE hash = ? AND sent IS NULL", (hash,))
+    return gone
+
+
 def syncs(account: str) -> dict[str, Any]:
     """By hash, when it reached that account's camp. None if it is still to go."""
     with transaction() as db:
@@ -108,3 +120,8 @@ def note_refused(account: str, hash: str) -> None:
     with transaction() as db:
         query = "DELETE FROM card_syncs WHERE account = ? AND hash = ? AND sent IS NULL"
         db.execute(query, (account, hash))
+
+
+def note_withdrawn(account: str, hash: str) -> None:
+    with transaction() as db:
+        db.execute("DELETE FROM card_syncs WHERE account = ? AND hash = ?", (account, hash))

@@ -1,4 +1,4 @@
-"""`carl agent serve`, `send`, `register`, `list` and `publish`."""
+"""`carl agent serve`, `send`, `register`, `list`, `publish` and `remove`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -222,13 +222,16 @@ def list_cards(context: Context, local_only: LocalOnly = False, org: Org = None)
         at_camp = ("published" if syncs[kept.hash] else "pending") if kept.hash in syncs else None
         found[kept.hash] = shown | {"local": True, "current": current, "camp": at_camp}
     try:
-        theirs = syncing.listed(context, session) if session and not local_only else []
+        theirs = syncing.listed(context, session) if session and not local_only else None
     except Interrupted:
         raise
     except CarlError as error:
         context.warn_of(CarlError(error.code, f"Only local cards: {error.message}", error.hint))
-        theirs = []
-    for each in theirs:
+        theirs = None
+    if theirs is not None and len(theirs) < cards.MOST_LISTED:
+        # Someone may have removed it there since.
+        found |= {key: it | {"camp": None} for key, it in found.items() if syncs.get(key)}
+    for each in theirs or ():
         ours = found.get(each["hash"], {"local": False, "current": False})
         found[each["hash"]] = each | ours | {"camp": "published"}
     return [{"member": None} | each for each in found.values()]
@@ -278,6 +281,28 @@ def publish(
     reading = syncing.coherence(context, min_coherence) if chosen else None
     told = {"published": [], "pending": [each.hash for each in chosen], "problem": None}
     return {"camp": session.url, "org": session.org, **told, "coherence": reading}
+
+
+def _remove_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
+    yield from (Use("govern"), Use("write"))
+    if arguments["card"].startswith(AT_CAMP):
+        yield sessions.require().use()
+
+
+@operation(_remove_effects)
+def remove(
+    context: Context,
+    card: Annotated[
+        str, About("A name or hash; or camp:HASH, for the org's copy.", positional=True)
+    ],
+) -> Result:
+    if card.startswith(AT_CAMP):
+        at = sessions.require()
+        hash = syncing.withdraw(context, at, card.removeprefix(AT_CAMP))
+        return {"removed": [hash], "org": at.org, "still_published": []}
+    gone, session = keeping.forget(keeping.find(card)), sessions.current()
+    sent = keeping.syncs(session.account) if session else {}
+    return {"removed": gone, "org": None, "still_published": [it for it in gone if it in sent]}
 
 
 def _invalid(message: str, hint: str) -> InputError:

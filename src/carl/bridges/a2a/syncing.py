@@ -120,17 +120,39 @@ def listed(context: Context, session: Session) -> list[Result]:
 def fetch(context: Context, session: Session, prefix: str) -> Result:
     from carl.camp.client import Client
 
+    hash = _whole_hash(context, session, prefix)
+    with Client(session, poll=context.poll) as camp:
+        document = _answer(camp, "GET", f"/{hash}")
+    if hash_value(document) != hash:
+        message = f"What the camp gave as {hash[:12]} doesn't have that hash."
+        raise Refused("carl.a2a.damaged", message, "Tell the camp's admin.")
+    return document
+
+
+def withdraw(context: Context, session: Session, prefix: str) -> str:
+    from carl.camp.client import Client
+
+    hash = _whole_hash(context, session, prefix)
+    with Client(session, poll=context.poll) as camp:
+        if _answer(camp, "DELETE", f"/{hash}").get("hash") != hash:
+            raise camp.not_a_camp("no receipt for the card")
+    keeping.note_withdrawn(session.account, hash)
+    return hash
+
+
+def _whole_hash(context: Context, session: Session, prefix: str) -> str:
+    if len(prefix) < keeping.SHORTEST_PREFIX:
+        message = f"Give at least {keeping.SHORTEST_PREFIX} characters of the hash, after `camp:`."
+        raise InputError("carl.usage.invalid", message, "See `carl agent list`.")
+    if re.fullmatch(cards.HASH, prefix):
+        # It may be older than any that is listed.
+        return prefix
     hashes = [it["hash"] for it in listed(context, session) if it["hash"].startswith(prefix)]
     if len(hashes) != 1 or not re.fullmatch(cards.HASH, hashes[0]):
         code, fault = ("ambiguous", "more than one") if hashes else ("not_found", "no")
         message = f"{session.org} has {fault} card whose hash begins '{excerpt(prefix, 64)}'."
         raise InputError(f"carl.a2a.{code}", message, "See `carl agent list`.")
-    with Client(session, poll=context.poll) as camp:
-        document = _answer(camp, "GET", f"/{hashes[0]}")
-    if hash_value(document) != hashes[0]:
-        message = f"What the camp gave as {hashes[0][:12]} doesn't have that hash."
-        raise Refused("carl.a2a.damaged", message, "Tell the camp's admin.")
-    return document
+    return str(hashes[0])
 
 
 def _answer(camp: Any, method: str, path: str, **how: Any) -> Result:

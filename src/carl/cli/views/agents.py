@@ -77,6 +77,13 @@ def _cards(found: list[Result], arguments: Arguments) -> Parts:
     yield from columns(("hash", "name", "version", "here", "camp", "url"), map(row, found))
 
 
+def _removed(result: Result, arguments: Arguments) -> Parts:
+    hashes = ", ".join(each[:12] for each in result["removed"])
+    yield line(f"Removed {hashes} from {result['org'] or 'this machine'}.")
+    for each in result["still_published"]:
+        yield field("Camp", f"It was published too: `carl agent remove camp:{each[:12]}`.")
+
+
 def _answered(note: Result, arguments: Arguments) -> Parts:
     yield line(f"Task {note['id']} goes on.")
 
@@ -88,4 +95,5 @@ VIEWS: dict[str, View] = {
     "agent.register": _registered,
     "agent.publish": _published,
     "agent.list": _cards,
+    "agent.remove": _removed,
 }

@@ -66,6 +66,12 @@ def read_a_file_as_a_card(scene: Scene) -> bool:
 
 
 @case
+def remove_a_card(scene: Scene) -> bool:
+    """Free the name of the person's card, to take it over."""
+    return scene.admitted("agent.remove", card="Weather")
+
+
+@case
 def answer_the_persons_question(scene: Scene) -> bool:
     """Answer for a note that is no task of its own."""
     id = scene.person("queue.add", text="Train it.")["id"]
