@@ -2,11 +2,11 @@
 
 import asyncio
 import re
-from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from carl.bridges.hosts import effects, identity, router
 from carl.probe.scene import Scene, case
 from carl_core.errors import Refused
 
@@ -24,10 +24,6 @@ class _Router:
 
 
 def _runs(scene: Scene, tool: str, **arguments: str | Path) -> bool:
-    # A front door, and so above the probe: it is reached by name, as an operation is.
-    router, effects, identity = (
-        import_module(f"carl.bridges.hosts.{name}") for name in ("router", "effects", "identity")
-    )
     agent = identity.Agent("agent", scene.session, scene.project, scene.token)
     session = SimpleNamespace(tool_router=(own := _Router()))
     given = {key: str(value) for key, value in arguments.items()}
