@@ -50,6 +50,7 @@ def test_a_model_is_shown_the_schema_and_never_the_token():
 
 def test_what_cant_be_offered_is_refused(scratch):
     refused("carl.trust.read_only", [], can=["data.check", "train"])
+    refused("carl.host.invalid", [], can=["secret.set"])
     trust.acknowledge(scratch)
     for can in ([], ["host.call"], ["consent.set"]):
         refused("carl.host.invalid", [], can=can)

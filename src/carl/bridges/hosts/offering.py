@@ -1,12 +1,15 @@
 """Operations as another host's tools."""
 
 import asyncio
+import fnmatch
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from carl.bridges import guests
 from carl.bridges.hosts.identity import Agent, invalid
 from carl.runtime import trust
+from carl.runtime.access import tokens
+from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import Context
 from carl_core.errors import Refused
 
@@ -16,7 +19,8 @@ def offers(agent: Agent, can: Sequence[str]) -> list[guests.Offer]:
     for pattern in can:
         if guests.operations(agent.token, [pattern]):
             continue
-        if not trust.is_trusted(agent.project):
+        for_agents = fnmatch.filter(visible_tools(tokens.verify(agent.token)), pattern)
+        if {*for_agents} - {*guests.NOT_FOR_GUESTS} and not trust.is_trusted(agent.project):
             raise Refused(
                 "carl.trust.read_only",
                 f"{agent.project} isn't trusted, so '{pattern}' can't be offered there.",
