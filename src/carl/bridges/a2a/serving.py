@@ -12,24 +12,22 @@ from a2a.server.routes.common import DefaultServerCallContextBuilder
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from carl.autonomy.heartbeat import roster
-from carl.bridges import bearer
 from carl.bridges.a2a import cards, describing
 from carl.bridges.a2a.handler import Handler
 from carl.bridges.a2a.tasks import Caller
+from carl.bridges.guard import Guard, turned_away
 from carl.runtime.access import tokens
 from carl.runtime.access.audiences import canonical
 from carl.runtime.access.places import project_of
 from carl.runtime.database import transaction
 from carl.runtime.listening import Listener
 from carl.runtime.operation import Context, Event
-from carl_core.errors import CarlError, InputError, Refused
+from carl_core.errors import CarlError, InputError
 
 LARGEST_BODY = 4 << 20
-_STATUS = {"carl.a2a.wrong_host": 421, "carl.a2a.wrong_origin": 403, "carl.a2a.too_large": 413}
 
 
 def serve(
@@ -87,51 +85,30 @@ class _Guard:
     """Every path but the card's wants a token, before its body is read."""
 
     def __init__(self, app: ASGIApp, url: str, local: str, project: Path, most_open: int) -> None:
-        self._app, self._url, self._project, self._most_open = app, url, project, most_open
-        self._origins = {cards.origin_of(canonical(each)) for each in (url, local)}
+        self._app, self._project, self._most_open = app, project, most_open
+        self._guard = Guard("carl.a2a", url, local, project)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request, unread = Request(scope, receive), list[Message]()
         try:
-            self._check_names(request)
+            self._guard.check_names(request)
             if scope["path"] != AGENT_CARD_WELL_KNOWN_PATH:
                 admit = partial(self._caller, request.headers.get("authorization"))
                 scope["carl"] = {"admit": admit, "caller": await asyncio.to_thread(admit)}
                 unread.append({"type": "http.request", "body": await _whole_body(request)})
-        except (InputError, Refused) as error:
-            status = _STATUS.get(error.code, 401 if isinstance(error, Refused) else 400)
-            asks = isinstance(error, Refused) and status == 401 and bearer.challenge(error)
-            headers = {"WWW-Authenticate": asks} if asks else {}
-            answer = JSONResponse({"error": error.to_dict()}, status, headers)
-            return await answer(scope, receive, send)
+        except CarlError as error:
+            return await turned_away(error)(scope, receive, send)
 
         async def again() -> Message:
             return unread.pop() if unread else await receive()
 
         return await self._app(scope, again, send)
 
-    def _check_names(self, request: Request) -> None:
-        """A web page can point a name of its own at this machine."""
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
-        if not any(self._is_ours(f"{scheme}://{host}") for scheme in ("http", "https")):
-            message, hint = "This server doesn't go by that name.", "Its owner can pass --url."
-            raise Refused("carl.a2a.wrong_host", message, hint)
-        if origin is not None and not self._is_ours(origin):
-            raise Refused("carl.a2a.wrong_origin", "No other site's page may call this server.")
-
-    def _is_ours(self, url: str) -> bool:
-        try:
-            return cards.origin_of(canonical(url)) in self._origins
-        except InputError:
-            return False
-
     def _caller(self, authorization: str | None) -> Caller:
-        who, token = bearer.from_header(authorization, self._url)
-        if who.project != self._project or not who.id:
-            message = "The bearer token is for another project than this server's."
-            raise Refused("carl.identity.invalid_target", message, "Issue one in that project.")
+        who, token = self._guard.caller(authorization)
+        assert who.id
         return Caller(who.id, token, self._project, self._most_open)
 
 

@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 import mcp_types as types
 from mcp.server.auth.middleware.bearer_auth import AuthenticatedUser
 from mcp.server.auth.provider import AccessToken
-from mcp.server.transport_security import TransportSecurityMiddleware, TransportSecuritySettings
+from mcp.server.transport_security import TransportSecuritySettings
 from mcp_types.version import HANDSHAKE_PROTOCOL_VERSIONS, MODERN_PROTOCOL_VERSIONS
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from carl.bridges import bearer
+from carl.bridges.guard import Guard, turned_away
 from carl.bridges.mcp import server
 from carl.bridges.mcp.connection import Connection, Terms
 from carl.bridges.mcp.roster import IDLE_SECONDS, Key, Roster
@@ -25,7 +25,7 @@ from carl.runtime.access.audiences import canonical
 from carl.runtime.listening import Listener
 from carl.runtime.operation import Context, Event
 from carl.runtime.principal import Principal
-from carl_core.errors import CarlError, InputError, Refused
+from carl_core.errors import CarlError, InputError
 
 PATH = "/mcp"
 NAMING_HEADER = "carl-connection"
@@ -60,25 +60,27 @@ class _Guarded:
 
     def __init__(self, context: Context, terms: Terms, roster: Roster, url: str, own: str) -> None:
         self._server, self._roster = context, roster
-        self._url, self._project = url, trust.folder_of(terms.folder)
-        origins = {f"{it.scheme}://{it.netloc}" for it in map(urlsplit, (url, own))}
-        origins |= {each.replace("//127.0.0.1", "//localhost") for each in origins}
-        allowed = TransportSecuritySettings(
-            allowed_hosts=[urlsplit(each).netloc for each in origins], allowed_origins=[*origins]
-        )
-        self._security = TransportSecurityMiddleware(allowed)
+        project = trust.folder_of(terms.folder)
+        self._guard = Guard("carl.mcp", url, own, project, subfolders=True)
         self._sdk = sdk = server.Methods(context, terms, self._connection).sdk
         sdk.add_request_handler("server/discover", types.RequestParams, self._discover)
         self._app = sdk.streamable_http_app(
             streamable_http_path=urlsplit(url).path or "/",
             max_request_body_size=server.LARGEST_REQUEST,
             session_idle_timeout=IDLE_SECONDS,
-            transport_security=allowed,
+            # The guard has seen to that.
+            transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
         )
 
     def _connection(self, request: server.Request) -> Connection:
         assert request.request
-        return self._roster.of(request.request.scope[_KEY])
+        if not (key := request.request.scope[_KEY]).name:
+            raise InputError(
+                "carl.mcp.unnamed",
+                "Nothing tells this stateless client from the others of its token.",
+                "Send the header Carl-Connection, with a value of its own, or open a session.",
+            )
+        return self._roster.of(key)
 
     async def _discover(self, request: server.Request, params: object) -> types.DiscoverResult:
         """Nothing tells stateless clients apart, so one that gives no name is sent to a session."""
@@ -96,9 +98,12 @@ class _Guarded:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         request = Request(scope)
-        who = await self._security.validate_request(request) or await self._bearer(request)
-        if isinstance(who, Response):
-            return await who(scope, receive, send)
+        try:
+            self._guard.check_names(request)
+            given = request.headers.get("authorization")
+            who, _ = await asyncio.to_thread(self._guard.caller, given)
+        except CarlError as error:
+            return await turned_away(error)(scope, receive, send)
         # The SDK lets only the token that began a session use it.
         scope["user"] = AuthenticatedUser(AccessToken(token="", client_id=str(who.id), scopes=[]))
         scope[_KEY] = key = _key(who, request)
@@ -129,24 +134,6 @@ class _Guarded:
             await Response(status_code=503)(scope, receive, send)
         elif sent[0].get("more_body", sent[0]["type"] == "http.response.start"):
             await send({"type": "http.response.body"})
-
-    async def _bearer(self, request: Request) -> Principal | Response:
-        try:
-            given = request.headers.get("authorization")
-            who, _ = await asyncio.to_thread(bearer.from_header, given, self._url)
-            # One port may serve one project today, and another tomorrow.
-            if not (who.project and who.project.is_relative_to(self._project)):
-                raise Refused(
-                    "carl.identity.invalid_target",
-                    "The bearer token is for another project than this server's.",
-                    "The person can issue one in the server's project.",
-                )
-        except Refused as error:
-            challenge = {"WWW-Authenticate": bearer.challenge(error)}
-            return JSONResponse({"error": error.to_dict()}, 401, challenge)
-        except CarlError as error:
-            return JSONResponse({"error": {"code": error.code}}, 503)
-        return who
 
 
 def _key(who: Principal, request: Request) -> Key:
