@@ -342,9 +342,10 @@ OPERATIONS = {
     "mcp.call": Entry("agent.servers", "call", "Call a tool of one of those servers."),
     "agent.serve": _personal("bridges.a2a", "serve", "Take tasks over A2A, as sticky notes."),
     "agent.send": Entry("bridges.a2a", "send", "Give another agent a task, over A2A."),
-    "agent.register": Entry("bridges.a2a", "register", "Keep an agent's card."),
+    "agent.register": Entry("bridges.a2a", "register", "Keep a card, and publish it if signed in."),
     "agent.list": Entry("bridges.a2a", "list_cards", "List agents' cards."),
     "agent.publish": Entry("bridges.a2a", "publish", "Offer a card to your camp."),
+    "agent.remove": _personal("bridges.a2a", "remove", "Forget a card, or take it off your camp."),
     "host.call": Entry("bridges.hosts", "call", "Govern a call of another host's tool.", False),
     # Watching.
     "presence": Entry("runtime.watching", "presence", "Show how coherent recent steps are."),
