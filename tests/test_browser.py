@@ -12,7 +12,7 @@ from carl import CarlError, call
 from carl.handles.browser import chromium, computer, images, keys, results
 from carl.handles.browser.host.network import Network
 from carl.handles.browser.host.secrecy import Secrets
-from carl.handles.data import addresses
+from carl.handles.data import addresses, opening
 from carl.handles.secrets import origins
 from carl.runtime.operation import Context
 from carl.runtime.principal import person
@@ -126,6 +126,19 @@ def test_only_a_screenshot_is_given_as_an_image():
     assert [images.read(Context(), it) for it in ([], {}, {"image": {"handle": handle}})] == [
         None
     ] * 3
+
+
+def test_an_image_keeps_its_type():
+    record = {"source": images.SOURCE, "media_type": "image/jpeg"}
+    handle = opening.store(Context(), [b"bytes"], record, "a photograph", 60)
+    assert images.read(Context(), {"image": {"handle": handle}}) == ("image/jpeg", b"bytes")
+
+
+def test_a_request_says_which_secret_and_where(agent):
+    kept = call("secret.set", name="BANK", value=PASSWORD, origin="https://bank.example:8443")
+    asked = failure(agent().call, "browser.type-secret", target="1", secret=kept["handle"])
+    assert "needs approval to use a secret on bank.example." in asked.message
+    assert asked.context["approval"]["preview"] == "Types BANK, only on https://bank.example:8443."
 
 
 def test_the_proxy_goes_to_the_address_that_it_checked(monkeypatch):

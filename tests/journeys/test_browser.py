@@ -52,7 +52,7 @@ def test_log_in_and_tell_me_my_balance(settled, provider, sites, tmp_path):
     naming = tool("type", target="1", text="ada")
     provider.script(opening, tool("text"), naming, typing, say("May I type it?"))
     printed += carl("ask", "--session", "last", "Go on.")
-    printed += approve("use a secret")
+    printed += approve("use a secret on 127.0.0.1")
     looking = [tool("text"), tool("screenshot")]
     provider.script(
         *(typing, tool("click", target="Show"), *looking, tool("click", target="Log in")),

@@ -31,4 +31,6 @@ def read(context: Context, result: Any) -> tuple[str, bytes] | None:
     # Outside the gate, a context's principal is the person, whoever's tokens it holds.
     with opened(replace(context, principal=identify(context)), image["handle"], "show") as content:
         # Any other bytes would get past masking in this way.
-        return (PNG, content.read(0, content.size)) if content.record["source"] == SOURCE else None
+        if content.record["source"] != SOURCE:
+            return None
+        return content.record.get("media_type", PNG), content.read(0, content.size)

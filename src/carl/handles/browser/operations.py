@@ -125,10 +125,13 @@ def _types_a_secret(context: Context, arguments: Arguments) -> Iterator[Use]:
     yield from _acts(context, arguments)
 
 
-@operation(
-    _types_a_secret,
-    preview=lambda context, given, allowed: f"Only on {_origin(context, given['secret'])}.",
-)
+def _which_and_where(context: Context, arguments: Arguments, allowed: object) -> str:
+    """By its name, since the call may give only a handle."""
+    name = using.VAULT.find(using.resolve(arguments["secret"]), holder(context)).label
+    return f"Types {name}, only on {_origin(context, arguments['secret'])}."
+
+
+@operation(_types_a_secret, preview=_which_and_where)
 def type_secret(
     context: Context,
     target: Target,

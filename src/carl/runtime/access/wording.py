@@ -28,7 +28,9 @@ def in_words(use: Use, target: Mapping[str, str]) -> str:
     """Follows "may not", or "needs approval to"."""
     if places.is_unconfined(use):
         return "run code outside a sandbox, with all the user's rights"
-    words = [_VERBS.get(use.effect, use.effect), target["path"] or target["host"]]
+    where = target["path"] or target["host"]
+    words = [_VERBS.get(use.effect, use.effect), "on" if use.effect == "secret" and where else ""]
+    words.append(where)
     words.append(f"${use.dollars}" if use.dollars else "")
     return " ".join(filter(None, words)) + _PLACES.get(target["place"], "")
 
