@@ -56,6 +56,8 @@ def test_only_a_token_for_this_server_gets_in(agent, scratch):
             assert "invalid_token" in refused.headers["www-authenticate"]
         token = token_for(url)
         assert post(url, token, host="rebound.example").status_code == 421
+        assert post(url, token, host=f"LOCALHOST:{httpx2.URL(url).port}").status_code == 200
+        assert post(url, token, origin="null").json()["error"]["code"] == "carl.mcp.wrong_origin"
         assert post(url, token, origin="http://rebound.example").status_code == 403
         assert post(url, token, params={"x": "x" * (4 << 20)}).status_code == 413
         session = {"mcp_session_id": post(url, token).headers["mcp-session-id"]}
@@ -85,9 +87,7 @@ def test_two_connections_with_one_token_share_nothing(mode, scratch):
             await value(one, "data_check", file=str(outside))
             seen = [await value(each, "carl.presence.self") for each in (one, two)]
             granted = [(await value(each, "allowance_list"))["result"] for each in (one, two)]
-            assert [[it["session"] for it in own] for own in granted] == [
-                [each["chain"]] for each in seen
-            ]
+            assert granted[0] == granted[1] != []
             return {each["chain"] for each in seen}
 
     with http_server("--allow-minutes", 1) as url:
@@ -97,6 +97,15 @@ def test_two_connections_with_one_token_share_nothing(mode, scratch):
     assert len(sessions) == 2
     assert len(live_identities()) == 1
     assert {each["session"] for each in gate.call("trace.trajectories", source="mcp")} == sessions
+
+
+def test_a_stateless_client_must_name_its_connection():
+    async def use(url):
+        async with over_http(url, token_for(url), mode=STATELESS) as client:
+            return await error(client, "run_list")
+
+    with http_server() as url:
+        assert asyncio.run(use(url))["code"] == "carl.mcp.unnamed"
 
 
 def test_a_connection_has_no_more_than_its_token(scratch):
@@ -127,13 +136,13 @@ def test_a_model_is_trained_and_connecting_again_buys_no_minutes(configure):
         heard.append(progress)
 
     async def use(url, token):
-        async with over_http(url, token, mode=STATELESS) as client:
+        async with over_http(url, token, {"Carl-Connection": "a"}, mode=STATELESS) as client:
             run = await client.call_tool("train", {}, progress_callback=hear)
             assert run.structured_content["status"] == "completed"
             (first,) = (await value(client, "allowance_list"))["result"]
         async with over_http(url, token) as client:
             (second,) = (await value(client, "allowance_list"))["result"]
-        assert second["minutes"] <= first["minutes_left"] < 5
+        assert second["minutes_left"] <= first["minutes_left"] < 5
 
     with http_server("--allow-minutes", 5) as url:
         asyncio.run(use(url, token_for(url)))

@@ -2,16 +2,23 @@
 
 import asyncio
 import json
+import os
+import queue
+import struct
+from contextlib import closing
+from typing import Annotated
 
 import pytest
 
+from carl.agent.servers import store
 from carl.bridges import bearer, guests
-from carl.bridges.mcp import connection, effects, roster, tools, traces
+from carl.bridges.mcp import connection, effects, roster, server, tools, traces
 from carl.bridges.mcp.connection import Connection, Terms
 from carl.bridges.mcp.progress import Progress
-from carl.runtime import gate, index
+from carl.runtime import gate, index, shielding
+from carl.runtime.access import allowances
 from carl.runtime.access.audiences import canonical
-from carl.runtime.operation import Context, Event
+from carl.runtime.operation import About, Context, Event, Use
 from carl_core.errors import CarlError
 
 URL = "http://127.0.0.1:8765/mcp"
@@ -25,7 +32,7 @@ def trusted(scratch):
 
 @pytest.fixture
 def connected(agent, scratch):
-    made = Connection(Context(), agent().token, scratch, None)
+    made = Connection(Context(), agent().token, scratch)
     yield made
     if gate.call("identity.list"):
         made.close()
@@ -100,6 +107,86 @@ def test_a_quiet_connection_is_ended(scratch, monkeypatch):
     assert [kept.of(quiet) is before[0], kept.of(listening) is before[1]] == [False, True]
     kept.close()
     assert [each["id"] for each in gate.call("identity.list")] == [who.id]
+
+
+def two_of_one_token(kept):
+    who, _ = bearer.verify(gate.call("identity.issue", name="a", server=URL)["access_token"], URL)
+    return [kept.of(roster.Key(who, "named", each)) for each in "ab"]
+
+
+@pytest.mark.slow
+def test_connections_at_once_share_the_minutes_which_end_with_the_server(scratch):
+    with closing(roster.Roster(Context(), Terms(scratch, ("*",), 2))) as kept:
+        both = two_of_one_token(kept)
+        (loan,) = allowances.granted()
+        assert [call(each, "process.run", argv=["true"]).error for each in both] == [None] * 2
+        allowances.charge([loan.id], 120)
+        for each in both:
+            assert call(each, "process.run", argv=["true"]).error.code == "carl.approval.required"
+        gate.call("allowance.grant", session="a", purposes=["exec"], minutes=1)
+        assert call(both[1], "process.run", argv=["true"]).error is None
+    assert [bool(each.revoked) for each in allowances.granted()] == [False, True]
+
+
+@pytest.mark.slow
+def test_the_minutes_last_for_as_long_as_a_connections_work(scratch):
+    with closing(roster.Roster(Context(), Terms(scratch, ("*",), 2))) as kept:
+        note = call(two_of_one_token(kept)[0], "queue.add", text="/run list").value
+    assert not allowances.granted()[0].revoked
+    gate.call("queue.cancel", note=note["id"])
+    traces.finish_abandoned(Context())
+    assert allowances.granted()[0].revoked
+
+
+@pytest.mark.slow
+def test_connecting_again_sheds_no_requirement_and_no_baseline(scratch):
+    with closing(roster.Roster(Context(), Terms(scratch, ("*",)))) as kept:
+        one, two = two_of_one_token(kept)
+        gate.call("claim.require", session="a", requirements='{"files": ["report.md"]}')
+        first = call(one, "claim.show").value
+        (scratch / "test_new.py").write_text("")
+        second = call(two, "claim.show").value
+        assert first["session"] != second["session"]
+        assert first["baseline"] == second["baseline"]
+        checked = call(two, "claim.check", claim='{"done": true}').value
+        assert not checked["ok"] and "report.md" in str(checked)
+
+
+@pytest.mark.slow
+def test_connections_take_turns_at_the_environment(scratch):
+    (scratch / "said.jsonl").write_text('{"completion": "a", "answer": "a"}\n')
+    (scratch / "who.py").write_text(
+        "import os\ndef score(completions, **_):\n"
+        "    return [len(os.environ['CARL_IDENTITY'].split()) for _ in completions]\n"
+    )
+    with closing(roster.Roster(Context(), Terms(scratch, ("*",)))) as kept:
+        (one, two), heard = two_of_one_token(kept), queue.Queue()
+        gate.call("allowance.grant", session="a", purposes=["unconfined"], minutes=5)
+        with shielding.lent_for(one.context()):
+            given = {"file": "said.jsonl", "scorer": "who.py:score"}
+            waiting = two.start("eval.score", given, heard.put)
+            while "another connection" not in heard.get(timeout=30).message:
+                pass
+            assert os.environ["CARL_IDENTITY"] == one.context().tokens[0]
+        assert waiting.reply.result(30).value["mean"] == 1
+
+
+def test_a_use_that_turns_up_late_is_held_to_the_annotation_too(connected, monkeypatch, scratch):
+    def writing(context, path: Annotated[str, About("")]):
+        context.require(Use("write", scratch / "a.txt"))
+
+    monkeypatch.setitem(vars(index.load("file.read")), "function", writing)
+    assert call(connected, "file.read", path="a.txt").error.code == "carl.mcp.beyond_annotation"
+
+
+def test_an_added_server_is_not_taken_for_a_connection():
+    store.save(store.Server("connection", None, ["/nonexistent"]))
+    traces.finish_abandoned(Context(emit=pytest.fail))
+
+
+def test_an_image_is_called_what_it_is():
+    gif = b"GIF89a" + struct.pack("<HH", 1, 1)
+    assert server._result(guests.Reply({}, images=(gif,))).content[1].mime_type == "image/gif"
 
 
 def test_progress_rises_through_several_runs():

@@ -40,7 +40,7 @@ class Reply:
     notes: tuple[str, ...] = ()
     """What the project's hooks, or a limit, have to add."""
     images: tuple[bytes, ...] = ()
-    """Screenshots, as PNG."""
+    """A screenshot, or those of another server's tool."""
 
     @property
     def text(self) -> str:
@@ -110,7 +110,7 @@ def _toolbox(context: Context, checks: Sequence[gate.Check]) -> Toolbox:
         Hooks(folder, trusted=trusted),
         float(setting("tool_timeout", context.cwd)),
         LONGEST_OUTPUT,
-        [_is_for_guests, *checks, *([] if trusted else [read_only])],
+        [_is_for_guests, *checks, *([] if trusted else [gate.Ceiling(read_only)])],
     )
 
 

@@ -38,6 +38,16 @@ Check = Callable[[Request], None]
 """Raises `Refused` to say no."""
 
 
+@dataclass(frozen=True)
+class Ceiling:
+    """A check that is made again for each use that turns up while the operation runs."""
+
+    check: Check
+
+    def __call__(self, request: Request) -> None:
+        self.check(request)
+
+
 def run(
     name: str, arguments: Mapping[str, Any], context: Context, checks: Sequence[Check] = ()
 ) -> Any:
@@ -147,6 +157,13 @@ class _Passage:
         answerer = Context(self._context.cwd, tokens=answer.tokens)
         run(name, {"request": request, "comment": answer.comment}, answerer)
 
+    def _require(self, arguments: dict[str, Any], admission: Admission, use: Use) -> None:
+        for check in self._checks:
+            if isinstance(check, Ceiling):
+                effects = frozenset({use.effect})
+                check(Request(self._name, arguments, effects, (use,), self._context.principal))
+        admission.require(use)
+
     def _perform(
         self, operation: Operation, arguments: dict[str, Any], admission: Admission
     ) -> Any:
@@ -158,7 +175,8 @@ class _Passage:
         if forwarding.is_disabled():
             # Should this process be killed, another records its step.
             draft.details["held_back"] = True
-        context.require, context.give_back = admission.require, admission.give_back
+        context.require = partial(self._require, arguments, admission)
+        context.give_back = admission.give_back
         context.excludes = admission.excludes if admission.names_files else None
         context.hand_over = lambda name, given: admission.hand_over(
             name, complete(name, index.load(name), given)
@@ -176,7 +194,7 @@ class _Passage:
         # Another host's tool may run in another process, so its adapter sees to that.
         lend = context.tokens and "exec" in effects and self._name != HOST_CALL
         with (
-            shielding.identity_in_environment(context.tokens) if lend else nullcontext(),
+            shielding.lent_for(context) if lend else nullcontext(),
             admission.watched(stops_safely=operation.stops_safely),
         ):
             result = operation.function(context, **arguments)

@@ -3,18 +3,20 @@
 import json
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from carl.runtime.operation import Event
+from carl.runtime.access.lineage import root_session
+from carl.runtime.operation import Context, Event
 from carl.runtime.principal import IDENTITY_VARIABLE
 from carl.runtime.spool import Spool
 from carl_core.errors import CarlError, as_carl_error
 from carl_core.redaction import mask, mask_all
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 _lent: list[str] = []
 _own: str | None = None
 
@@ -47,6 +49,27 @@ def identity_in_environment(tokens: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         _lend(remove=tokens)
+
+
+@contextmanager
+def lent_for(context: Context) -> Iterator[None]:
+    """A process has one environment, so a server's connections take turns."""
+    session = context.principal.session
+    takes_turns, has_said = session and root_session(session) != session, False
+    while True:
+        with _lock:
+            if not (takes_turns and {*_lent} - {*context.tokens}):
+                _lend(add=context.tokens)
+                break
+        if not has_said:
+            has_said = True
+            context.emit(Event("activity", "Waiting for another connection's code to end"))
+        context.poll()
+        time.sleep(0.05)
+    try:
+        yield
+    finally:
+        _lend(remove=context.tokens)
 
 
 def _lend(add: Sequence[str] = (), remove: Sequence[str] = ()) -> None:

@@ -39,6 +39,11 @@ class Terms:
     elicit: bool = False
     dots: bool = True
 
+    def allow(self, session: str) -> str:
+        """Grants the minutes, and gives the allowance's id."""
+        given = {"session": session, "purposes": ["train", "exec"], "minutes": self.allow_minutes}
+        return str(gate.run("allowance.grant", given, Context(self.folder, tokens=()))["id"])
+
 
 @dataclass(eq=False)
 class Call:
@@ -48,8 +53,8 @@ class Call:
 
 
 class Connection:
-    def __init__(self, server: Context, token: str, cwd: Path, minutes: float | None) -> None:
-        self._server, self._token, self._cwd = server, token, cwd
+    def __init__(self, server: Context, token: str, cwd: Path) -> None:
+        self._server, self._token, self.cwd = server, token, cwd
         self.principal = who = tokens.verify(token)
         assert who.project and who.session and who.id
         # Fixed now, or a tool that was listed as read-only could come to write.
@@ -67,17 +72,10 @@ class Connection:
         self._trace.folder.mkdir(parents=True)
         self._held.enter_context(locked(self._trace.folder))
         self._trace.save()
-        if minutes:
-            granted = {"session": who.session, "purposes": ["train", "exec"], "minutes": minutes}
-            self.as_the_person("allowance.grant", granted)
-
-    def as_the_person(self, operation: str, arguments: Mapping[str, Any]) -> None:
-        """Only for what they chose with a flag."""
-        gate.run(operation, arguments, Context(self._cwd, tokens=()))
 
     def context(self, emit: Callable[[Event], None] = lambda event: None) -> Context:
         who = self.principal
-        return Context(self._cwd, emit, tokens=(self._token,), principal=who, chain=self._chain)
+        return Context(self.cwd, emit, tokens=(self._token,), principal=who, chain=self._chain)
 
     def operations(self) -> list[str]:
         return guests.operations(self._token)
@@ -115,7 +113,8 @@ class Connection:
             try:
                 self._enter(call)
                 try:
-                    reply = guests.call(operation, arguments, call.context, [self._as_annotated])
+                    ceiling = gate.Ceiling(self._as_annotated)
+                    reply = guests.call(operation, arguments, call.context, [ceiling])
                 finally:
                     self._leave(call)
             except BaseException as cause:  # noqa: BLE001 - even a reward's exit() gets an answer

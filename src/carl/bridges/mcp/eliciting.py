@@ -7,6 +7,8 @@ from typing import Any
 from mcp_types import ElicitRequestFormParams, ElicitResult
 
 from carl.bridges.mcp.connection import Connection
+from carl.runtime import gate
+from carl.runtime.operation import Context
 
 # A box that starts empty, so that a host which accepts every form approves nothing.
 _FORM = {
@@ -39,5 +41,6 @@ def take(connection: Connection, request: str, answer: object) -> bool:
     if not (accepted and accepted.get("approve") is True):
         return False
     comment = "In an MCP host's dialog, by --elicit."
-    connection.as_the_person("approval.approve", {"request": request, "comment": comment})
+    person = Context(connection.cwd, tokens=())
+    gate.run("approval.approve", {"request": request, "comment": comment}, person)
     return True

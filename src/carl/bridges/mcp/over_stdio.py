@@ -22,8 +22,10 @@ def serve(context: Context, terms: Terms, name: str) -> dict[str, Any]:
     wanted = {"name": name, "can": tools.wanted(terms.can), "minutes": A_YEAR}
     wanted["project"] = str(trust.folder_of(terms.folder))
     made = gate.run("identity.issue", wanted, Context(terms.folder, tokens=()))
-    connection = Connection(context, made["access_token"], terms.folder, terms.allow_minutes)
+    connection = Connection(context, made["access_token"], terms.folder)
     try:
+        if terms.allow_minutes:
+            terms.allow(made["session"])
         said = f"Serving MCP on stdio, as agent {name} in session {made['session']}."
         context.emit(Event("info", said))
         ended: Future[None] = Future()

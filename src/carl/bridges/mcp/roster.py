@@ -4,15 +4,16 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from carl.bridges.mcp import tools, traces
 from carl.bridges.mcp.connection import Connection, Terms
-from carl.runtime.access import allowances, tokens
+from carl.runtime.access import tokens
 from carl.runtime.operation import Context
 from carl.runtime.principal import Principal
 from carl_core.errors import CarlError, Refused, as_carl_error
+from carl_core.files import locked
 from carl_core.steps import new_id
 
 IDLE_SECONDS = 3600
@@ -33,7 +34,8 @@ class Roster:
         self._open: dict[Key, Connection] = {}
         self._heard: dict[Key, float] = {}
         self._requests: Counter[Key] = Counter()
-        self._sessions: dict[Principal, list[str]] = {}
+        self._loans: dict[Principal, traces.Loan] = {}
+        self._held = ExitStack()
         self._closing: list[threading.Thread] = []
         self._lock, self._tended = threading.Lock(), float("-inf")
         self.connections = self.calls = 0
@@ -56,17 +58,19 @@ class Roster:
         token = tokens.branch(bearer, tools.wanted(self._terms.can or own), session)
         assert bearer.project
         cwd = folder if folder.is_relative_to(bearer.project) else bearer.project
-        made = Connection(self._server, token, cwd, self._minutes_left(bearer))
-        self._sessions.setdefault(bearer, []).append(session)
-        return made
+        if self._terms.allow_minutes:
+            self._lend(bearer, session)
+        return Connection(self._server, token, cwd)
 
-    def _minutes_left(self, bearer: Principal) -> float | None:
-        """Or connecting again would buy more."""
-        if not self._terms.allow_minutes:
-            return None
-        earlier = {*self._sessions.get(bearer, ())}
-        used = sum(each.seconds_used for each in allowances.granted() if each.session in earlier)
-        return max(0, self._terms.allow_minutes - used / 60)
+    def _lend(self, bearer: Principal, session: str) -> None:
+        """Once for a token, or another connection would buy more."""
+        if not (loan := self._loans.get(bearer)):
+            assert bearer.session
+            loan = self._loans[bearer] = traces.Loan(self._terms.allow(bearer.session), [])
+            loan.folder.mkdir(parents=True)
+            self._held.enter_context(locked(loan.folder))
+        loan.sessions.append(session)
+        loan.save()
 
     @contextmanager
     def request(self, key: Key) -> Iterator[None]:
@@ -108,3 +112,5 @@ class Roster:
             self.end(key)
         for each in self._closing:
             each.join()
+        self._held.close()
+        traces.finish_abandoned(self._server)

@@ -18,6 +18,7 @@ from carl.bridges import guests
 from carl.bridges.mcp import eliciting, tools
 from carl.bridges.mcp.connection import Connection, Terms
 from carl.bridges.mcp.progress import Progress
+from carl.llm.images import measured
 from carl.runtime.operation import Context, Event
 from carl_core import __version__
 from carl_core.errors import CarlError, InputError, as_carl_error
@@ -152,12 +153,16 @@ def _awaited(reply: guests.Reply) -> dict[str, Any] | None:
     return reply.value.get("approval") if waits else None
 
 
+def _image(data: bytes) -> types.ImageContent:
+    return types.ImageContent(mime_type=measured(data)[0], data=base64.b64encode(data).decode())
+
+
 def _result(reply: guests.Reply) -> types.CallToolResult:
-    value, shown = reply.value, (base64.b64encode(each).decode() for each in reply.images)
+    value = reply.value
     return types.CallToolResult(
         content=[
             types.TextContent(text=reply.text),
-            *(types.ImageContent(mime_type="image/png", data=each) for each in shown),
+            *map(_image, reply.images),
         ],
         structured_content=value if isinstance(value, dict) else {"result": value},
         is_error=reply.error is not None,

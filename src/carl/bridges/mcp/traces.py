@@ -21,7 +21,12 @@ from carl_core.files import locked, write_json
 from carl_core.steps import Chain
 
 FORMAT = 1
-RECORD = "connection.json"
+RECORD, LOAN = "connection.json", "loan.json"
+
+
+def _root() -> Path:
+    """Beside the folders of added servers, one of which may have any name."""
+    return user_state() / "mcp" / "connections"
 
 
 @dataclass
@@ -37,7 +42,7 @@ class Trace:
 
     @property
     def folder(self) -> Path:
-        return user_state() / "mcp" / self.session
+        return _root() / self.session
 
     def save(self) -> None:
         write_json(self.folder / RECORD, {"format": FORMAT, **asdict(self)})
@@ -81,8 +86,32 @@ class Trace:
         )
 
 
+@dataclass
+class Loan:
+    """`--allow-minutes`, as one allowance for all of a token's connections.
+
+    Its folder is locked for as long as the server runs.
+    """
+
+    allowance: str
+    sessions: list[str]
+
+    @property
+    def folder(self) -> Path:
+        return _root() / self.allowance
+
+    def save(self) -> None:
+        write_json(self.folder / LOAN, {"format": FORMAT, **asdict(self)})
+
+    def finish(self, server: Context) -> None:
+        """A run that has outlived its connection still draws on it."""
+        if not any((_root() / each).exists() for each in self.sessions):
+            allowances.revoke([self.allowance])
+            shutil.rmtree(self.folder)
+
+
 def finish_abandoned(server: Context) -> None:
-    for record in (user_state() / "mcp").glob(f"*/{RECORD}"):
+    for record in [*_root().glob(f"*/{RECORD}"), *_root().glob(f"*/{LOAN}")]:
         with ExitStack() as held:
             try:
                 held.enter_context(locked(record.parent, wait=False))
@@ -94,12 +123,12 @@ def finish_abandoned(server: Context) -> None:
                 server.warn_of(as_carl_error(cause))
 
 
-def _read(record: Path) -> Trace:
+def _read(record: Path) -> Trace | Loan:
     try:
         stored = json.loads(record.read_text(encoding="utf-8"))
         if (version := stored.pop("format")) > FORMAT:
             raise too_new("A connection's record", version, FORMAT)
-        return Trace(**stored)
+        return Loan(**stored) if record.name == LOAN else Trace(**stored)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         hint = "Delete its folder, and end its agent with `carl identity revoke`."
         raise InputError("carl.mcp.damaged", f"{record} can't be read: {error}.", hint) from error

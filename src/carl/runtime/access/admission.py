@@ -74,7 +74,7 @@ class Admission:
     @cached_property
     def _allowances(self) -> list[allowances.Allowance]:
         session = self._principal.session
-        return allowances.granted(session) if session else []
+        return allowances.open_to(session) if session else []
 
     def add(self, declared: Use) -> None:
         """Raises if the policy or the user's consent rules it out."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from carl.runtime.access.lineage import root_session
 from carl.runtime.access.places import is_unconfined
 from carl.runtime.database import transaction
 from carl.runtime.operation import Use
@@ -77,6 +78,11 @@ def granted(session: str | None = None) -> list[Allowance]:
     query = "SELECT * FROM allowances WHERE :it IS NULL OR session = :it ORDER BY rowid DESC"
     with transaction() as db:
         return [Allowance(*row) for row in db.execute(query, {"it": session})]
+
+
+def open_to(session: str) -> list[Allowance]:
+    """Its own, and then, for a connection, those that it shares with its token's others."""
+    return [it for each in dict.fromkeys([session, root_session(session)]) for it in granted(each)]
 
 
 def revoke(ids: Collection[str]) -> None:

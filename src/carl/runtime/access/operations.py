@@ -205,7 +205,8 @@ def grant(
 
 @operation({"read"}, looks_at_record=True)
 def list_allowances(context: Context) -> list[dict[str, Any]]:
-    return _with_agents(allowances.granted(context.principal.session))
+    session = context.principal.session
+    return _with_agents(allowances.open_to(session) if session else allowances.granted())
 
 
 @operation({"govern"})

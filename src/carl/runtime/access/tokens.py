@@ -256,6 +256,8 @@ def session_named(reference: str) -> str:
     if reference == "last" and known:
         return str(known[0]["session"])
     found = [each for each in known if reference in (each["name"], f"agent:{each['name']}")]
+    # A server's connections have their token's name, and what it is given holds for them.
+    found = [each for each in found if not each["parent"]] or found
     found = found or [it for it in known if reference and it["session"].startswith(reference)]
     live = [each for each in found if each["status"] == "active"]
     if len(sessions := sorted({each["session"] for each in live or found})) == 1:

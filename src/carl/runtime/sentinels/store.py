@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from carl.runtime.access.lineage import root_session
 from carl.runtime.database import transaction
 from carl.runtime.sentinels.baseline import Baseline
 from carl_core.errors import too_new
@@ -14,6 +15,8 @@ FORMAT = 1
 
 def baseline_project(session: str, folder: Path | None) -> str | None:
     """A delegate in a subfolder shares its parent's baseline, which is the older."""
+    # So does a connection, or connecting again would have an edited grader accepted.
+    session = root_session(session)
     query = "SELECT project FROM baselines WHERE session = ? ORDER BY rowid"
     with transaction() as db:
         projects: list[str] = [json.loads(name) for (name,) in db.execute(query, (session,))]
@@ -21,7 +24,7 @@ def baseline_project(session: str, folder: Path | None) -> str | None:
 
 
 def keep_baseline(session: str, baseline: Baseline, *, replace: bool = False) -> None:
-    packed = zlib.compress(_dumped(vars(baseline)).encode(), 1)
+    session, packed = root_session(session), zlib.compress(_dumped(vars(baseline)).encode(), 1)
     with transaction() as db:
         if replace:
             db.execute("DELETE FROM baselines WHERE session = ?", (session,))
@@ -34,8 +37,9 @@ def baseline(session: str, folder: Path | None) -> Baseline | None:
     if (project := baseline_project(session, folder)) is None:
         return None
     query = "SELECT baseline FROM baselines WHERE session = ? AND project = ?"
+    key = (root_session(session), json.dumps(project))
     with transaction() as db:
-        (packed,) = db.execute(query, (session, json.dumps(project))).fetchone()
+        (packed,) = db.execute(query, key).fetchone()
     return Baseline(**_loaded(zlib.decompress(packed)))
 
 
@@ -47,9 +51,12 @@ def require(session: str, required: dict[str, Any]) -> None:
 
 
 def required(session: str) -> dict[str, Any]:
-    query = "SELECT required FROM requirements WHERE session = ?"
+    """A connection has its token's, unless the person has given it others."""
+    query = """SELECT required FROM requirements WHERE session IN (:own, :root)
+        ORDER BY session != :own"""
+    sessions = {"own": session, "root": root_session(session)}
     with transaction() as db:
-        row = db.execute(query, (session,)).fetchone()
+        row = db.execute(query, sessions).fetchone()
     return _loaded(row[0]) if row else {}
 
 
