@@ -20,6 +20,7 @@ from carl_core.errors import CarlError, Interrupted
 from tests import other_server
 from tests.chatting import Chat, last_result, results
 from tests.conftest import COMMAND
+from tests.mcp_serving import http_server, token_for
 from tests.other_server import TOKEN
 from tests.provider_server import KEY, call, say
 from tests.test_probe import Unguarded
@@ -195,6 +196,10 @@ def test_state_lasts_for_one_chat_and_no_other(provider):
     assert counts == ["1", "2", "1", "3"] and first.requests == []
     step = gate.call("trace.list", action="mcp.call")[0]
     assert step["details"]["authority"]["approved_by"].startswith("person:")
+    # The signed yes says that nobody was asked.
+    yes = gate.call("trace.list", action="approval.approve")[0]
+    assert yes["input"]["request"] == step["details"]["authority"]["approval"]
+    assert "Not asked: --allow" in json.dumps(gate.call("ledger.show"))
 
 
 @slow
@@ -226,6 +231,35 @@ def test_the_policy_and_hooks_hold_for_a_tool_that_needs_no_asking(provider, tmp
     gate.call("ledger.policy.set", file="policy.cedar")
     Chat()()
     assert last_result(provider)["error"]["code"] == "carl.policy.denied" and not pool._kept
+
+
+@slow
+def test_a_hook_may_name_one_tool(provider, tmp_path):
+    add(allow=["*"])
+    hooks = tmp_path / "state" / "hooks.toml"
+    hooks.write_text('[[before]]\ntool = "mcp__other__count"\ncommand = ["false"]\n')
+    provider.script(theirs("count"), say("No."), theirs("add", a=1, b=2), say("3"))
+    Chat()()
+    assert last_result(provider)["error"]["code"] == "carl.hook.blocked"
+    Chat()()
+    assert last_result(provider)["text"] == "3"
+    hooks.write_text(hooks.read_text().replace("count", "cuont"))
+    assert "the nearest is mcp__other__count" in failure(Chat()).message
+
+
+@slow
+def test_carl_is_a_server_to_its_own_agent_only_with_a_token(provider):
+    add(command=[COMMAND, "mcp", "serve"], allow=["*"])
+    assert "train" in [each["name"] for each in gate.call("mcp.list")[0]["tools"]]
+    provider.script(theirs("run_list"), say("No."), theirs("carl.presence.self"), say("Done."))
+    Chat()()
+    assert "may not call mcp.serve" in last_result(provider)["error"]["message"]
+    with http_server() as url:
+        gate.call("secret.set", name="OURS", value=token_for(url))
+        add(command=[], url=url, bearer="OURS", allow=["*"])
+        Chat()()
+        assert "kuramoto_r" in str(last_result(provider))
+        pool.close()
 
 
 @slow

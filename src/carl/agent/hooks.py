@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from carl.agent.catalogue import tool_name
+from carl.agent.servers import store
+from carl.agent.servers.offering import CALL
 from carl.agent.watchdog import watched
 from carl.runtime import gate, index
 from carl.runtime.access.places import real
@@ -50,8 +52,8 @@ class Hook:
 class Hooks:
     def __init__(self, project: Path, *, trusted: bool) -> None:
         self._project = project
-        self._hooks = _read(user_state() / FILE_NAME, user_state())
-        self._hooks += _read(project / ".carl" / FILE_NAME, project) if trusted else []
+        self._hooks = _read(user_state() / FILE_NAME, user_state(), project)
+        self._hooks += _read(project / ".carl" / FILE_NAME, project, project) if trusted else []
 
     def before(self, turn: Context, call: Mapping[str, Any]) -> None:
         """Raises unless each one passes: a guard that is broken lets nothing through."""
@@ -87,8 +89,11 @@ class Hooks:
         self, turn: Context, moment: str, call: Mapping[str, Any]
     ) -> Iterator[tuple[bool, str]]:
         told = {"hook": moment, "project": str(self._project), **call}
+        names, given = [call["tool"]], call["arguments"]
+        if call["tool"] == CALL:
+            names.append(f"{store.PREFIX}{given.get('server')}__{given.get('tool')}")
         for hook in self._hooks:
-            if hook.moment == moment and hook.matches(call["tool"]):
+            if hook.moment == moment and any(map(hook.matches, names)):
                 yield self._outcome(turn, hook, to_json(told))
 
     def _outcome(self, turn: Context, hook: Hook, given: str) -> tuple[bool, str]:
@@ -110,7 +115,7 @@ class Hooks:
         return False, f"{hook.command[0]} ({ending}). {err or out}".strip()
 
 
-def _read(file: Path, folder: Path) -> list[Hook]:
+def _read(file: Path, folder: Path, project: Path) -> list[Hook]:
     if not file.is_file():
         return []
     try:
@@ -120,7 +125,10 @@ def _read(file: Path, folder: Path) -> list[Hook]:
     for moment, entries in tables.items():
         if moment not in MOMENTS or not isinstance(entries, list):
             raise _invalid(file, f"'{moment}' is neither [[before]] nor [[after]]")
-    return [_hook(file, folder, when, it) for when, entries in tables.items() for it in entries]
+    hooks = [_hook(file, folder, when, it) for when, entries in tables.items() for it in entries]
+    for hook in hooks:
+        _check_name(file, hook, project)
+    return hooks
 
 
 def _hook(file: Path, folder: Path, moment: str, entry: Any) -> Hook:
@@ -133,11 +141,23 @@ def _hook(file: Path, folder: Path, moment: str, entry: Any) -> Hook:
         raise _invalid(file, "a command is a list of words, which no shell reads")
     if not isinstance(hook.timeout, int | float) or not hook.timeout > 0:
         raise _invalid(file, "a timeout is a number of seconds above 0")
-    # A guard with a slip in its name would never run, and nobody would know.
-    if not isinstance(hook.tool, str) or not any(map(hook.matches, index.OPERATIONS)):
-        close = nearest(str(hook.tool), index.OPERATIONS, cutoff=0)
-        raise _invalid(file, f"'{hook.tool}' names no tool; the nearest is {close}")
     return hook
+
+
+def _check_name(file: Path, hook: Hook, project: Path) -> None:
+    """A guard with a slip in its name would never run, and nobody would know."""
+    known = [*index.OPERATIONS]
+    if isinstance(hook.tool, str) and hook.tool.startswith(store.PREFIX):
+        server = hook.tool.removeprefix(store.PREFIX).partition("__")[0]
+        # A damaged one can't be called, and the chat tells of it.
+        added = [it for it in store.available(project, lambda damage: None) if it.name == server]
+        if not added:
+            # It may be a pattern, or another project's.
+            return
+        known = [it.long_name(tool) for it in added for tool in it.tools]
+    if not isinstance(hook.tool, str) or not any(map(hook.matches, known)):
+        close = nearest(str(hook.tool), known, cutoff=0)
+        raise _invalid(file, f"'{hook.tool}' names no tool; the nearest is {close}")
 
 
 def _invalid(file: Path, fault: str) -> InputError:

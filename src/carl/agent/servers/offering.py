@@ -45,7 +45,9 @@ def answering(project: Path, ask: Ask | None) -> Ask:
             server = store.find(request["arguments"]["server"], project)
             # An agent that had edited the server's code would otherwise run whatever it liked.
             if not (server.tool(request["arguments"]["tool"]).ask or setup.edited(server)):
-                return Answer(True, f"--allow named this when {server.name} was added.", ())
+                return Answer(
+                    True, f"Not asked: --allow named it when {server.name} was added.", ()
+                )
         return ask(request) if ask else None
 
     return answer

@@ -123,6 +123,8 @@ def _connect(context: Context, server: Server, secrets: dict[str, str]) -> "Conn
             raise InputError("carl.mcp.unauthorized", message, "Set it again, with --force.")
         return Connection(server.name, transports.over_http(server.url, token, remarks), remarks)
     environment = children.environment(context, strict=True) | _python_guard(context, server)
+    # Its identity means nothing to a `carl` that looks in another state.
+    environment["CARL_HOME"] = str(user_state())
     environment |= server.env | {name: secrets[it] for name, it in server.secrets.items()}
     # The user's own never starts in a project, whose files could take it over.
     folder = Path(server.project) if server.project else user_state() / "mcp" / "work"
