@@ -1,0 +1,93 @@
+"""A real host: the Claude Code in the Agent SDK, with a scripted model and only loopback."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from carl.runtime import gate
+from tests import provider_server
+from tests.conftest import COMMAND
+from tests.mcp_serving import http_server, live_identities, token_for, until
+from tests.test_hosts_claude import ALONE, ROOT
+
+pytestmark = pytest.mark.slow
+CALLS = [
+    ("data_check", {"file": "rows.jsonl"}),
+    ("data_check", {"file": "../outside.jsonl"}),
+    ("carl_presence_self", {}),
+]
+
+
+async def _in_the_namespace(url):
+    from claude_agent_sdk import ClaudeAgentOptions, query
+
+    script = [(f"mcp__carl__{tool}", arguments) for tool, arguments in CALLS]
+    ours = {"command": COMMAND, "args": ["mcp", "serve"]}
+    if url:
+        headers = {"Authorization": f"Bearer {token_for(url)}"}
+        ours = {"type": "http", "url": url, "headers": headers}
+
+    def reply(body):
+        has_more = script and body.get("tools")
+        return provider_server.call(*script.pop(0)) if has_more else provider_server.say("Done.")
+
+    # The CLI sends more kinds of message than CARL does, which is all that the check knows.
+    provider_server._Anthropic.check = lambda protocol: None
+    with provider_server.ProviderServer() as server:
+        server.otherwise, server.window = reply, 10**6
+        options = ClaudeAgentOptions(
+            tools=[],
+            mcp_servers={"carl": ours},
+            allowed_tools=["mcp__carl"],
+            model=provider_server.MODEL,
+            setting_sources=[],
+            env={
+                "ANTHROPIC_BASE_URL": server.url,
+                "ANTHROPIC_API_KEY": provider_server.KEY,
+                "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+            },
+        )
+        async for _ in query(prompt="Go on.", options=options):
+            pass
+        last = [body for body in server.requests if body.get("tools")][-1]
+    blocks = (
+        b for it in last["messages"] if isinstance(it["content"], list) for b in it["content"]
+    )
+    told = [json.dumps(it["content"]) for it in blocks if it["type"] == "tool_result"]
+    return {"told": told, "tools": [each["name"] for each in last["tools"]]}
+
+
+@pytest.mark.parametrize("transport", ["stdio", "http"])
+def test_claude_code_lists_and_calls_our_tools(transport, scratch):
+    (scratch / ".carl").mkdir()
+    gate.call("trust.acknowledge")
+    for file in (scratch / "rows.jsonl", scratch.parent / "outside.jsonl"):
+        file.write_text('{"prompt": "What is 6 x 7?", "answer": "42"}\n')
+    (home := Path.cwd().parent / "home").mkdir(exist_ok=True)
+    variables = {name: os.environ[name] for name in ("PATH", "CARL_HOME", "PYTHON_KEYRING_BACKEND")}
+    variables |= {"HOME": str(home), "PYTHONPATH": str(ROOT), "TMPDIR": str(home)}
+    words = [*ALONE, sys.executable, "-m", __name__, transport]
+    done = subprocess.run(
+        words, env=variables, capture_output=True, text=True, timeout=240, check=False
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    seen = json.loads(done.stdout)
+    assert {"mcp__carl__train", "mcp__carl__carl_presence_self"} <= {*seen["tools"]}
+    checked, refused, presence = seen["told"]
+    assert "rows.jsonl" in checked and "carl.approval.required" not in checked
+    assert "carl approval approve" in refused
+    assert "recent_denials" in presence and "data.check" in presence
+    assert [each["calls"] for each in gate.call("trace.trajectories", source="mcp")] == [3]
+    # Over HTTP, the token itself is left.
+    until(lambda: len(live_identities()) == (transport == "http"), 20)
+
+
+if __name__ == "__main__":
+    with http_server() if sys.argv[1] == "http" else nullcontext() as served:
+        sys.stdout.write(json.dumps(asyncio.run(_in_the_namespace(served))))
