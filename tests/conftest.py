@@ -15,6 +15,7 @@ from carl.runtime import gate
 from carl.runtime.operation import Answer, Context
 from carl.runtime.spool import Spool
 from tests import tiny
+from tests.offline import pytest_collection_modifyitems as pytest_collection_modifyitems
 from tests.provider_server import provider as provider
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
