@@ -83,7 +83,9 @@ def raised(fault: dict[str, Any]) -> CarlError:
 
 def stuck() -> CarlError:
     return CarlError(
-        "carl.browser.timed_out", "The page doesn't respond.", "Try again, or close it and open it."
+        "carl.browser.timed_out",
+        "The page doesn't respond.",
+        "Try again. `carl browser navigate` stops it, and goes to a URL or reloads.",
     )
 
 

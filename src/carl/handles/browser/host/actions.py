@@ -7,7 +7,7 @@ from typing import Any
 
 from playwright.async_api import Error
 
-from carl.handles.browser.host import keyboard, reading, targets
+from carl.handles.browser.host import hanging, keyboard, reading, targets
 from carl.handles.browser.host.keyboard import holding
 from carl.handles.browser.host.tab import Tab
 from carl.handles.browser.host.targets import Target
@@ -16,6 +16,11 @@ from carl_core.errors import CarlError, InputError
 Reply = dict[str, Any]
 _SCHEMES = ("http:", "https:", "about:blank", "blob:", "chrome-error:")
 _READ_AGAIN = "Read the page again, and try once more."
+_SCROLLED = """() => {
+  const last = self[Symbol.for("carl.pane")];
+  const it = last?.scrollHeight ? last : document.scrollingElement ?? document.documentElement;
+  return {x: it.scrollLeft, y: it.scrollTop, height: it.scrollHeight};
+}"""
 # Playwright's own message quotes the page and what was typed, cut where it can't be masked.
 _CAUSES = {
     "intercepts pointer events": ("Something lies over that element.", "Close that first."),
@@ -36,13 +41,15 @@ async def perform(tab: Tab, request: dict[str, Any]) -> Reply:
     tab.confirm = request.pop("confirm", False)
     tab.network.review()
     try:
+        await (hanging.stop if do in ("go", "travel") else hanging.check)(tab.page)
         await _stay_on_the_web(tab)
         reply = await _ACTIONS[do](tab, **request) or {}
         if do not in ("text", "drawn", "screenshot"):
             await tab.settle()
+            await hanging.check(tab.page)
         if do == "scroll":
-            where = "({x: scrollX, y: scrollY, height: document.documentElement.scrollHeight})"
-            reply["scroll"] = {k: round(it) for k, it in (await tab.page.evaluate(where)).items()}
+            where = await tab.page.evaluate(_SCROLLED)
+            reply["scroll"] = {key: round(each) for key, each in where.items()}
         return {**reply, "title": await tab.page.title(), "url": tab.page.url}
     except Error as error:
         cause = next((told for sign, told in _CAUSES.items() if sign in error.message), None)
@@ -90,6 +97,12 @@ async def _loaded(tab: Tab, loading: Awaitable[Any]) -> Reply:
         await tab.settle()
         if fault := tab.faults.pop(tab.heading_for, None) or tab.faults.pop("a download", None):
             raise fault from None
+        if "ERR_INVALID_AUTH_CREDENTIALS" in error.message:
+            raise CarlError(
+                "carl.url.failed",
+                "The site asks for HTTP authentication, which a page can't give.",
+                "Use the site's login form, if it has one.",
+            ) from None
         code = re.search(r"net::ERR_[A-Z_0-9]+", error.message)
         raise CarlError(
             "carl.url.failed",

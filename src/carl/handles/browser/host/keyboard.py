@@ -41,6 +41,7 @@ _SET = """(el, [value, origin]) => {
   if (el.isContentEditable) el.textContent = value;
   else Object.getOwnPropertyDescriptor(kind.prototype, "value").set.call(el, value);
   el.dispatchEvent(new InputEvent("input", {bubbles: true, composed: true}));
+  el.dispatchEvent(new KeyboardEvent("keyup", {bubbles: true, composed: true}));
   el.dispatchEvent(new Event("change", {bubbles: true}));
   return true;
 }"""
@@ -58,15 +59,26 @@ async def type_text(tab: Tab, target: Target | None, text: str, submit: bool = F
         if _holds_secret(tab, about):
             await element.evaluate(_SET, ["", None])
         await element.fill(text)
+        # Many forms check a field only when a key comes up. The text may have led to another page.
+        with suppress(Error):
+            await element.dispatch_event("keyup")
     if submit:
         await keys(tab, [["Enter"]])
 
 
 async def _choose(element: Any, text: str) -> None:
     options = await element.evaluate("(el) => [...el.options].map((it) => [it.label, it.value])")
-    wanted = text.strip().lower()
-    at = next((at for at, each in enumerate(options) if wanted in map(str.lower, each)), None)
-    if at is None:
+    labels, values = ([each[part] for each in options] for part in (0, 1))
+    wanted = " ".join(text.split())
+    # What is seen comes first: one option's value may be another's label.
+    matches = (
+        at
+        for names in (labels, values)
+        for fold in (str, str.casefold)
+        for at, name in enumerate(names)
+        if fold(" ".join(name.split())) == fold(wanted)
+    )
+    if (at := next(matches, None)) is None:
         raise InputError(
             "carl.browser.no_element",
             "That list has no such option.",

@@ -1,6 +1,8 @@
 """A page as text, and as a picture in which every secret is covered."""
 
+import asyncio
 import re
+import time
 from base64 import b64encode
 from bisect import bisect_left, bisect_right
 from contextlib import suppress
@@ -12,10 +14,12 @@ from playwright.async_api import Error
 
 from carl.handles.browser.computer import HEIGHT, WIDTH
 from carl.handles.browser.host.secrecy import Secrets, guarded
-from carl.handles.browser.host.tab import Tab
+from carl.handles.browser.host.tab import LONGEST_SETTLING, Ref, Tab
+from carl_core.errors import CarlError
 
 READ = Path(__file__).with_name("read.js").read_text(encoding="utf-8")
 TRIES = 3
+_PDF_VIEWER = "chrome-extension:"
 # Returns how many it covered that weren't yet. Each becomes a grey box with no text in it.
 _COVER = """({holders, sealed}, places) => {
   const covered = (window[Symbol.for("carl.covered")] ??= new Map());
@@ -45,30 +49,52 @@ def frames(tab: Tab) -> list[Any]:
 
 
 async def text(tab: Tab) -> dict[str, Any]:
+    deadline = time.monotonic() + LONGEST_SETTLING
+    while True:
+        found, refs = await read(tab)
+        stale, tab.refs = tab.refs, refs
+        await release(stale)
+        # An app is often blank until its script has drawn it.
+        if found["text"] or refs or time.monotonic() > deadline:
+            break
+        await asyncio.sleep(0.2)
+    if any(each.url.startswith(_PDF_VIEWER) for each in frames(tab)):
+        hint = "Take a screenshot, or get the file with `carl handle open URL`."
+        tab.warnings.append(CarlError("carl.browser.pdf", "A PDF's text is not read.", hint))
+    return found
+
+
+async def release(refs: list[Ref]) -> None:
+    for each in {found for _, found, _ in refs}:
+        with suppress(Error):
+            await each.dispose()
+
+
+async def read(tab: Tab) -> tuple[dict[str, Any], list[Ref]]:
     texts, elements, cut, refs = [], [], False, []
     for frame in frames(tab):
+        if frame.url.startswith(_PDF_VIEWER):
+            continue
         try:
             if frame.parent_frame and not await (await frame.frame_element()).is_visible():
                 continue
             found = await frame.evaluate_handle(READ, False)
-            read = await found.evaluate("(it) => [it.pieces.join(''), it.elements, it.cut]")
+            seen = await found.evaluate("(it) => [it.pieces.join(''), it.elements, it.cut]")
         except Error:
             if not frame.parent_frame:
                 raise
             # A frame came or went, as advertisements do.
             cut = True
             continue
-        texts.append(read[0])
-        elements += read[1]
-        cut = cut or read[2]
-        refs += [(frame, found, at) for at in range(len(read[1]))]
-    stale, tab.refs = {found for _, found, _ in tab.refs}, refs
-    for each in stale:
-        with suppress(Error):
-            await each.dispose()
+        texts.append(seen[0])
+        elements += seen[1]
+        cut = cut or seen[2]
+        refs += [(frame, found, at) for at in range(len(seen[1]))]
+        if not seen[1]:
+            await release([(frame, found, 0)])
     lines = (line.rstrip() for line in "\n".join(texts).split("\n"))
     whole = "\n".join(re.sub(r"^ (?! )", "", line) for line in lines if line)
-    return {"text": whole, "elements": elements, "cut": cut}
+    return {"text": whole, "elements": elements, "cut": cut}, refs
 
 
 async def drawn(tab: Tab) -> dict[str, Any]:

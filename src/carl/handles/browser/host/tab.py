@@ -23,6 +23,13 @@ QUIET, LONGEST_SETTLING, LOADING = 0.15, 3, 30
 """Seconds."""
 # Chromium's own menu is in no screenshot, and offers to save, paste and inspect.
 _NO_MENU = "addEventListener('contextmenu', (event) => event.preventDefault())"
+# In an app, it is a pane that scrolls and not the document.
+_NOTE_SCROLLING = (
+    "addEventListener('scroll', (it) => self[Symbol.for('carl.pane')] = it.target, true)"
+)
+
+Ref = tuple[Any, Any, int]
+"""A frame, its list of elements, and a place in that."""
 
 
 class Tab:
@@ -30,8 +37,8 @@ class Tab:
         self.network = Network(principal, Path(project), self.refused)
         self.secrets = Secrets()
         self.windows: list[Any] = []
-        self.refs: list[tuple[Any, Any, int]] = []
-        """Of the last reading: a frame, its list of elements, and a place in that."""
+        self.refs: list[Ref] = []
+        """Of the last reading."""
         self.cursor = [0, 0]
         self.confirm = self.is_lost = self.is_dragging = False
         self.warnings: list[CarlError] = []
@@ -65,7 +72,7 @@ class Tab:
         context.on("request", self._began)
         context.on("requestfinished", self._ended)
         context.on("requestfailed", self._ended)
-        await context.add_init_script(_NO_MENU)
+        await context.add_init_script(f"{_NO_MENU};{_NOTE_SCROLLING}")
         await context.new_page()
 
     def refused(self, what: str, error: CarlError) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 
 from playwright.async_api import Error
 
-from carl.handles.browser.host.reading import frames
-from carl.handles.browser.host.tab import Tab
+from carl.handles.browser.host.reading import frames, read, release
+from carl.handles.browser.host.tab import Ref, Tab
 from carl_core.errors import InputError
 
 Target = int | list[int] | str
@@ -66,7 +66,13 @@ async def innermost(tab: Tab, point: list[int] | None = None) -> tuple[Any, Any]
 async def _numbered(tab: Tab, number: int) -> tuple[Any, Any]:
     if not 1 <= number <= len(tab.refs):
         raise _missing(f"There is no element {number}.")
-    frame, found, at = tab.refs[number - 1]
+    if found := await _element(tab, tab.refs[number - 1]):
+        return found
+    raise _missing(f"Element {number} is no longer on the page.")
+
+
+async def _element(tab: Tab, ref: Ref) -> tuple[Any, Any] | None:
+    frame, found, at = ref
     # Its document may be gone.
     with suppress(Error):
         kept = await found.evaluate_handle(
@@ -74,10 +80,34 @@ async def _numbered(tab: Tab, number: int) -> tuple[Any, Any]:
         )
         if (element := kept.as_element()) and frame.page == tab.page:
             return frame, element
-    raise _missing(f"Element {number} is no longer on the page.")
+    return None
 
 
 async def _matching(tab: Tab, words: str) -> list[tuple[Any, Any]]:
+    """The name that `text` shows comes first, and one that is nearly it last."""
+    refs: list[Ref] = []
+    names = []
+    # The page may be on its way to another.
+    with suppress(Error):
+        seen, refs = await read(tab)
+        names = [" ".join(each["name"].split()) for each in seen["elements"]]
+    try:
+        if names.count(words) == 1:
+            near = [refs[names.index(words)]]
+        elif found := await _located(tab, words):
+            return found
+        else:
+            near = [it for it, name in zip(refs, names, strict=True) if _bare(name) == _bare(words)]
+        return [element for each in near if (element := await _element(tab, each))]
+    finally:
+        await release(refs)
+
+
+def _bare(name: str) -> str:
+    return name.casefold().strip(" *:") or name
+
+
+async def _located(tab: Tab, words: str) -> list[tuple[Any, Any]]:
     ways: list[Callable[[Any], Any]] = [
         lambda frame: frame.get_by_label(words, exact=True),
         lambda frame: frame.get_by_placeholder(words, exact=True),
