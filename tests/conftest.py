@@ -1,7 +1,9 @@
 import json
 import os
 import signal
+import sqlite3
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -42,6 +44,23 @@ def scratch(tmp_path, monkeypatch):
         monkeypatch.delenv(f"{name}_BASE_URL", raising=False)
     monkeypatch.setenv("PYTHON_KEYRING_BACKEND", "keyring.backends.fail.Keyring")
     return tmp_path / "work"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_waiting_for_the_disk():
+    """No test cuts the power, and a fifth of a small test's time went on SQLite's syncs."""
+    connect = sqlite3.connect
+
+    def unsynced(*arguments, **options):
+        db = connect(*arguments, **options)
+        # A damaged or locked file must still fail where the product meets it.
+        with suppress(sqlite3.DatabaseError):
+            db.execute("PRAGMA synchronous = OFF")
+        return db
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sqlite3, "connect", unsynced)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from carl.runtime.index import OPERATIONS
+from carl.runtime.index import GROUPS, OPERATIONS
 from carl.runtime.validation import keys
 from carl.train.config import load_config
 from carl.train.schema import Config
@@ -35,3 +35,7 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors
+
+
+def test_every_group_of_operations_has_a_summary():
+    assert {name.rpartition(".")[0] for name in OPERATIONS} - {""} <= {*GROUPS, *OPERATIONS}

@@ -145,5 +145,7 @@ def test_the_matrix_lists_every_journey():
     here = Path(__file__).parent
     listed = re.findall(r"^\| `(test_\w+)`", (here / "JOURNEYS.md").read_text(), re.M)
     source = "".join(file.read_text() for file in here.glob("test_*.py"))
-    assert sorted(listed) == sorted(re.findall(r"^def (test_\w+)\(start\b", source, re.M))
+    assert sorted(listed) == sorted(
+        re.findall(r"^def (test_\w+)\((?:start|settled)\b", source, re.M)
+    )
     assert len(listed) >= 12

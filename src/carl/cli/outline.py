@@ -79,7 +79,8 @@ def overview(offered: Collection[str]) -> str:
 
 
 def sections(offered: Collection[str], prefix: str = "") -> Iterator[str]:
-    verbs = dict.fromkeys(name.partition(".")[0] for name in offered)
+    typed = (name for name in offered if name in DOORS or index.OPERATIONS[name].command)
+    verbs = dict.fromkeys(name.partition(".")[0] for name in typed)
     for title, listed in SECTIONS.items():
         if found := [verb for verb in listed.split() if verb in verbs]:
             yield "\n".join([f"{title}:", *(f"  {prefix}{it:<12} {summary(it)}" for it in found)])

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple
 from carl.runtime.index import GROUPS, OPERATIONS
 from carl_core.errors import InputError, nearest
 
-VERBS = sorted({"chat", "flow", *(name.partition(".")[0] for name in OPERATIONS)})
+_COMMANDS = [name for name, entry in OPERATIONS.items() if entry.command]
+VERBS = sorted({"chat", "flow", *(name.partition(".")[0] for name in _COMMANDS)})
 PRINT, CONTINUE, HELP = ("-p", "--print"), ("-c", "--continue"), ("-h", "--help")
 CHAT_FLAGS = ("--provider", "--model", "--max-budget-usd", "--allow-minutes", "--session")
 # Near enough to a verb to be taken for a slip, which they aren't.

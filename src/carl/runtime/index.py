@@ -387,6 +387,7 @@ GROUPS = {
     "browser": "Open web pages, and work in them.",
     "mcp": "Offer CARL's tools over MCP, or use another server's.",
     "agent": "Take tasks from other agents over A2A, and send them.",
+    "host": "Govern the tools of another agent's host.",
     "handle": "Work with files, downloads and bytes, a piece at a time.",
     "secret": "Store secrets, and use them without showing them.",
     "identity": "Make, narrow and end agents' identities.",
