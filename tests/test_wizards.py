@@ -43,7 +43,8 @@ def test_init_keeps_what_was_answered_and_repeats_safely(scratch):
     ]
     begun += [("refused that key", ""), ("Enter skips", KEY + ENTER)]
     code, shown = converse(["init"], *begun, ("What may leave", CTRL_C))
-    assert (code, KEY in shown, "mode 0600" in shown) == (130, False, True)
+    # The line holds a path, so where it wraps depends on the folder's name.
+    assert (code, KEY in shown, "mode 0600" in " ".join(shown.split())) == (130, False, True)
     assert [each["name"] for each in gate.call("secret.list")] == ["ANTHROPIC_API_KEY"]
     code, shown = converse(
         ["init"],
