@@ -21,6 +21,8 @@ pytestmark = pytest.mark.slow
 def converse(words, *steps):
     """Each step is what to wait for, and what to type then. Returns the status and all shown."""
     environment = {**os.environ, "TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1", "NO_COLOR": "1"}
+    # An xdist worker has COLUMNS=80, which would wrap lines whatever the terminal's width.
+    environment.pop("COLUMNS", None)
     shown = ""
     with pexpect.spawn(
         COMMAND, words, env=environment, encoding="utf-8", dimensions=(40, 160), timeout=60
@@ -43,8 +45,7 @@ def test_init_keeps_what_was_answered_and_repeats_safely(scratch):
     ]
     begun += [("refused that key", ""), ("Enter skips", KEY + ENTER)]
     code, shown = converse(["init"], *begun, ("What may leave", CTRL_C))
-    # The line holds a path, so where it wraps depends on the folder's name.
-    assert (code, KEY in shown, "mode 0600" in " ".join(shown.split())) == (130, False, True)
+    assert (code, KEY in shown, "mode 0600" in shown) == (130, False, True)
     assert [each["name"] for each in gate.call("secret.list")] == ["ANTHROPIC_API_KEY"]
     code, shown = converse(
         ["init"],
