@@ -302,3 +302,11 @@ def test_rounds_with_no_failure_cost_no_patience(carl, task, provider, scratch):
         found = evolve(carl, "--patience", 1, "--batch", 2).json
         assert (found["stopped_by"], len(provider.requests)) == (ending, proposals)
         assert found["round"] > 1
+
+
+@slow
+def test_dollars_that_went_on_refused_proposals_did_pay_for_some(carl, task, provider):
+    provider.otherwise = proposing(WEAK)[0]
+    found = evolve(carl, "--max-usd", "0.02", "--patience", 100).json
+    assert (found["stopped_by"], found["outcome"]) == ("dollars", "no_candidate")
+    assert found["rounds"][0]["refused"]

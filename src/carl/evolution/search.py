@@ -64,7 +64,7 @@ class Search:
         """By text: how it did on the training examples that it has met."""
         self._parent, self._batch = self.target.current, list[Example]()
         self._brief: Brief | None = None
-        self._worst, self._is_perfect = 0.0, False
+        self._worst, self._is_perfect, self._has_proposed = 0.0, False, False
         self._in_vain = self._all_right_for = 0
         """Rounds of proposing since the last best; and examples since the last failure."""
         self._stopped_by: str | None = None
@@ -93,7 +93,7 @@ class Search:
             (error,) = escape.args
             if not (isinstance(error, CarlError) and error.code == OUT_OF_MONEY):
                 raise error from error.__cause__
-            if len(self._tried) == 1:
+            if not self._has_proposed:
                 raise self._nothing_tried() from error
             self._stopped_by = "dollars"
             self.progress.move("selecting")
@@ -226,6 +226,7 @@ class Search:
             return {}
         for attempt in range(MOST_TRIES):
             text, fault = self._try(brief, attempt)
+            self._has_proposed = True
             if not fault:
                 self._tried.add(text)
                 return {TEXT: text}
