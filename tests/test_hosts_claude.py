@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,21 @@ def converse(calls, **how):
     return json.loads(done.stdout)
 
 
+@contextmanager
+def scripted_model(script):
+    """For the CLI, in a process that does nothing else."""
+
+    def reply(body):
+        has_more = script and body.get("tools")
+        return provider_server.call(*script.pop(0)) if has_more else provider_server.say("Done.")
+
+    # The CLI sends more kinds of message than CARL does, which is all that the check knows.
+    provider_server._Anthropic.check = lambda protocol: None
+    with provider_server.ProviderServer() as server:
+        server.otherwise, server.window = reply, 10**6
+        yield server
+
+
 async def _in_the_namespace(calls, allowed=(), minutes=None, fault=None, rewrite=None):
     from claude_agent_sdk import ClaudeAgentOptions, HookMatcher, query
 
@@ -56,14 +72,7 @@ async def _in_the_namespace(calls, allowed=(), minutes=None, fault=None, rewrite
             await asyncio.sleep(60)
         raise RuntimeError("Broken.")
 
-    def reply(body):
-        has_more = script and body.get("tools")
-        return provider_server.call(*script.pop(0)) if has_more else provider_server.say("Done.")
-
-    # The CLI sends more kinds of message than CARL does, which is all that the check knows.
-    provider_server._Anthropic.check = lambda protocol: None
-    with provider_server.ProviderServer() as server:
-        server.otherwise, server.window = reply, 10**6
+    with scripted_model(script) as server:
         options = ClaudeAgentOptions(
             tools=[
                 "Read",

@@ -14,7 +14,7 @@ from carl.runtime import gate
 from tests import provider_server
 from tests.conftest import COMMAND
 from tests.mcp_serving import http_server, live_identities, token_for, until
-from tests.test_hosts_claude import ALONE, ROOT
+from tests.test_hosts_claude import ALONE, ROOT, scripted_model
 
 pytestmark = pytest.mark.slow
 CALLS = [
@@ -33,14 +33,7 @@ async def _in_the_namespace(url):
         headers = {"Authorization": f"Bearer {token_for(url)}"}
         ours = {"type": "http", "url": url, "headers": headers}
 
-    def reply(body):
-        has_more = script and body.get("tools")
-        return provider_server.call(*script.pop(0)) if has_more else provider_server.say("Done.")
-
-    # The CLI sends more kinds of message than CARL does, which is all that the check knows.
-    provider_server._Anthropic.check = lambda protocol: None
-    with provider_server.ProviderServer() as server:
-        server.otherwise, server.window = reply, 10**6
+    with scripted_model(script) as server:
         options = ClaudeAgentOptions(
             tools=[],
             mcp_servers={"carl": ours},

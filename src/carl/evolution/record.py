@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from carl.runtime import trust
-from carl.runtime.access.places import real
+from carl.runtime.deployments import project_of as project_of
 from carl.runtime.operation import Context, Event
 from carl.runtime.project import user_state
 from carl.runtime.runs import RECORD, Run
@@ -96,11 +95,6 @@ def reopened(file: Path, parse: Callable[[Any], _T]) -> list[_T]:
     if file.exists():
         os.truncate(file, end)
     return found
-
-
-def project_of(context: Context) -> Path:
-    """Whose prompts are meant. It is the folder that a chat begun here would belong to."""
-    return context.principal.project or real(trust.folder_of(context.cwd))
 
 
 def _root() -> Path:

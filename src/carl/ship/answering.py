@@ -8,8 +8,7 @@ from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
-from carl.runtime import deployments, gate, trust, uses
-from carl.runtime.access.places import real
+from carl.runtime import deployments, gate, uses
 from carl.runtime.deployments import edits
 from carl.runtime.deployments.table import Deployment
 from carl.runtime.extras import require_extra
@@ -124,8 +123,7 @@ def infer(
 
 
 def _deployed(context: Context, source: ModelSource) -> Deployment | None:
-    project = context.principal.project or real(trust.folder_of(context.cwd))
-    if found := deployments.for_model(project, source):
+    if found := deployments.for_model(deployments.project_of(context), source):
         message = f"Using the system prompt that evolution {found.evolution} deployed."
         context.emit(Event("info", message))
         if notice := edits.notice_of(found):

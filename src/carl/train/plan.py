@@ -66,11 +66,8 @@ class Plan:
 
     @property
     def retain_margin(self) -> float | None:
-        """A margin is on its scorer's scale, so another scorer doesn't inherit `eval.margin`."""
         settings, retain = self.config.eval, self.config.eval.retain
-        if retain and retain.margin is None and retain.scorer == settings.scorer:
-            return settings.margin
-        return retain.margin if retain else None
+        return settings.retain_margin(same_scorer=bool(retain and retain.scorer == settings.scorer))
 
     @property
     def total_steps(self) -> int:

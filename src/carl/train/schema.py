@@ -277,6 +277,12 @@ class Eval(Block):
             raise ValueError("has a discontinuity band whose low end is above its high end")
         return self
 
+    def retain_margin(self, *, same_scorer: bool) -> float | None:
+        """A margin is on its scorer's scale, so another scorer doesn't inherit `margin`."""
+        if not self.retain:
+            return None
+        return self.margin if self.retain.margin is None and same_scorer else self.retain.margin
+
 
 class Hypothesis(Block):
     """What the run is meant to show. Training doesn't read it."""

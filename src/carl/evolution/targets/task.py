@@ -227,8 +227,7 @@ class Task:
         tested, retained = ([it[part] for it in results] for part in _parts(len(test.rows)))
         scorings, margin = {"test": (tested[0], tested[1])}, None
         if settings.retain and (retain := self._exams.get("retain")):
-            inherited = settings.margin if retain.scorer_name == test.scorer_name else None
-            margin = inherited if settings.retain.margin is None else settings.retain.margin
+            margin = settings.retain_margin(same_scorer=retain.scorer_name == test.scorer_name)
             scorings["retain"] = retained[0], retained[1]
         found = gate_of(self._config, self._exams, scorings, margin)
         for old, new in _GATE_WORDS.items():
