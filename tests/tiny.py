@@ -61,6 +61,19 @@ TREE_ARCHITECTURES = {
         **EXPERTS,
     },
 }
+# With those of `lean.FAMILIES` above. They differ from Llama too little to go through every test.
+LLAMAS_KIN = {
+    "qwen3": {"head_dim": 16},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "granitemoehybrid": {
+        "layer_types": ["attention", "attention"],
+        "num_local_experts": 0,
+        "mamba_n_heads": 4,
+        "shared_intermediate_size": 48,
+        "residual_multiplier": 0.3,
+        "position_embedding_type": "rope",
+    },
+}
 PLAIN_ARCHITECTURES = {
     "mamba": {"state_size": 4},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
@@ -86,7 +99,7 @@ def tokenizer(template=CHAT_TEMPLATE):
 
 
 def save_model(folder, architecture="llama", template=CHAT_TEMPLATE, generation=None, **changes):
-    settings = SIZES | (TREE_ARCHITECTURES | PLAIN_ARCHITECTURES)[architecture] | changes
+    settings = SIZES | (TREE_ARCHITECTURES | LLAMAS_KIN | PLAIN_ARCHITECTURES)[architecture] | changes
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")

@@ -45,7 +45,9 @@ class Layer:
     sinks: Tensor | None  # [heads]
 
     def scores(self, query: Tensor, key: Tensor) -> Tensor:
-        scores = (query * self.scale) @ key.transpose(-1, -2)
+        return self.capped((query * self.scale) @ key.transpose(-1, -2))
+
+    def capped(self, scores: Tensor) -> Tensor:
         return torch.tanh(scores / self.softcap) * self.softcap if self.softcap else scores
 
     def weights(self, scores: Tensor) -> Tensor:
@@ -63,6 +65,7 @@ class Layout(Protocol):
 
 
 _layout: ContextVar[Layout] = ContextVar("layout")
+current_layout = _layout.get
 
 
 @contextmanager

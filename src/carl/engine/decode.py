@@ -50,24 +50,30 @@ class DecodeLayout:
         return self._prompt_lengths[:rows] + self.newest
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        _, kv_heads, branches, width = key.shape
+        (_, heads, branches, width), kv_heads = query.shape, key.shape[1]
         shared_keys, shared_values = self._shared[self._layer]
-        keys, values = (cache[:branches, :, : self._window] for cache in self._own[self._layer])
+        keys, values = (
+            cache[:branches, :, : self._window]
+            .index_copy_(2, self.newest, new.permute(2, 1, 0, 3))
+            .flatten(0, 1)
+            for cache, new in zip(self._own[self._layer], (key, value), strict=True)
+        )
         self._layer += 1
-        keys.index_copy_(2, self.newest, key.permute(2, 1, 0, 3))
-        values.index_copy_(2, self.newest, value.permute(2, 1, 0, 3))
 
-        query = query[0].reshape(
-            kv_heads, -1, branches, width
-        )  # [kv heads, group, branches, width]
-        on_shared = layer.scores(query.flatten(1, 2), shared_keys).unflatten(1, (-1, branches))
-        on_own = layer.scores(query.permute(2, 0, 1, 3), keys).permute(1, 2, 0, 3)
-        scores = torch.cat([on_shared, on_own], -1) + self._bias(layer.rule, query.dtype)
-        to_shared, to_own = layer.weights(scores).split([on_shared.shape[-1], self._window], -1)
+        # The prompts' keys are met a head at a time, and a branch's own a branch at a time.
+        by_head = (query * layer.scale).reshape(kv_heads, -1, width)
+        by_branch = by_head.view(-1, branches, width).transpose(0, 1).reshape(len(keys), -1, width)
+        shape = (kv_heads, -1, branches, self._window + shared_keys.shape[1])
+        on_shared = torch.bmm(by_head, shared_keys.mT).view(-1, branches, shared_keys.shape[1])
+        on_own = torch.bmm(by_branch, keys.mT).view(branches, -1, self._window).transpose(0, 1)
+        scores = layer.capped(torch.cat([on_shared, on_own], -1))
+        weights = layer.weights(scores.add_(self._bias(layer.rule, query.dtype)).view(shape))
 
-        mixed: Tensor = to_own.permute(2, 0, 1, 3) @ values  # [branches, kv heads, group, width]
-        from_shared: Tensor = (to_shared.flatten(1, 2) @ shared_values).unflatten(1, (-1, branches))
-        return (mixed + from_shared.permute(2, 0, 1, 3)).flatten(1, 2)[None].contiguous()
+        to_shared = weights.flatten(1, 2)[..., : -self._window]
+        to_own = weights[..., -self._window :].permute(2, 0, 1, 3).flatten(0, 1)
+        mixed = torch.bmm(to_own, values).view(1, branches, heads, -1)
+        from_shared = torch.bmm(to_shared, shared_values).view(heads, branches, -1)
+        return mixed.add_(from_shared.transpose(0, 1))
 
     def _bias(self, rule: MaskRule, dtype: torch.dtype) -> Tensor:
         if rule not in self._biases:

@@ -68,6 +68,7 @@ class Learner:
         self, learning_rate: float, max_grad_norm: float | None, weight_decay: float
     ) -> dict[str, Any]:
         """Apply and clear the gradient. Returns its norms before clipping."""
+        self._policy.path.kept = None
         norms = self._gather_gradients()
         total = norms.norm()
         if not total.isfinite():

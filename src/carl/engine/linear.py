@@ -1,23 +1,61 @@
 """Faster forwards for linear and LoRA layers. The weights, and what is saved, are untouched."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from math import gcd
 from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
 
-THIN_ROWS = range(5, 49)
-"""For this many rows, MKL computes W·xᵀ up to three times as fast as x·Wᵀ."""
-THIN_MULTIPLE = 16
-"""And it is fastest when the rows fill whole vector registers."""
+from carl.engine.elementwise import applied
+
+THIN_ROWS = range(5, 129)
+"""For this many rows, MKL computes W·xᵀ up to two and a half times as fast as x·Wᵀ."""
+SPLIT_FROM = 24
+"""And from this many, it is faster still if each thread has a part of W to itself."""
+_HAS_MKL = torch.backends.mkl.is_available()
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """What the layers do differently, for one pass over one row of tokens."""
+
+    lean: bool = False
+    by_columns: bool = False
+    """Lean layers hold their tensors transposed in memory, as thin products take and give them."""
+    keep: Callable[["Projection", Tensor], None] | None = None
+    recall: Callable[["Projection", Tensor], Tensor | None] | None = None
+    tables: list[Tensor] = field(default_factory=list)
+    """The rotary ones, once a lean layer has made them."""
+
+    def laid_out(self, rows: Tensor) -> Tensor:
+        return rows.T.contiguous().T if self.by_columns else rows
+
+
+_ORDINARY = Pass()
+_pass: ContextVar[Pass] = ContextVar("pass", default=_ORDINARY)
+current_pass = _pass.get
+
+
+@contextmanager
+def during(current: Pass) -> Iterator[None]:
+    token = _pass.set(current)
+    try:
+        yield
+    finally:
+        _pass.reset(token)
 
 
 def speed_up(model: Any) -> None:
     for module in model.modules():
-        if type(module) is nn.Linear and _uses_mkl(module.weight):
-            module.forward = _Forward(module.weight, module.bias, True, None).run  # type: ignore[assignment]
+        if type(module) is nn.Linear:
+            module.forward = Projection(module.weight, module.bias, None).run  # type: ignore[assignment]
         elif type(module) is LoraLinear and _is_ordinary(module):
             (name,) = module.scaling
             base, dropout = module.base_layer, module.lora_dropout[name]
@@ -27,11 +65,11 @@ def speed_up(model: Any) -> None:
                 module.scaling[name],
                 dropout if isinstance(dropout, nn.Dropout) else None,
             )
-            module.forward = _Forward(base.weight, base.bias, _uses_mkl(base.weight), adapter).run
+            module.forward = Projection(base.weight, base.bias, adapter).run
 
 
-def _uses_mkl(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkl.is_available()
+def is_thin(like: Tensor, rows: int) -> bool:
+    return _HAS_MKL and rows in THIN_ROWS and like.is_cpu and like.dtype == torch.float32
 
 
 def _is_ordinary(layer: Any) -> bool:
@@ -48,23 +86,39 @@ class _Adapter:
     dropout: nn.Dropout | None
 
 
-@dataclass(frozen=True, slots=True)
-class _Forward:
+@dataclass(frozen=True, slots=True, eq=False)
+class Projection:
     """PEFT's sum, with the adapter's product, scaling and addition as one operation, in place."""
 
     weight: Tensor
     bias: Tensor | None
-    uses_mkl: bool
     adapter: _Adapter | None
 
     def run(self, x: Tensor) -> Tensor:
         """Not `__call__`: torch.compile would compile each layer apart, and give up after eight."""
         flat = x.reshape(-1, x.shape[-1])
-        thin = self.uses_mkl and not torch.is_grad_enabled() and flat.shape[0] in THIN_ROWS
-        out = self._thin(flat) if thin else self._wide(flat)
+        if torch.compiler.is_compiling():
+            out = self.wide(flat)
+        else:
+            # Only in this shape are the rows sure to be the tokens, in order. An expert's are not.
+            out = self.product(flat, _pass.get() if x.ndim == 3 else _ORDINARY, by_rows=True)
         return out.view(*x.shape[:-1], out.shape[-1])
 
-    def _wide(self, x: Tensor) -> Tensor:
+    def product(self, x: Tensor, current: Pass, *, by_rows: bool = False) -> Tensor:
+        if torch.is_grad_enabled():
+            return self._trained(x, current)
+        if not is_thin(self.weight, x.shape[0]):
+            out = self.wide(x)
+        elif current.by_columns and not by_rows:
+            out = self._thin(x)
+        else:
+            # With a third dimension, torch doesn't take its single-threaded path for transposes.
+            out = self._thin(x)[None].contiguous()[0]
+        if current.keep:
+            current.keep(self, out)
+        return out
+
+    def wide(self, x: Tensor) -> Tensor:
         out = linear(x, self.weight, self.bias)
         if adapter := self.adapter:
             dropped = adapter.dropout(x) if adapter.dropout else x
@@ -73,12 +127,69 @@ class _Forward:
         return out
 
     def _thin(self, x: Tensor) -> Tensor:
-        rows = x.shape[0]
-        spare = -rows % THIN_MULTIPLE
-        columns = (pad(x, (0, 0, 0, spare)) if spare else x).T
-        out = torch.mm(self.weight, columns)
+        columns, (height, width) = x.T.contiguous(), self.weight.shape
+        parts = gcd(height, torch.get_num_threads()) if x.shape[0] >= SPLIT_FROM else 1
+        if parts > 1:
+            split = self.weight.view(parts, -1, width)
+            out = torch.bmm(split, columns.expand(parts, -1, -1)).view(height, -1)
+        else:
+            out = torch.mm(self.weight, columns)
         if adapter := self.adapter:
             out.addmm_(adapter.up, torch.mm(adapter.down, columns), alpha=adapter.scale)
-        # With a third dimension, torch doesn't take its single-threaded path for transposes.
-        out = out.T[None, :rows].contiguous()
-        return out if self.bias is None else out.add_(self.bias)
+        return out.T if self.bias is None else out.T.add_(self.bias)
+
+    def _trained(self, x: Tensor, current: Pass) -> Tensor:
+        adapter = self.adapter
+        drops = adapter and adapter.dropout and adapter.dropout.training
+        if drops or torch.is_autocast_enabled(x.device.type):
+            return self.wide(x)
+        down, up = (adapter.down.to(x.dtype), adapter.up.to(x.dtype)) if adapter else (None, None)
+        return applied(_Product, x, self.weight, self.bias, down, up, self, current)
+
+
+class _Product(torch.autograd.Function):
+    """The same product, with a backward pass that doesn't care how the result was come by."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+        layer: Projection,
+        current: Pass,
+    ) -> Tensor:
+        narrow = None
+        if layer.adapter and down is not None:
+            ctx.scale = layer.adapter.scale
+            narrow = linear(x, down)
+        out = current.recall(layer, x) if current.recall else None
+        if out is None:
+            out = linear(x, weight, bias)
+            if narrow is not None and up is not None:
+                out.addmm_(narrow, up.T, alpha=ctx.scale)
+        needs_x = weight.requires_grad or narrow is not None
+        ctx.save_for_backward(x if needs_x else None, weight, down, up, narrow)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, narrow = ctx.saved_tensors
+        of_x, of_weight, of_bias, of_down, of_up = ctx.needs_input_grad[:5]
+        narrow_slope = None if up is None else (slope @ up).mul_(ctx.scale)
+        x_slope = slope @ weight if of_x else None
+        if x_slope is not None and narrow_slope is not None:
+            x_slope.addmm_(narrow_slope, down)
+        return (
+            x_slope,
+            slope.T @ x if of_weight else None,
+            slope.sum(0) if of_bias else None,
+            narrow_slope.T @ x if of_down and narrow_slope is not None else None,
+            # With the narrow side first, MKL is twice as fast.
+            ((narrow * ctx.scale).T @ slope).T if of_up else None,
+            None,
+            None,
+        )

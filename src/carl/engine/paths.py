@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from transformers import GenerationConfig
 from carl.engine.attention import Layout, TreeLayout, using
 from carl.engine.decode import DecodeLayout, assign_slots
 from carl.engine.head import Head
+from carl.engine.keeping import Hand, Kept
+from carl.engine.linear import Pass, during, is_thin
 from carl.engine.replay import Recorder, Replay
 from carl.engine.sampler import Sampler
 from carl.engine.tree import Tree, build_trees, bundle
@@ -35,6 +37,13 @@ class Piece:
 
 
 class Path:
+    lean = False
+    """Whether the model has lean layers, and they were found to give its own results."""
+    trains_lean = True
+    """Compiled parts are reached only through the model's own layers."""
+    kept: Kept | None = None
+    """With this, a tree's sampling fills it, and the next pass that trains empties it."""
+
     def __init__(self, model: Any, head: Head, token_budget: int) -> None:
         self.model = model
         self.head = head
@@ -86,14 +95,28 @@ class TreePath(Path):
 
     def forward(self, examples: Sequence[Example], budget: int | None = None) -> Iterator[Piece]:
         first = _first_numbers(examples)
-        for tree in build_trees(_inputs(examples), budget or self.token_budget):
-            layout = self._layout(tree)
+        trees = build_trees(_inputs(examples), budget or self.token_budget)
+        for tree, hand in self._with_kept(trees):
+            current = Pass(self.lean and self.trains_lean, recall=hand.recall if hand else None)
             targets = [
                 (path[at - 1], examples[index].tokens[at], number)
                 for index, path in tree.paths.items()
                 for number, at in enumerate(examples[index].targets, first[index])
             ]
-            yield self._piece(self._run_tree(tree, layout), targets)
+            yield self._piece(self._run_tree(tree, self._layout(tree), current), targets)
+
+    def _with_kept(self, trees: Iterator[Tree]) -> Iterator[tuple[Tree, Hand | None]]:
+        if not (self.kept and torch.is_grad_enabled()):
+            return zip(trees, repeat(None))
+        kept, self.kept, listed = self.kept, None, list(trees)
+        return zip(listed, kept.deal(listed, self.model.device), strict=True)
+
+    def _sampling(self, kept: Kept | None, rows: int) -> Pass:
+        thin = is_thin(self.model.get_input_embeddings().weight, rows)
+        return Pass(self.lean, thin, kept.keep if kept else None)
+
+    def _keeping(self, tokens: int) -> Kept | None:
+        return self.kept if self.kept and self.kept.has_room(tokens) else None
 
     def sample(self, sampler: Sampler, poll: Poll) -> None:
         limit = self._batch_limit(max(sampler.limits))
@@ -103,7 +126,12 @@ class TreePath(Path):
     def _sample_tree(self, tree: Tree, sampler: Sampler, poll: Poll) -> None:
         prompts = self._layout(tree, keep_keys=True)
         leaves = sorted({path[-1] for path in tree.paths.values()})
-        hidden = self._run_tree(tree, prompts)[self._tensor(leaves)]
+        kept = self._keeping(len(tree))
+        hidden = self._run_tree(tree, prompts, self._sampling(kept, len(tree)))[
+            self._tensor(leaves)
+        ]
+        rows = kept.add_tree(tree) if kept else []
+        rows = [rows[leaf] for leaf in leaves if kept]
         steps = max(sampler.limits[index] for index in tree.paths)
         recorder = self.recorder if self.recorder and not self.recorder.obstacle else None
         layout = DecodeLayout(prompts, leaves, len(tree.paths), steps, padded=bool(recorder))
@@ -129,12 +157,16 @@ class TreePath(Path):
             self.tokens_computed += len(tokens)
             if replay:
                 hidden = replay.step(tokens, len(live))
-            else:
+                continue
+            if kept := self._keeping(len(tokens)):
+                rows = kept.add((rows[parent], token) for parent, token in branches)
+            with during(self._sampling(kept, len(tokens))):
                 hidden = run(self._tensor([tokens]), layout.begin(len(tokens), layout.length))
 
-    def _run_tree(self, tree: Tree, layout: TreeLayout) -> Tensor:
+    def _run_tree(self, tree: Tree, layout: TreeLayout, current: Pass) -> Tensor:
         self.tokens_computed += len(tree)
-        return self._run(layout, self._tensor([tree.tokens]), layout.positions)
+        with during(current):
+            return self._run(layout, self._tensor([tree.tokens]), layout.positions)
 
     def _run(self, layout: Layout, ids: Tensor, positions: Tensor) -> Tensor:
         with using(layout):

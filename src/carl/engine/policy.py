@@ -15,9 +15,10 @@ from torch import Tensor
 
 from carl.engine import hardware, kernels, sharding, shrinking
 from carl.engine.adapters import fingerprint, record_base
+from carl.engine.elementwise import chosen_logprobs
 from carl.engine.head import Head
+from carl.engine.keeping import Kept
 from carl.engine.layers import Layers
-from carl.engine.linear import speed_up
 from carl.engine.loading import hub_commit, load_model
 from carl.engine.paths import Groups, Piece
 from carl.engine.probe import Probe
@@ -31,6 +32,8 @@ from carl_core.hashing import hash_value
 
 CPU_CHUNK_LOGITS = 7 << 20
 ACCELERATOR_CHUNK_LOGITS = 1 << 26
+KEPT_BUDGETS = 1.5
+"""A token's products take about half the room of its activations, and become part of them."""
 COMPILED_ON = 256
 """Tokens. The kernels take any number, but are laid out for the first that they see."""
 
@@ -75,6 +78,7 @@ class Policy:
         self.compile_seconds = 0.0
         hardware.keep_freed_memory()
         self._fingerprint: dict[str, str] | None = None
+        self._lean_fault: str | None = None
         self._lockstep: sharding.Lockstep | None = None
         with self._in_precision():
             self.model, self._saver = load_model(spec, self.device, stored, self._join_team)
@@ -85,7 +89,7 @@ class Policy:
             if isinstance(self.team, Group) and self.team.splits_model:
                 self._lockstep = sharding.Lockstep(self.team, self.path)
             elif not plain:
-                speed_up(self.model)
+                self._lean_fault = probe.speed_up(self.path)
         kernels.choose(self.path, attention, in_lockstep=bool(self._lockstep))
         self._layers = Layers(self.model)
         self.trainable: dict[str, torch.nn.Parameter] = {
@@ -117,6 +121,7 @@ class Policy:
         began = time.perf_counter()
         self._layers.set_recomputing(recomputed)
         self._layers.set_compiling(compiled)
+        self.path.trains_lean = not compiled
         if first:
             row = Example.of((5,) * min(COMPILED_ON, self._context // 2), (6,))
             self.backward([row], lambda logprobs, _: logprobs.sum())
@@ -134,6 +139,8 @@ class Policy:
             "dtype": str(self.dtype).removeprefix("torch."),
             "path": "plain" if self.plain_reason else "tree",
             "plain_reason": self.plain_reason,
+            "lean_layers": self.path.lean,
+            **({"lean_fault": self._lean_fault} if self._lean_fault else {}),
             "flex_from": getattr(self.path, "flex_from", None),
             "token_budget": self.path.token_budget,
             **({"shrunk_from": self.shrunk_from} if self.shrunk_from else {}),
@@ -197,6 +204,24 @@ class Policy:
     @everywhere
     def drop_gradient(self) -> None:
         self.model.zero_grad()
+
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """What is sampled in here is not computed again by the first pass that trains on it.
+
+        An update of the weights drops what was kept.
+        """
+        self._keep(wanted=True)
+        try:
+            yield
+        finally:
+            self._keep(wanted=False)
+
+    @everywhere
+    def _keep(self, *, wanted: bool) -> None:
+        short_of_memory = self.shrunk_from or self._layers.recomputing
+        usable = wanted and not (short_of_memory or self._layers.compiling or self._autocast)
+        self.path.kept = Kept(int(KEPT_BUDGETS * self.path.token_budget)) if usable else None
 
     def _check(self) -> None:
         if not self.team.busy:
@@ -361,7 +386,7 @@ class Policy:
         logits = self.head.logits(hidden)
         if temperature != 1:
             logits = logits / temperature
-        return logits.log_softmax(-1)[targets[0], targets[1]]
+        return chosen_logprobs(logits, targets[0], targets[1])
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from carl.engine.attention import IMPLEMENTATION
 from carl.engine.head import Head
-from carl.engine.paths import PlainPath, TreePath
+from carl.engine.lean import make_lean
+from carl.engine.linear import speed_up
+from carl.engine.paths import Piece, PlainPath, TreePath
 from carl.engine.sampler import Sampler
 from carl.engine.types import Example, Sampling
 from carl_core.errors import CarlError, InputError
@@ -21,7 +23,7 @@ _BUDGET = 64
 
 class Probe:
     def __init__(self, model: Any, head: Head, *, exact: bool) -> None:
-        self._model, self._head = model, head
+        self._model, self._head, self._exact = model, head, exact
         self._tolerance = 1e-3 if exact else 0.1
         plain = PlainPath(model, head, _BUDGET)
         with torch.no_grad():
@@ -44,6 +46,23 @@ class Probe:
             path.use_cache = False
             obstacle += f"; and it samples without a cache, as {fault}"
         return path, obstacle
+
+    def speed_up(self, path: TreePath | PlainPath) -> str | None:
+        """Put our own layers in. Returns a reason only if lean ones were tried and failed."""
+        speed_up(self._model)
+        if not (isinstance(path, TreePath) and self._exact and self._model.device.type == "cpu"):
+            return None
+        trial = TreePath(self._model, self._head, _BUDGET)
+        fault = _attempt("with lean layers", lambda: self._lean_fault(trial))
+        path.lean = trial.lean and not fault
+        return fault
+
+    @torch.no_grad()
+    def _lean_fault(self, trial: TreePath) -> str | None:
+        trial.lean = make_lean(self._model)
+        if trial.lean and not self._agree(_by_target(*trial.forward(_EXAMPLES)), self._expected):
+            return "it gives other results with lean layers"
+        return None
 
     def _try_tree(self) -> str | None:
         if not self._head.separable:
@@ -110,5 +129,9 @@ def _trial(tree: TreePath) -> tuple[Tensor, bool]:
         (piece,) = tree.forward(_EXAMPLES)
         (gradient,) = torch.autograd.grad(piece.hidden[-1, ::2].sum(), embedded[0])
     first_branch = gradient[0, len(_STEM) : len(_STEM) + len(_FIRST) - 1]
+    return _by_target(piece), bool(first_branch.any())
+
+
+def _by_target(piece: Piece) -> Tensor:
     rows = [row for row, _, _ in sorted(piece.targets, key=lambda target: target[2])]
-    return piece.hidden.detach()[rows], bool(first_branch.any())
+    return piece.hidden.detach()[rows]

@@ -70,6 +70,7 @@ def _attempt(policy: "Policy", *share: Any) -> tuple[Any, int] | None:
 
 def _start_again(policy: "Policy", budget: int, shrunk_from: int | None) -> None:
     policy.drop_gradient()
+    policy.path.kept = None
     hardware.release_memory()
     policy.rewind()
     policy.path.token_budget, policy.shrunk_from = budget, shrunk_from

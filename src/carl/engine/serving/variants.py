@@ -20,6 +20,7 @@ from carl.engine import hardware
 from carl.engine.adapters import load_adapter
 from carl.engine.attention import IMPLEMENTATION
 from carl.engine.head import Head
+from carl.engine.lean import make_lean
 from carl.engine.linear import speed_up
 from carl.engine.loading import load_model
 from carl.engine.paths import PlainPath, TreePath
@@ -70,7 +71,7 @@ class Base:
             model = _twin(self._pattern)
             probe = Probe(model, Head(model), exact=self.dtype == torch.float32)
             path, _ = probe.choose_path(LONG_PROMPT, plain=False)
-        speed_up(model)
+            probe.speed_up(path)
         self.plain = Variant(path, [], self._touching)
         self._path = copy.copy(path)
 
@@ -93,6 +94,7 @@ class Base:
         if isinstance(path, TreePath):
             model.set_attn_implementation(IMPLEMENTATION)
         speed_up(model)
+        path.lean = path.lean and make_lean(model)
         shared = {each.data_ptr() for each in _tensors(self._pattern)}
         own = [each for each in _tensors(model) if each.data_ptr() not in shared]
         return Variant(path, own, self._touching)

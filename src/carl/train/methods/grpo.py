@@ -58,6 +58,10 @@ class Grpo:
             self._learner.snapshot(REFERENCE)
 
     def step(self, step: Step, progress: StageProgress) -> Outcome:
+        with self._policy.keeping():
+            return self._step(step, progress)
+
+    def _step(self, step: Step, progress: StageProgress) -> Outcome:
         stage, health = self._stage, progress.health
         assert stage.max_new_tokens
         coherence = CoherenceReward(stage.coherence, progress.ramp)

@@ -1,0 +1,138 @@
+"""Lean layers and kept products give the gradients of ordinary transformers and PEFT code."""
+
+import pytest
+import torch
+
+from carl.engine import lean, linear, losses
+from carl.engine.learner import Learner
+from carl.engine.types import Example, GrpoOptions, Rollout, Sampling
+from tests import tiny
+from tests.test_engine import (  # noqa: F401
+    assert_same_gradients,
+    batch,
+    load,
+    logprobs,
+    small_blocks,
+)
+
+# ruff: noqa: F811
+LEAN = ["llama", "mistral", "qwen2", "granite", *tiny.LLAMAS_KIN]
+PROMPTS = [example.tokens[:12] for example in batch()[:9:3] for _ in range(10)]
+DRAWING = Sampling(8, temperature=1.0, seed=2)
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The rows of each product with a base weight, in passes that train."""
+    rows = []
+
+    def counted(x, weight, bias=None):
+        if weight.shape == (64, 32) and linear.current_pass().keep is None:
+            rows.append(len(x))
+        return torch.nn.functional.linear(x, weight, bias)
+
+    monkeypatch.setattr(linear, "linear", counted)
+    return rows
+
+
+def vary_norms(policy, reference):
+    """New gains are all 1 and new biases 0, which would hide their being left out."""
+    ours = dict(policy.model.named_parameters())
+    for name, weight in reference.named_parameters():
+        if weight.ndim == 1:
+            ours[name].data.copy_(weight.data.add_(torch.randn_like(weight) * 0.2))
+
+
+def sampled(policy):
+    completions = policy.sample(PROMPTS, DRAWING)
+    gains = [(index % 5 - 2) / 2 for index in range(len(PROMPTS))]
+    return list(map(Rollout, PROMPTS, completions, gains))
+
+
+def assert_trains_as_usual(policy, reference, rollouts):
+    found = [logprobs(reference, each.example) for each in rollouts]
+    terms = [-each.advantage * values for each, values in zip(rollouts, found, strict=True)]
+    torch.cat(terms).mean().backward()
+    losses.grpo(policy, rollouts, GrpoOptions())
+    assert_same_gradients(policy, reference)
+    return found
+
+
+@pytest.mark.parametrize("lora", [True, False], ids=["lora", "full"])
+@pytest.mark.parametrize("architecture", dict.fromkeys([*tiny.TREE_ARCHITECTURES, *LEAN, "mamba"]))
+def test_training_on_what_was_just_sampled_has_the_ordinary_gradients(load, architecture, lora):
+    policy, reference = load(architecture, lora, stops=(3, 8, 9), token_budget=128)
+    assert policy.describe()["lean_layers"] == (
+        architecture in LEAN and policy.device.type == "cpu"
+    )
+    assert "lean_fault" not in policy.describe()
+    vary_norms(policy, reference)
+    with policy.keeping():
+        rollouts = sampled(policy)
+        expected = assert_trains_as_usual(policy, reference, rollouts)
+    for rollout, values in zip(rollouts, expected, strict=True):
+        assert rollout.completion.logprobs == pytest.approx(values.tolist(), abs=3e-4)
+
+
+def test_every_lean_family_is_tested(load):
+    names = {type(load(each)[0].model).__name__.removesuffix("ForCausalLM") for each in LEAN}
+    assert names == set(lean.FAMILIES)
+
+
+@pytest.mark.parametrize(("budget", "share"), [(512, (0, 0)), (64, (0.1, 0.9)), (8, (1, 1))])
+def test_only_tokens_that_found_no_room_are_computed_again(load, computed, budget, share):
+    policy, reference = load(token_budget=budget)
+    with policy.keeping():
+        rollouts = sampled(policy)
+        computed.clear()
+        before = policy.path.tokens_computed
+        assert_trains_as_usual(policy, reference, rollouts)
+    # Gate and up, in two layers.
+    assert share[0] <= sum(computed) / 4 / (policy.path.tokens_computed - before) <= share[1]
+
+
+def test_rows_that_were_not_sampled_can_be_trained_beside_those_that_were(load):
+    policy, reference = load()
+    with policy.keeping():
+        rows = [each.example for each in sampled(policy)[:6]] + batch()
+        rows.append(Example.of(rows[0].tokens, (7, 8, 9)))
+        (-torch.cat([logprobs(reference, row) for row in rows]).mean()).backward()
+        losses.sft(policy, rows)
+    assert_same_gradients(policy, reference)
+
+
+def test_an_update_drops_what_was_kept(load):
+    policy, reference = load()
+    learner = Learner(policy)
+    losses.sft(policy, batch())
+    with policy.keeping():
+        rollouts = sampled(policy)
+        learner.step(0.05, None, 0)
+        reference.load_state_dict(policy.model.state_dict())
+        assert_trains_as_usual(policy, reference, rollouts)
+
+
+def test_an_output_that_the_model_writes_over_is_not_used_again(load):
+    policy, reference = load("gemma2")
+    for model in (policy.model, reference):
+        model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, __, out: out.mul_(3))
+    with policy.keeping():
+        assert_trains_as_usual(policy, reference, sampled(policy))
+
+
+def test_lean_layers_that_give_other_results_are_not_used(load, monkeypatch):
+    monkeypatch.setattr(lean, "gated", torch.mul)
+    policy, reference = load()
+    if policy.device.type == "cpu":
+        assert policy.describe()["lean_fault"] == "it gives other results with lean layers"
+    assert not policy.describe()["lean_layers"]
+    assert_trains_as_usual(policy, reference, sampled(policy))
+
+
+def test_a_thread_for_each_part_of_a_weight_changes_nothing(load, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(linear, "SPLIT_FROM", 5)
+    policy, reference = load("qwen2")
+    vary_norms(policy, reference)
+    with policy.keeping():
+        assert_trains_as_usual(policy, reference, sampled(policy))
