@@ -1,0 +1,1 @@
+"""What makes each paper's results, tables and figures."""
