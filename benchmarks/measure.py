@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, median
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import yaml
 
@@ -25,7 +26,10 @@ class Measurement:
     """Seconds for each step. The first warms up and is not counted."""
     peak_bytes: int
     """Allocated on the GPU if there is one; else the process's resident memory."""
-    completion_tokens: float | None
+    completion_tokens: float | None = None
+    tokens_fed: float | None = None
+    """In one of CARL's steps, over all of its passes."""
+    targets: float | None = None
 
     @property
     def seconds(self) -> float:
@@ -61,7 +65,10 @@ def measure_carl(workload: Workload, steps: int, model: str = MODEL) -> Measurem
         on_gpu = json.loads((run / "telemetry.json").read_text())["peak_device_bytes"]
     lengths = [line["completion_tokens"] for line in history if "completion_tokens" in line]
     seconds = [line["step_seconds"] for line in history]
-    return Measurement(seconds, on_gpu or resident, fmean(lengths) if lengths else None)
+    length = fmean(lengths) if lengths else None
+    fed = fmean(line["tokens_computed"] for line in history)
+    targets = length * workload.sequences if length else history[0]["trained_tokens"]
+    return Measurement(seconds, on_gpu or resident, length, fed, targets)
 
 
 def measure_trl(
@@ -73,13 +80,26 @@ def measure_trl(
         "micro_batch": micro_batch,
         "steps": steps + 1,
     }
+    result, peak = _side("trl_side", job)
+    lengths = result["completion_tokens"]
+    return Measurement(result["seconds"], peak, fmean(lengths) if lengths else None)
+
+
+def measure_evaluation(
+    model: str, rows: int, passes: int, batch: int | None
+) -> tuple[Measurement, list[str]]:
+    """With a `batch`, of `transformers.generate`. Also returns the replies."""
+    job = {"model": model, "rows": rows, "passes": passes, "batch": batch}
+    result, peak = _side("eval_side", job)
+    return Measurement(result["seconds"], peak), result["replies"]
+
+
+def _side(module: str, job: dict[str, Any]) -> tuple[dict[str, Any], int]:
     with _scratch() as folder:
         (folder / "job.json").write_text(json.dumps(job))
-        resident = _run(["-m", "benchmarks.trl_side", str(folder / "job.json")], folder)
+        resident = _run(["-m", f"benchmarks.{module}", str(folder / "job.json")], folder)
         result = json.loads((folder / "result.json").read_text())
-    lengths = result["completion_tokens"]
-    peak = result["gpu_bytes"] or resident
-    return Measurement(result["seconds"], peak, fmean(lengths) if lengths else None)
+    return result, result["gpu_bytes"] or resident
 
 
 @contextmanager

@@ -47,14 +47,14 @@ def tables(model: str) -> str:
         stems = [tokens(length // 2) for _ in range(count)]
         rows = [Example.of(stems[row // 2], tokens(length // 2)) for row in range(count)]
         found = []
-        for path.flex_from in (None, 0):
+        for path.flex in (False, True):
             found.append(timed(partial(losses.sft, policy, rows)))
         (slow, much), (quick, little) = found
         cells = f"{slow:.3f} s | {quick:.3f} s | {slow / quick:.2f}x | {much:.1f} GB"
         lines.append(f"| {count} of {length} | {cells} | {little:.1f} GB |")
 
     lines += ["", "| completions | launched | recorded | speed-up |", "|---" * 4 + "|"]
-    path.flex_from, recorder = None, Recorder(policy.device)
+    path.flex, recorder = False, Recorder(policy.device)
     for count, length in SAMPLES:
         prompts = [tokens(100) for _ in range(count)] * 8
         found = []

@@ -12,6 +12,10 @@ from typing import Any
 import yaml
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECOND_MODEL = "ibm-granite/granite-4.0-350m"
+EVAL_TOKENS = 16
+EXAMPLES = 69
+"""With so many in it, a ticket's prompt is ten times as long."""
 LORA_RANK = 16
 GROUP_SIZE = 8
 # Small enough that both trainers keep sampling from much the same model.
@@ -25,27 +29,30 @@ class Workload:
     name: str
     method: str
     rows: list[Row]
-    target: float
+    target: float | None = None
     max_new_tokens: int = 0
+    model: str = MODEL
 
     @property
     def sequences(self) -> int:
         return len(self.rows) * (GROUP_SIZE if self.method == "grpo" else 1)
 
 
-def workloads(problems_file: Path | None = None) -> dict[str, Workload]:
-    tickets = _tickets()
+def workloads(problems_file: Path | None = None, model: str = MODEL) -> dict[str, Workload]:
     problems = _read_problems(problems_file) if problems_file else _word_problems()
-    return {
-        workload.name: workload
-        for workload in (
-            Workload("grpo-short", "grpo", tickets[:4], target=5.0, max_new_tokens=16),
-            Workload("grpo-long", "grpo", problems[:2], target=1.8, max_new_tokens=64),
-            Workload("sft-shared", "sft", tickets, target=3.5),
-            Workload("sft-plain", "sft", problems, target=1.2),
-            Workload("dpo", "dpo", _pairs(problems), target=2.0),
-        )
-    }
+    listed = [
+        Workload("grpo-short", "grpo", tickets(4), 7.0, 16, model),
+        Workload("grpo-long", "grpo", problems[:2], 2.8, 64, model),
+        Workload("sft-shared", "sft", tickets(8), 5.0, model=model),
+        Workload("sft-plain", "sft", problems, 1.6, model=model),
+        Workload("dpo", "dpo", _pairs(problems), 2.0, model=model),
+        Workload("grpo-short-granite", "grpo", tickets(4), None, 16, SECOND_MODEL),
+        Workload("sft-shared-10x-batch", "sft", tickets(80), model=model),
+        Workload("sft-shared-10x-prompt", "sft", tickets(8, worked=EXAMPLES), model=model),
+        Workload("grpo-short-10x-batch", "grpo", tickets(40), None, 16, model),
+        Workload("grpo-short-10x-prompt", "grpo", tickets(4, worked=EXAMPLES), None, 16, model),
+    ]
+    return {workload.name: workload for workload in listed}
 
 
 def _row(question: str, reply: str, system: str | None = None) -> Row:
@@ -76,11 +83,16 @@ def _pairs(problems: list[Row]) -> list[Row]:
     return pairs
 
 
-def _tickets() -> list[Row]:
+def tickets(count: int, worked: int = 0) -> list[Row]:
+    """The demo's held-out rows. Some `worked` examples make their system prompt longer."""
     demo = files("carl.train") / "demo"
     system = yaml.safe_load((demo / "carl.yaml").read_text())["preprocessing"]["system_prompt"]
-    tickets = csv.DictReader((demo / "held-out.csv").read_text().splitlines())
-    return [_row(t["message"], t["queue"], system) for t in islice(tickets, 8)]
+    asked, examples = (
+        csv.DictReader((demo / name).read_text().splitlines())
+        for name in ("held-out.csv", "tickets.csv")
+    )
+    system += "".join(f"\n{it['message']} -> {it['queue']}" for it in islice(examples, worked))
+    return [_row(it["message"], it["queue"], system) for it in islice(asked, count)]
 
 
 def _read_problems(path: Path) -> list[Row]:

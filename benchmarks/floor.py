@@ -1,0 +1,80 @@
+"""The least time that a step could take here: its matrix products, at the machine's own rates."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+from benchmarks.measure import Measurement
+from benchmarks.workloads import LORA_RANK, Workload
+from carl.engine import hardware
+
+
+@dataclass(frozen=True)
+class Rates:
+    operations: float
+    """A second, in a large square product. A multiplication and an addition are two."""
+    read: float
+    """Bytes a second, in a matrix-vector product too large for any cache."""
+    bytes_a_weight: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    layers: int
+    adapter: int
+    head: int
+
+
+def rates() -> Rates:
+    device = hardware.pick_device("auto")
+    dtype = hardware.pick_dtype("auto", device)
+    side = 2048 if device.type == "cpu" else 8192
+    square = torch.randn(side, side, device=device, dtype=dtype)
+    tall = square.repeat(2**27 // side**2, 1)
+    return Rates(
+        2 * side**3 / _quickest(lambda: square @ square),
+        tall.nbytes / _quickest(lambda: tall @ square[0]),
+        dtype.itemsize,
+    )
+
+
+def _quickest(work: Callable[[], torch.Tensor]) -> float:
+    seconds = []
+    for _ in range(15):
+        began = time.perf_counter()
+        # Reading a value waits for a card.
+        work().view(-1)[0].item()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
+
+
+def weights_of(model: str) -> Weights:
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(model)
+        built = transformers.AutoModelForCausalLM.from_config(config)
+    head = built.get_output_embeddings()
+    inner = [it for it in built.modules() if isinstance(it, torch.nn.Linear) and it is not head]
+    return Weights(
+        sum(it.weight.numel() for it in inner),
+        sum(LORA_RANK * sum(it.weight.shape) for it in inner),
+        head.weight.numel(),
+    )
+
+
+def seconds(workload: Workload, ours: Measurement, weights: Weights, rate: Rates) -> float:
+    """Each distinct token goes forward once and back once. Attention and the rest count as free."""
+    assert ours.tokens_fed and ours.targets
+    # GRPO feeds its tokens to sample and to train, and DPO for the reference and to train.
+    tokens = ours.tokens_fed / (1 if workload.method == "sft" else 2)
+    forward = 2 * (tokens * (weights.layers + weights.adapter) + ours.targets * weights.head)
+    # Back to the inputs, and to the adapter's weights.
+    backward = forward + 2 * tokens * weights.adapter
+    least = forward / rate.operations
+    if workload.method == "grpo":
+        # However few its rows, a sampling step reads every weight.
+        stream = rate.bytes_a_weight * (weights.layers + weights.adapter + weights.head)
+        least = max(least, workload.max_new_tokens * stream / rate.read)
+    return least * (2 if workload.method == "dpo" else 1) + backward / rate.operations
