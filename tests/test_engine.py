@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from carl.engine import attention, hardware, losses
-from carl.engine import policy as policy_module
+from carl.engine import logits as logits_module
 from carl.engine.learner import Learner
 from carl.engine.loading import load_model
 from carl.engine.policy import Policy
@@ -38,7 +38,7 @@ def small_blocks(monkeypatch):
     for name in ("CPU_BLOCK", "ACCELERATOR_BLOCK"):
         monkeypatch.setattr(attention, name, 7)
     for name in ("CPU_CHUNK_LOGITS", "ACCELERATOR_CHUNK_LOGITS"):
-        monkeypatch.setattr(policy_module, name, 5 * V)
+        monkeypatch.setattr(logits_module, name, 5 * V)
 
 
 @pytest.fixture

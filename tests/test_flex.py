@@ -73,7 +73,7 @@ def test_scores_and_samples_equal_the_blocks(load, architecture, monkeypatch):
     policy, _ = load(architecture, token_budget=4096)
     prompts, sampling = [each.tokens for each in examples(0)], Sampling(4)
     wanted, said = policy.logprobs(examples(0)), policy.sample(prompts, sampling)
-    policy.path.flex_from = 0
+    policy.path.flex = True
     monkeypatch.delattr(TreeLayout, "_make_biases")
     for ours, theirs in zip(policy.logprobs(examples(0)), wanted, strict=True):
         assert ours == pytest.approx(theirs, abs=2e-4)
@@ -87,7 +87,7 @@ def test_scores_and_samples_equal_the_blocks(load, architecture, monkeypatch):
 )
 def test_gradients_equal_the_ordinary_ones(load, architecture, lora, monkeypatch):
     policy, reference = load(architecture, lora, token_budget=700)
-    policy.path.flex_from = 0
+    policy.path.flex = True
     monkeypatch.delattr(TreeLayout, "_make_biases")
     batch = [*examples(1), *examples(2), Example.of((20,) * 3, (9,))]
     expected = -torch.cat([logprobs(reference, example) for example in batch]).mean()

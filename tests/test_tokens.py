@@ -4,7 +4,8 @@ from safetensors.torch import load_file, save_file
 
 from carl.engine import losses
 from carl.engine.chat import Chat
-from carl.engine.policy import CPU_CHUNK_LOGITS, Policy
+from carl.engine.logits import CPU_CHUNK_LOGITS
+from carl.engine.policy import Policy
 from carl.engine.types import Example, Lora, ModelSpec, Unrenderable
 from tests import tiny
 

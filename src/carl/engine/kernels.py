@@ -25,7 +25,7 @@ def choose(path: TreePath | PlainPath, attention: str | None, *, in_lockstep: bo
     if not isinstance(path, TreePath):
         return
     if attention == "flex":
-        path.flex_from = 0
+        path.flex = True
     # A recording would leave out the other processes.
     if device.type == "cuda" and not in_lockstep and os.environ.get(SWITCH) == "on":
         path.recorder = Recorder(device)

@@ -37,6 +37,8 @@ class Piece:
 
 
 class Path:
+    flex = False
+    """Whether a tree's attention goes through FlexAttention."""
     lean = False
     """Whether the model has lean layers, and they were found to give its own results."""
     trains_lean = True
@@ -80,13 +82,10 @@ Lot = tuple[list[int], list[Piece]]
 
 
 class TreePath(Path):
-    flex_from: int | None = None
-    """The depth from which a tree's attention goes through FlexAttention."""
     recorder: Recorder | None = None
 
     def _layout(self, tree: Tree, *, keep_keys: bool = False) -> TreeLayout:
-        flex = self.flex_from is not None and max(tree.positions) >= self.flex_from
-        return TreeLayout(tree, self.model.device, keep_keys=keep_keys, flex=flex)
+        return TreeLayout(tree, self.model.device, keep_keys=keep_keys, flex=self.flex)
 
     def forward_groups(self, groups: Groups) -> Iterator[Lot]:
         for lot in bundle([_inputs(group) for group in groups], self.token_budget):

@@ -1,7 +1,6 @@
 """A loaded model: it samples, scores, and backpropagates a loss over tokens."""
 
 import time
-from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,11 +14,11 @@ from torch import Tensor
 
 from carl.engine import hardware, kernels, sharding, shrinking
 from carl.engine.adapters import fingerprint, record_base
-from carl.engine.elementwise import chosen_logprobs
 from carl.engine.head import Head
 from carl.engine.keeping import Kept
 from carl.engine.layers import Layers
 from carl.engine.loading import hub_commit, load_model
+from carl.engine.logits import Logits, TokenLoss
 from carl.engine.paths import Groups, Piece
 from carl.engine.probe import Probe
 from carl.engine.sampler import Sampler
@@ -30,8 +29,6 @@ from carl.engine.types import Completion, Example, ModelSpec, Poll, Sampling, To
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
-CPU_CHUNK_LOGITS = 7 << 20
-ACCELERATOR_CHUNK_LOGITS = 1 << 26
 KEPT_BUDGETS = 1.5
 """A token's products take about half the room of its activations, and become part of them."""
 COMPILED_ON = 256
@@ -39,8 +36,6 @@ COMPILED_ON = 256
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-TokenLoss = Callable[[Tensor, Tensor], Tensor]
-"""From some targets' log-probabilities and their numbers in the batch, their part of the loss."""
 GroupLoss = Callable[[Tensor, int], Tensor]
 """From all of one group's log-probabilities and the group's index, its part of the loss."""
 
@@ -141,7 +136,7 @@ class Policy:
             "plain_reason": self.plain_reason,
             "lean_layers": self.path.lean,
             **({"lean_fault": self._lean_fault} if self._lean_fault else {}),
-            "flex_from": getattr(self.path, "flex_from", None),
+            "flex_from": 0 if self.path.flex else None,
             "token_budget": self.path.token_budget,
             **({"shrunk_from": self.shrunk_from} if self.shrunk_from else {}),
             "compile": self._layers.compiling,
@@ -329,8 +324,7 @@ class Policy:
         flat = torch.zeros(_count_targets(examples), device=self.device)
         for piece in pieces:
             with self.stopwatch.part("logits"):
-                for rows, targets in self._chunks(piece):
-                    flat[targets[2]] = self._logprobs(piece.hidden[rows], targets, temperature)
+                self._logits(temperature).score(piece, flat)
             self._check()
         return flat
 
@@ -348,15 +342,8 @@ class Policy:
         """
         total = torch.zeros((), device=self.device)
         for piece in pieces:
-            gradient = torch.empty_like(piece.hidden)
             with self.stopwatch.part("logits"):
-                for rows, targets in self._chunks(piece):
-                    hidden = piece.hidden[rows].detach().requires_grad_()
-                    part = loss(self._logprobs(hidden, targets, temperature), targets[2])
-                    self._backward(part)
-                    assert hidden.grad is not None
-                    gradient[rows] = hidden.grad
-                    total += part.detach()
+                gradient = self._logits(temperature).pass_back(piece, loss, self._backward, total)
             if piece.hidden.requires_grad:
                 with self.stopwatch.part("backward"):
                     if self._lockstep:
@@ -369,24 +356,8 @@ class Policy:
         with torch.autocast(self.device.type, enabled=False):
             output.backward(gradient)
 
-    def _chunks(self, piece: Piece) -> Iterator[tuple[slice, Tensor]]:
-        """Rows of the piece, and their targets as [3, targets]: row in the chunk, token, number."""
-        room = CPU_CHUNK_LOGITS if self.device.type == "cpu" else ACCELERATOR_CHUNK_LOGITS
-        size = max(1, room // self.vocabulary)
-        if self.shrunk_from:
-            size = min(size, self.path.token_budget)
-        table = torch.tensor(piece.targets, device=self.device)
-        for start in range(0, len(piece.hidden), size):
-            first, end = (bisect_left(piece.targets, (row,)) for row in (start, start + size))
-            targets = table[first:end].T.clone()
-            targets[0] -= start
-            yield slice(start, start + size), targets
-
-    def _logprobs(self, hidden: Tensor, targets: Tensor, temperature: float) -> Tensor:
-        logits = self.head.logits(hidden)
-        if temperature != 1:
-            logits = logits / temperature
-        return chosen_logprobs(logits, targets[0], targets[1])
+    def _logits(self, temperature: float) -> Logits:
+        return Logits(self.head, temperature, self.path.token_budget if self.shrunk_from else None)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
