@@ -1,5 +1,6 @@
-"""`carl init`, `env`, `project init`, `config`, `trust`, `doctor` and `update`."""
+"""`carl init`, `env`, `project init`, `config`, `trust`, `doctor`, `update` and `completion`."""
 
+from carl.workspace.completion import completion
 from carl.workspace.configuring import set_config, show_config
 from carl.workspace.diagnosing import doctor
 from carl.workspace.first_run import init
@@ -16,6 +17,7 @@ from carl.workspace.updating import update
 
 __all__ = [
     "acknowledge",
+    "completion",
     "disable_trust",
     "doctor",
     "enable_trust",
