@@ -100,6 +100,12 @@ def test_the_five_signals_have_their_keys_and_no_content(ada):
     assert held(ada) == hashes(5)[:3]
 
 
+def test_an_evolution_is_not_told_as_a_training():
+    passed = {"output": {"gate": {"passed": True}}, "details": {"effects": ["train"]}}
+    step = trace.find(work(action="evolve.run", **passed))
+    assert signals.types_of(step) == ["action.dispatched"]
+
+
 def test_content_needs_consent_when_made_and_when_sent_and_is_redacted(ada, carl):
     work("BEFORE")
     consent("telemetry_content")

@@ -36,6 +36,8 @@ def types_of(step: Step) -> list[SignalType]:
         # An error names its run or job if it got as far as making one.
         and (step.outcome == "ok" or bool({"run_id", "job_id"} & result.keys()))
         and not asked.get("dry_run")
+        # It needs the allowance of a training, but changes no weights.
+        and step.action != "evolve.run"
     )
     applies: dict[SignalType, bool] = {
         "interaction.created": is_talk,
