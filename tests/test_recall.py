@@ -270,7 +270,7 @@ def test_bad_input(carl, monkeypatch):
     ]:
         done = carl("genome", *words.split(), "--json")
         assert (done.code, bool(done.error["hint"])) == (2, True), words
-    assert outcomes.tallies() == {}
+    assert not any(each["outcomes"]["n"] for each in gate.call("genome.list"))
     monkeypatch.setenv("CARL_EMBEDDING_MODEL", "./gone")
     assert "no such folder" in carl("genome", "recall", "apple").err
 

@@ -38,7 +38,7 @@ def test_nothing_is_kept_without_consent(carl):
 def test_it_is_shown_masked_and_cleared_without_a_trace(carl, sorter):
     id = answered(f"quokka \x1b[31m[bold] {KEY} \ud800")
     assert carl("genome", "feedback", id[9:], "0", "--correction", "numbat").code == 0
-    assert outcomes.tallies()[sorter.id] == (1, 0)
+    assert outcomes.tallies([sorter.id])[sorter.id] == (1, 0)
     shown = carl("genome", "traffic").out
     assert all(word in shown for word in (id, "[bold] [secret]", "numbat"))
     assert ("\x1b" in shown, files_with(KEY)) == (False, [])
@@ -70,7 +70,10 @@ def test_feedback_replaces_earlier_feedback_and_checks_its_input(sorter, agent):
     id, _ = answered("one"), answered("two")
     for score in (1, 0.25):
         gate.call("genome.feedback", id=id, score=score)
-    assert (outcomes.tallies()[sorter.id], gate.call("genome.traffic")["good"]) == ((1, 0.25), 0)
+    assert (outcomes.tallies([sorter.id])[sorter.id], gate.call("genome.traffic")["good"]) == (
+        (1, 0.25),
+        0,
+    )
     for arguments, cause in (
         ({"score": float("nan")}, "from 0 to 1"),
         ({"correction": " "}, "right answer"),

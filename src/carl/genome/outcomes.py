@@ -1,6 +1,8 @@
 """How artifacts have done in use, from 0 for badly to 1 for well."""
 
+import json
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from carl.genome.recalling import weights
@@ -39,7 +41,10 @@ def record(artifact: str, score: float, *, key: str, actor: str, recall: str | N
         return bool(recall and not is_agent and weights.learn(db, key, score, recall, artifact))
 
 
-def tallies() -> dict[str, Tally]:
-    query = "SELECT artifact, count(*), sum(score) FROM outcomes GROUP BY artifact"
+def tallies(artifacts: Iterable[str]) -> dict[str, Tally]:
+    """Triggers keep these sums, so no outcome is read."""
+    query = """SELECT artifact, n, total FROM standings
+        WHERE artifact IN (SELECT value FROM json_each(?))"""
     with transaction() as db:
-        return {id: Tally(n, total) for id, n, total in db.execute(query)}
+        found = db.execute(query, (json.dumps([*artifacts]),))
+        return {id: Tally(n, total) for id, n, total in found}

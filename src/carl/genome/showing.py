@@ -14,7 +14,8 @@ def _iso(seconds: float | None) -> str | None:
 
 
 def summaries(artifacts: Sequence[Artifact]) -> list[dict[str, Any]]:
-    where, tallies = places.of(each.id for each in artifacts), outcomes.tallies()
+    ids = [each.id for each in artifacts]
+    where, tallies = places.of(ids), outcomes.tallies(ids)
     return [
         {key: getattr(each, key) for key in ("id", "name", "kind", "description", "state")}
         | {key: getattr(each, key) for key in ("owner", "pinned", "successor", "previous")}

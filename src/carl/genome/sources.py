@@ -24,7 +24,7 @@ DEPLOYMENT_FILE = "deployment.json"
 WEIGHTS = "adapter_model.safetensors"
 LOADING = models.LOADING
 LONGEST_TEXT = 256 << 10
-_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
+_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib", ".pyc")
 # No text of the user's rows is among these, since provenance is published with an artifact.
 _MEASURES = (
     *("n", "baseline", "candidate", "gain", "low", "high", "verdict", "no_worse", "passed"),
@@ -97,6 +97,10 @@ def files_in(path: Path) -> dict[str, Path]:
     return found
 
 
+def may_be_pickle(name: str) -> bool:
+    return Path(name).suffix.lower() in _PICKLES
+
+
 def outcome_of(comparison: dict[str, Any] | None) -> dict[str, Any] | None:
     if not comparison or not comparison["n"]:
         return None
@@ -115,7 +119,7 @@ def of_adapter(context: Context, source: ModelSource) -> Found:
     if record["status"] not in ("completed", "gate_failed"):
         message = f"Run {source.run.id} has not finished. Its status is {record['status']}."
         raise _invalid(message, f"See `carl run show {source.run.id}`.")
-    content = {name: it for name, it in files_in(folder).items() if it.suffix not in _PICKLES}
+    content = {name: it for name, it in files_in(folder).items() if not may_be_pickle(name)}
     if WEIGHTS not in content:
         raise _invalid(f"{folder} has no {WEIGHTS}.", "Restore it from a backup.")
     outcome = outcome_of(record["gate"])

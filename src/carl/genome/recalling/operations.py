@@ -137,7 +137,7 @@ def rate(
             )
         found, recall, key = same[0], offer.id, f"recall:{offer.id}"
     tuned = outcomes.record(found.id, score, key=f"{key}:{found.id}", actor=actor, recall=recall)
-    tally = outcomes.tallies()[found.id]
+    tally = outcomes.tallies([found.id])[found.id]
     return {"id": found.id, "name": found.name, "score": score, "recall": recall} | {
         "outcomes": {"n": tally.n, "mean": tally.mean},
         "tuned": tuned,

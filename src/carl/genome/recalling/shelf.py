@@ -62,7 +62,7 @@ class Shelf:
         self._seen = max(change for change, _, _ in changes.values())
 
     def _count(self, peer: str, id: str, now: Tally) -> None:
-        """Keeps up with `trust.tallies`, which would read every outcome again."""
+        """Keeps up with `trust.tallies`, which would read every peer's artifacts again."""
         whole, before = self._of_peers.get(peer, Tally()), self._counted.get(id, Tally())
         total = whole.total + now.total - before.total
         self._of_peers[peer], self._counted[id] = Tally(whole.n + now.n - before.n, total), now

@@ -5,7 +5,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from carl.genome.sources import DEPLOYMENT_FILE, HEAD_FILE, LONGEST_TEXT, TEXT_FILE, WEIGHTS
+from carl.genome.sources import (
+    DEPLOYMENT_FILE,
+    HEAD_FILE,
+    LONGEST_TEXT,
+    TEXT_FILE,
+    WEIGHTS,
+    may_be_pickle,
+)
 from carl.runtime.models import ADAPTER_CONFIG
 from carl_core import eml
 from carl_core.errors import CarlError, Refused
@@ -13,7 +20,6 @@ from carl_core.redaction import excerpt
 
 LARGEST_JSON = 16 << 20
 HIGHEST_RANK = 8192
-_PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib", ".pyc")
 _OF_ADAPTERS = (".safetensors", ".json", ".jinja", ".txt", ".md", ".model", ".tiktoken")
 _NEEDED: dict[str, set[str]] = {
     "adapter": {ADAPTER_CONFIG, WEIGHTS},
@@ -57,7 +63,7 @@ def _in_names(kind: str, names: Collection[str]) -> Iterator[str]:
     yield from (f"it has no {name}" for name in sorted(needed.difference(names)))
     for name in names:
         suffix = PurePosixPath(name).suffix.lower()
-        if suffix in _PICKLES:
+        if may_be_pickle(name):
             yield f"{name} may be a pickle, which runs code as it is read"
         belongs = suffix in _OF_ADAPTERS if kind == "adapter" else kind in _NEEDED or name in needed
         if not belongs and (kind, name) != ("prompt", DEPLOYMENT_FILE):
