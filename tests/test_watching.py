@@ -18,6 +18,7 @@ from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from prometheus_client.parser import text_string_to_metric_families
 
 from carl.runtime import extras, gate, registry, trace
+from carl.runtime.addresses import is_loopback
 from carl.runtime.operation import Context
 from carl.runtime.watching import forwarding, metrics, sender
 from carl_core.errors import CarlError, Refused
@@ -153,8 +154,8 @@ def test_spans_for_loopback_pass_by_a_proxy(collector, monkeypatch):
 
 
 def test_only_a_real_loopback_address_counts_as_one():
-    assert all(map(sender.is_loopback, ["localhost", "127.0.0.2", "[::1]"]))
-    assert not any(map(sender.is_loopback, ["localhost.invalid", "127.0.0.1.invalid", "0.0.0.0"]))
+    assert all(map(is_loopback, ["localhost", "127.0.0.2", "[::1]"]))
+    assert not any(map(is_loopback, ["localhost.invalid", "127.0.0.1.invalid", "0.0.0.0"]))
 
 
 @pytest.mark.parametrize(

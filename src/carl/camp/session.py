@@ -2,10 +2,10 @@
 
 import json
 from dataclasses import asdict, dataclass
-from ipaddress import ip_address
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from carl.runtime import addresses
 from carl.runtime.operation import Use
 from carl.runtime.project import user_state
 from carl_core import redaction
@@ -80,10 +80,7 @@ def host_of(url: str) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    try:
-        return ip_address(host_of(url)).is_loopback
-    except ValueError:
-        return host_of(url) == "localhost"
+    return addresses.is_loopback(host_of(url))
 
 
 def checked_url(given: str) -> str:

@@ -14,7 +14,7 @@ from carl.evals.evaluate import Evaluator
 from carl.evals.examinee import Examinee
 from carl.evals.labels import Labels
 from carl.evals.making import Means
-from carl.evals.scorers import LOG_LOSS, LOWER_IS_BETTER, OF_ANSWERS
+from carl.evals.scorers import LOG_LOSS, LOWER_IS_BETTER, OF_ANSWERS, Delegating
 from carl_core.errors import InputError
 from carl_core.hashing import hash_value
 
@@ -83,7 +83,12 @@ class Exam:
     def doubt(self) -> str | None:
         if isinstance(self.measure, str):
             return None
-        return measures.doubt_about_gold(self.rows, self.encoder, self.measure)
+        if isinstance(self.measure, Delegating):
+            parts = self.measure.checked_by(self.rows)
+        else:
+            parts = [(self.measure, self.rows)]
+        found = (measures.doubt_about_gold(rows, self.encoder, scorer) for scorer, rows in parts)
+        return next(filter(None, found), None)
 
     def evaluator(self, policy: Examinee) -> Evaluator:
         return Evaluator(policy, self.encoder, self.measure, self.max_new_tokens, self.labels)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from carl.data.rows import Row, normalise
 from carl.evals.numbers import final_number, is_formula
@@ -48,6 +48,13 @@ class Scorer(Protocol):
         """The highest possible score, where that is known."""
 
     def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]: ...
+
+
+@runtime_checkable
+class Delegating(Protocol):
+    """A scorer that costs too much to try on every gold reply, so others are tried for it."""
+
+    def checked_by(self, rows: Sequence[Row]) -> list[tuple[Scorer, list[Row]]]: ...
 
 
 def score_each(scorer: Scorer, attempts: Sequence[Attempt]) -> list[Score]:

@@ -121,7 +121,7 @@ def evaluate(request: Request, device: str, context: Context) -> dict[str, Any]:
     exam = exam.fitted("eval", context.poll)
     if exam.dataset.dropped:
         doubts.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))
-    if doubt := concluding.doubt(exam):
+    if doubt := exam.doubt():
         doubts.append(("carl.eval.gold_fails", doubt))
     context.emit(Event("activity", f"Loading {source.name}"))
     policy = open_policy(source, encoder.chat, device)

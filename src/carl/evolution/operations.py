@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from carl.evolution import record, showing
 from carl.evolution.deploying import flow
 from carl.llm import choosing
+from carl.runtime.access.places import project_of
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Device, Use, operation
 from carl.runtime.project import CONFIG_NAME
@@ -106,7 +107,7 @@ def list_evolutions(
     context: Context,
     everywhere: Annotated[bool, About("Include other projects' evolutions.", flag="--all")] = False,
 ) -> list[Result]:
-    project = None if everywhere and not context.principal.is_agent else record.project_of(context)
+    project = None if everywhere and not context.principal.is_agent else project_of(context)
     return [*map(showing.brief, record.records(project, context.warn_of))]
 
 
@@ -129,7 +130,7 @@ def show(
 
 def _reads_the_config(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
     yield Use("read")
-    if (file := record.project_of(context) / CONFIG_NAME).is_file():
+    if (file := project_of(context) / CONFIG_NAME).is_file():
         yield Use("read", file)
 
 

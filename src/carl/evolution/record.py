@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from carl.runtime.deployments import project_of as project_of
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Event
 from carl.runtime.project import user_state
 from carl.runtime.runs import RECORD, Run

@@ -20,6 +20,7 @@ from carl.evolution.search import Search, calls_of_a_round
 from carl.evolution.settings import Settings, open_target, proposer_of
 from carl.evolution.targets.target import Target
 from carl.evolution.verifying import Verifier, usual_length
+from carl.runtime.access.places import project_of
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context
 from carl.runtime.runs import EVENTS, describe_process, now
@@ -124,7 +125,7 @@ def _planned(context: Context, settings: Settings, target: Target) -> dict[str, 
         )
     choice, described = proposer_of(context, settings), target.describe()
     return {
-        "project": str(record.project_of(context)),
+        "project": str(project_of(context)),
         "kind": target.kind,
         "target": target.key,
         "file": settings["config"],

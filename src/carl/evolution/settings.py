@@ -9,7 +9,7 @@ from carl.evolution.purse import Purse
 from carl.evolution.targets.target import Kind, Target
 from carl.llm import choosing
 from carl.runtime.access.allowances import parse_dollars
-from carl.runtime.access.places import real
+from carl.runtime.access.places import project_of, real
 from carl.runtime.operation import Context, Use
 from carl.train.config import config_file
 from carl_core.errors import InputError
@@ -66,7 +66,7 @@ def from_flags(context: Context, given: Mapping[str, Any]) -> Settings:
 
 
 def _new(context: Context, given: Mapping[str, Any]) -> Settings:
-    passed, project = _passed(given), record.project_of(context)
+    passed, project = _passed(given), project_of(context)
     target, config = given["target"], given["config"]
     if target is not None and config is not None:
         raise _invalid("--config and --target each name a prompt.", "Give one of them.")
@@ -116,7 +116,7 @@ def _resumed(context: Context, given: Mapping[str, Any]) -> Settings:
     if given["dry_run"]:
         raise _invalid("--dry-run is for a new evolution.", "`carl evolve show` shows an old one.")
     found = record.find(context, given["resume"]).read()
-    if found["project"] != str(record.project_of(context)):
+    if found["project"] != str(project_of(context)):
         message = f"Evolution {found['run_id']} belongs to {found['project']}."
         raise _invalid(message, "Resume it from that folder.")
     return dict(found["settings"]) | passed

@@ -29,13 +29,18 @@ class Listener:
         self._socket = self._bound(*at)
         address, port = ip_address(self._socket.getsockname()[0]), self._socket.getsockname()[1]
         host = f"[{address}]" if address.version == 6 else address
-        self.url, self.is_loopback = f"http{'s' * bool(tls)}://{host}:{port}", address.is_loopback
+        self.url, self._is_loopback = f"http{'s' * bool(tls)}://{host}:{port}", address.is_loopback
 
     def __enter__(self) -> "Listener":
         return self
 
     def __exit__(self, *fault: object) -> None:
         self._socket.close()
+
+    def warn_if_in_the_clear(self, context: Context, message: str) -> None:
+        if not (self._is_loopback or self._tls):
+            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
+            context.warn_of(CarlError(f"{self._family}.no_tls", message, hint))
 
     def _check(self, certificate: Path, key: Path) -> None:
         try:

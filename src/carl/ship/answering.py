@@ -9,6 +9,7 @@ from carl.data.rows import BadRow, Row
 from carl.engine.types import Completion, Sampling, Tokens
 from carl.evals.evaluate import trace_of
 from carl.runtime import deployments, gate, uses
+from carl.runtime.access.places import project_of
 from carl.runtime.deployments import edits
 from carl.runtime.deployments.table import Deployment
 from carl.runtime.extras import require_extra
@@ -123,7 +124,7 @@ def infer(
 
 
 def _deployed(context: Context, source: ModelSource) -> Deployment | None:
-    if found := deployments.for_model(deployments.project_of(context), source):
+    if found := deployments.for_model(project_of(context), source):
         message = f"Using the system prompt that evolution {found.evolution} deployed."
         context.emit(Event("info", message))
         if notice := edits.notice_of(found):

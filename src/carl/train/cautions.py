@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from carl.data.doubts import DOUBTFUL
 from carl.evals.environments.environment import Environment
-from carl.evals.judging import concluding, families
+from carl.evals.judging import families
 from carl.evals.judging.panel import Panel
 from carl.evals.measures import doubt_about_gold
 from carl.evals.scorers import JUDGE, BuiltIn
@@ -93,7 +93,7 @@ def panels_of(plan: Plan) -> list[Panel]:
 
 def _doubts(plan: Plan) -> Iterator[str]:
     exams = [plan.exams[name] for name in ("test", "retain") if name in plan.exams]
-    found = [*map(concluding.doubt, exams)]
+    found = [exam.doubt() for exam in exams]
     for stage in plan.stages:
         # A user's own reward is tried on gold replies when its stage is built, in whole groups.
         for name in stage.rewards or [] if stage.method == "grpo" else []:

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from ipaddress import ip_address
 from urllib.parse import quote
 
 from carl.agent.sources import archives, documents
@@ -12,6 +11,7 @@ from carl.agent.sources.origins import Remote
 from carl.agent.sources.passages import SECONDS, Gathering
 from carl.handles.data import fetching
 from carl.handles.data.addresses import plain_host
+from carl.runtime.addresses import is_loopback
 from carl.runtime.operation import Context, Use
 from carl_core import redaction
 from carl_core.errors import CarlError, InputError
@@ -91,15 +91,8 @@ def _signed_in(origin: Remote) -> str:
         raise InputError("carl.usage.invalid", message, "Leave out --sign-in, or unset that.")
     if not (token := next(filter(None, map(os.environ.get, TOKEN_VARIABLES)), "").strip()):
         raise InputError("carl.context.no_token", "GITHUB_TOKEN is not set.", "Export a token.")
-    if url.scheme != "https" and not _is_this_machine(url.host):
+    if url.scheme != "https" and not is_loopback(url.host):
         message = f"The token would go to {url.host} unencrypted."
         raise InputError("carl.url.invalid", message, "Put https:// in GITHUB_API_URL.")
     redaction.remember(token)
     return str(url.copy_with(userinfo=f"x-access-token:{quote(token, '')}".encode()))
-
-
-def _is_this_machine(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -11,14 +11,15 @@ from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.server.routes.common import DefaultServerCallContextBuilder
 from a2a.utils.constants import AGENT_CARD_WELL_KNOWN_PATH
 from starlette.applications import Starlette
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carl.autonomy.heartbeat import roster
 from carl.bridges.a2a import cards, describing
 from carl.bridges.a2a.handler import Handler
 from carl.bridges.a2a.tasks import Caller
 from carl.bridges.guard import Guard, turned_away
+from carl.runtime import bodies
 from carl.runtime.access import tokens
 from carl.runtime.access.audiences import canonical
 from carl.runtime.access.places import project_of
@@ -26,8 +27,6 @@ from carl.runtime.database import transaction
 from carl.runtime.listening import Listener
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError, InputError
-
-LARGEST_BODY = 4 << 20
 
 
 def serve(
@@ -47,9 +46,7 @@ def serve(
             raise InputError("carl.usage.invalid", message, "Pass --url https://HOST:PORT too.")
         url = canonical(public or listener.url)
         card = cards.checked(describing.own(name, url))
-        if not (listener.is_loopback or tls):
-            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
-            context.warn_of(CarlError("carl.a2a.no_tls", "Tokens can be read on the way.", hint))
+        listener.warn_if_in_the_clear(context, "Tokens can be read on the way.")
         _tell(context, project, url)
         # The SDK logs each bad request, in its sender's words. The sender is told already.
         logging.getLogger("a2a").addHandler(logging.NullHandler())
@@ -91,34 +88,18 @@ class _Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        request, unread = Request(scope, receive), list[Message]()
+        request = Request(scope, receive)
         try:
             self._guard.check_names(request)
             if scope["path"] != AGENT_CARD_WELL_KNOWN_PATH:
                 admit = partial(self._caller, request.headers.get("authorization"))
                 scope["carl"] = {"admit": admit, "caller": await asyncio.to_thread(admit)}
-                unread.append({"type": "http.request", "body": await _whole_body(request)})
+                receive = bodies.given_back(await bodies.read(request, "carl.a2a"), receive)
         except CarlError as error:
             return await turned_away(error)(scope, receive, send)
-
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, again, send)
+        return await self._app(scope, receive, send)
 
     def _caller(self, authorization: str | None) -> Caller:
         who, token = self._guard.caller(authorization)
         assert who.id
         return Caller(who.id, token, self._project, self._most_open)
-
-
-async def _whole_body(request: Request) -> bytes:
-    body = bytearray()
-    try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > LARGEST_BODY:
-                raise InputError("carl.a2a.too_large", "A request is at most 4 MiB.", "Send less.")
-    except ClientDisconnect as error:
-        raise InputError("carl.a2a.cut_off", "The request broke off.", "Send it again.") from error
-    return bytes(body)

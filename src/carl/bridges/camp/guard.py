@@ -6,17 +6,17 @@ from typing import Annotated
 
 from fastapi import Depends, Header, Request
 from starlette.concurrency import run_in_threadpool
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from carl.bridges.camp import answers, tokens
 from carl.bridges.camp.accounts import Member
 from carl.bridges.camp.limits import Limiter
 from carl.bridges.camp.store import Camp
 from carl.bridges.camp.tokens import Holder, Kind
-from carl_core.errors import CarlError, InputError, Refused
+from carl.runtime import bodies
+from carl_core.errors import CarlError, Refused
 from carl_core.retry import Transient
 
-LARGEST_BODY = 4 << 20
 HEALTH, KEYS = "/api/health", "/.well-known/carl-camp-jwks.json"
 AUTHORIZE, TOKEN, LOGOUT = (f"/api/auth/{each}" for each in ("authorize", "token", "logout"))
 _TAKES: dict[str, tuple[Kind, ...]] = {
@@ -43,16 +43,11 @@ class Guard:
         request = Request(scope, receive)
         try:
             request.state.holder = await run_in_threadpool(self._admit, request)
-            body = await _whole_body(receive) if request.state.holder else b""
+            body = await bodies.read(request, "carl.camp") if request.state.holder else b""
         except CarlError as error:
             scheme = 'Basic realm="CARL camp"' if scope["path"] == AUTHORIZE else "Bearer"
             return await answers.of_error(error, scheme)(scope, receive, send)
-        unread: list[Message] = [{"type": "http.request", "body": body}]
-
-        async def again() -> Message:
-            return unread.pop() if unread else await receive()
-
-        return await self._app(scope, again, send)
+        return await self._app(scope, bodies.given_back(body, receive), send)
 
     def _admit(self, request: Request) -> Holder | None:
         path, address = request.scope["path"], request.client.host if request.client else ""
@@ -87,17 +82,6 @@ class Guard:
                 return None
         with self._camp.transaction() as db:
             return tokens.holder(db, token.strip(), *_TAKES.get(path, ("access",)))
-
-
-async def _whole_body(receive: Receive) -> bytes:
-    body = bytearray()
-    while (message := await receive())["type"] == "http.request":
-        body += message.get("body", b"")
-        if len(body) > LARGEST_BODY:
-            raise InputError("carl.camp.too_large", "A request is at most 4 MiB.", "Send less.")
-        if not message.get("more_body"):
-            return bytes(body)
-    raise InputError("carl.camp.cut_off", "The request broke off.", "Send it again.")
 
 
 def _holder(request: Request) -> Holder:

@@ -7,7 +7,6 @@ from carl.bridges.camp.jobs import trainers
 from carl.bridges.camp.store import Camp
 from carl.runtime.listening import Listener
 from carl.runtime.operation import Context
-from carl_core.errors import CarlError
 
 
 def serve(
@@ -15,9 +14,7 @@ def serve(
 ) -> str:
     trainers.require_installed()
     with Listener("carl.camp", at, tls) as listener:
-        if not (listener.is_loopback or tls):
-            message = "Clients refuse a camp on another machine unless it has TLS."
-            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
-            context.warn_of(CarlError("carl.camp.no_tls", message, hint))
+        message = "Clients refuse a camp on another machine unless it has TLS."
+        listener.warn_if_in_the_clear(context, message)
         listener.serve(context, application(camp, a_minute))
         return listener.url

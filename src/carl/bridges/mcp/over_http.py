@@ -20,7 +20,7 @@ from carl.bridges.guard import Guard, turned_away
 from carl.bridges.mcp import server
 from carl.bridges.mcp.connection import Connection, Terms
 from carl.bridges.mcp.roster import IDLE_SECONDS, Key, Roster
-from carl.runtime import trust
+from carl.runtime import bodies, trust
 from carl.runtime.access.audiences import canonical
 from carl.runtime.listening import Listener
 from carl.runtime.operation import Context, Event
@@ -44,10 +44,8 @@ def serve(
             message = f"A token is bound to one URL, and {at[0]} is every address."
             raise InputError("carl.usage.invalid", message, "Pass --url https://NAME:PORT/mcp.")
         url = canonical(public or listener.url + PATH)
-        if not (listener.is_loopback or tls):
-            message = "Without TLS, tokens and every request cross the network in the clear."
-            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
-            context.warn_of(CarlError("carl.mcp.no_tls", message, hint))
+        message = "Without TLS, tokens and every request cross the network in the clear."
+        listener.warn_if_in_the_clear(context, message)
         app = _Guarded(context, terms, roster, url, listener.url)
         context.emit(Event("info", f"For a token: carl identity issue NAME --server {url}"))
         listener.url = url
@@ -66,7 +64,7 @@ class _Guarded:
         sdk.add_request_handler("server/discover", types.RequestParams, self._discover)
         self._app = sdk.streamable_http_app(
             streamable_http_path=urlsplit(url).path or "/",
-            max_request_body_size=server.LARGEST_REQUEST,
+            max_request_body_size=bodies.LARGEST,
             session_idle_timeout=IDLE_SECONDS,
             # The guard has seen to that.
             transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),

@@ -19,12 +19,12 @@ from carl.bridges.mcp import eliciting, tools
 from carl.bridges.mcp.connection import Connection, Terms
 from carl.bridges.mcp.progress import Progress
 from carl.llm.images import measured
+from carl.runtime import bodies
 from carl.runtime.operation import Context, Event
 from carl_core import __version__
 from carl_core.errors import CarlError, InputError, as_carl_error
 
 Request = ServerRequestContext[Any, Any]
-LARGEST_REQUEST = 4 << 20
 MOST_UNANSWERED = 256
 INSTRUCTIONS = """CARL post-trains language models, and says whether one really got better.
 Check data with data_check, then train. For a long run, pass detach, then call run_wait with a \
@@ -74,7 +74,7 @@ class Methods:
         self, request: Request, params: types.CallToolRequestParams
     ) -> types.CallToolResult | types.InputRequiredResult:
         given = params.arguments or {}
-        if len(json.dumps(given, ensure_ascii=False).encode(errors="replace")) > LARGEST_REQUEST:
+        if len(json.dumps(given, ensure_ascii=False).encode(errors="replace")) > bodies.LARGEST:
             hint = "Put the text in a file, and name the file."
             raise InputError("carl.mcp.too_large", "A request may have 4 MiB.", hint)
         connection = await asyncio.to_thread(self._of, request)

@@ -9,24 +9,10 @@ from carl.evals.exam import Exam
 from carl.evals.judging import dockets, families, marks, summary
 from carl.evals.judging.dockets import Docket, Item, Origin
 from carl.evals.judging.panel import Panel
-from carl.evals.measures import doubt_about_gold
 from carl.runtime.journal import Journal
 from carl.runtime.runs import Run
 
 Cautions = Iterator[tuple[str, str]]
-
-
-def doubt(exam: Exam) -> str | None:
-    """In place of `Exam.doubt`, which would pay judges for every gold reply."""
-    if not isinstance(panel := exam.measure, Panel):
-        return exam.doubt()
-    panel.check(exam.rows)
-    by_scorer: dict[int, Any] = {}
-    for row in exam.rows:
-        scorer = panel.sentinel.scorer_for(row)
-        by_scorer.setdefault(id(scorer), (scorer, []))[1].append(row)
-    found = (doubt_about_gold(rows, exam.encoder, scorer) for scorer, rows in by_scorer.values())
-    return next(filter(None, found), None)
 
 
 def origin_of(dataset: Dataset, run: Run) -> Origin:

@@ -15,7 +15,7 @@ from carl.evals.judging.sentinel import Sentinel
 from carl.evals.judging.settings import Judge
 from carl.evals.judging.voting import Vote, flagged, majority, vote_of
 from carl.evals.making import Means, scorer_uses
-from carl.evals.scorers import JUDGE, Attempt, Score
+from carl.evals.scorers import JUDGE, Attempt, Score, Scorer
 from carl.evals.user_scorer import describe_failure, split_reference
 from carl.runtime.operation import Event, Use
 from carl_core.errors import InputError
@@ -82,6 +82,14 @@ class Panel:
         self.sentinel.require_answers(rows)
         for row in rows:
             marks.mark_of(row)
+
+    def checked_by(self, rows: Sequence[Row]) -> list[tuple[Scorer, list[Row]]]:
+        self.check(rows)
+        by_scorer: dict[int, tuple[Scorer, list[Row]]] = {}
+        for row in rows:
+            scorer = self.sentinel.scorer_for(row)
+            by_scorer.setdefault(id(scorer), (scorer, []))[1].append(row)
+        return [*by_scorer.values()]
 
     def __call__(self, attempts: Sequence[Attempt], step: int = 0) -> list[Score]:
         """No score carries an error, or its batch would be paid for again one row at a time."""

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from carl.evolution import record as records
 from carl.evolution.deploying import authority, flow, undoing
 from carl.evolution.record import Evolution
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import About, Context, Use, operation
 
 Reference = Annotated[str, About("An evolution's id, a unique prefix, or `last`.", positional=True)]
@@ -72,7 +73,7 @@ def reject(context: Context, evolution: Reference, comment: Comment = None) -> d
 
 def _deployed(context: Context, reference: str | None) -> Evolution:
     if reference is None:
-        reference = undoing.newest(records.project_of(context)).evolution
+        reference = undoing.newest(project_of(context)).evolution
     return records.find(context, reference)
 
 

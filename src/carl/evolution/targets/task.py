@@ -18,11 +18,11 @@ from carl.evals.judging import purse as judges
 from carl.evals.judging.panel import Panel
 from carl.evals.making import Means, scorer_uses
 from carl.evals.user_scorer import split_reference
-from carl.evolution import record
 from carl.evolution.purse import OUT_OF_MONEY, Purse
 from carl.evolution.targets import task_rows
 from carl.evolution.targets.target import Example, Examples, Kind, Outcome
 from carl.runtime import uses as declared
+from carl.runtime.access.places import project_of
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ModelSource, ancestry, find_model
 from carl.runtime.operation import Context, Event, Use
@@ -44,7 +44,7 @@ _GATE_WORDS = {"The trained model is": "The new prompt is", "before training": "
 
 
 def listed(context: Context) -> list[dict[str, Any]]:
-    if not (file := record.project_of(context) / CONFIG_NAME).is_file():
+    if not (file := project_of(context) / CONFIG_NAME).is_file():
         return []
     try:
         text = load_config(file, [], context.cwd).preprocessing.system_prompt
@@ -110,7 +110,7 @@ class Task:
         self.higher_is_better = test.higher_is_better
         is_own = split_reference(str(self._config.eval.scorer))
         self.tops_at_one = not (is_own or isinstance(test.measure, str))
-        self.cautions += [("carl.eval.gold_fails", it) for it in [concluding.doubt(test)] if it]
+        self.cautions += [("carl.eval.gold_fails", it) for it in [test.doubt()] if it]
         self._rows = {
             f"{name}:{row.id}": (name, row) for name, it in self._exams.items() for row in it.rows
         }

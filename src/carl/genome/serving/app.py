@@ -19,6 +19,7 @@ from carl.genome.serving.answering import Answer, Choice, News
 from carl.genome.serving.asking import ChatAsked, Feedback, TextAsked, parse
 from carl.genome.serving.replies import Json
 from carl.genome.serving.service import AUTO, BASE, Service
+from carl.runtime import bodies
 from carl_core.errors import CarlError, InputError, as_carl_error
 from carl_core.redaction import excerpt
 
@@ -83,7 +84,7 @@ class App:
         return await run_in_threadpool(self._service.stats)
 
     async def _feedback(self, request: Request) -> Json:
-        given = parse(Feedback, await guard.body_of(request))
+        given = parse(Feedback, await bodies.read(request, "carl.serve"))
         return await run_in_threadpool(
             traffic.give_feedback, self._service.context, given.id, given.score, given.correction
         )
@@ -91,7 +92,7 @@ class App:
     async def _complete(
         self, kind: type[ChatAsked | TextAsked], send: Send, request: Request
     ) -> Json | None:
-        asked: Any = await run_in_threadpool(parse, kind, await guard.body_of(request))
+        asked: Any = await run_in_threadpool(parse, kind, await bodies.read(request, "carl.serve"))
         loop, news = asyncio.get_running_loop(), asyncio.Queue[News]()
 
         def tell(item: News) -> None:

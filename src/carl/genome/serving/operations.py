@@ -15,7 +15,7 @@ from carl.runtime.extras import require_extra
 from carl.runtime.listening import Listener
 from carl.runtime.models import ModelSource, find_model
 from carl.runtime.operation import About, Context, Device, Event, Use, operation
-from carl_core.errors import CarlError, InputError
+from carl_core.errors import InputError
 
 KEY_VARIABLE = "CARL_SERVE_KEY"
 SHORTEST_KEY = 16
@@ -61,10 +61,8 @@ def serve(
     if tls_cert and tls_key:
         tls = (context.cwd / Path(tls_cert).expanduser(), context.cwd / Path(tls_key).expanduser())
     with Listener("carl.serve", (host, port), tls) as listener:
-        if not (listener.is_loopback or tls):
-            message = "Without TLS, the key and every request cross the network in the clear."
-            hint = "Pass --tls-cert and --tls-key, or put a proxy that has TLS in front of it."
-            context.warn_of(CarlError("carl.serve.no_tls", message, hint))
+        message = "Without TLS, the key and every request cross the network in the clear."
+        listener.warn_if_in_the_clear(context, message)
         context.emit(Event("activity", f"Loading {source.name}"))
         from carl.engine.opening import resolved
         from carl.genome.serving.app import App

@@ -12,8 +12,9 @@ from pathlib import Path
 from carl.handles.processes import installs, sandbox
 from carl.handles.processes.job import CODE_FILE, Job, Limits, invalid, is_passable, shell_string
 from carl.runtime import children
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import UNCONFINED, Context, Effect, Use
-from carl.runtime.project import find_project, user_state
+from carl.runtime.project import user_state
 from carl_core.errors import InputError
 from carl_core.redaction import excerpt
 
@@ -53,8 +54,7 @@ class Plan:
     @cached_property
     def _project(self) -> Path | None:
         """Or else the current folder, unless that would lay open the home or all of /tmp."""
-        cwd = self.context.cwd
-        folder = (self.context.principal.project or find_project(cwd) or cwd).resolve()
+        folder = project_of(self.context).resolve()
         wide = [Path.home().resolve(), Path(tempfile.gettempdir()).resolve(), Path("/usr")]
         if any(each.is_relative_to(folder) for each in wide) or _is_off_limits(folder):
             return None

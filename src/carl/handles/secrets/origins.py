@@ -1,9 +1,9 @@
 """The site that a secret belongs to: a scheme, a host and a port."""
 
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from carl.handles.data.addresses import plain_host
+from carl.runtime.addresses import is_loopback
 from carl_core.errors import InputError
 
 _PORTS = {"http": 80, "https": 443}
@@ -33,16 +33,9 @@ def checked(url: str) -> str:
     host, _ = plain_host(written)
     if host != written:
         raise _invalid(f"Write the host as {host}.")
-    if origin.startswith("http:") and not _is_loopback(host):
+    if origin.startswith("http:") and not is_loopback(host):
         raise _invalid("Over plain http, anyone on the way could read the secret.")
     return origin
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _invalid(message: str) -> InputError:

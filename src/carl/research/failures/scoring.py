@@ -12,7 +12,6 @@ from carl.data.sources import reading
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam
 from carl.evals.gate import why_unscored
-from carl.evals.judging import concluding
 from carl.evals.judging.panel import Panel
 from carl.evals.judging.settings import Judge
 from carl.evals.lineage import HELD_OUT
@@ -154,7 +153,7 @@ def _exam(
     warnings += [(DOUBTFUL, doubt) for doubt in dataset.doubts]
     if exam.dataset.dropped:
         warnings.append(("carl.data.dropped", f"Left out: {exam.dataset.describe_drops()}."))
-    if doubt := concluding.doubt(exam):
+    if doubt := exam.doubt():
         warnings.append(("carl.eval.gold_fails", doubt))
     return rows, exam, warnings
 

@@ -3,24 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from carl.runtime import trust
-from carl.runtime.access.places import real
 from carl.runtime.database import transaction
 from carl.runtime.deployments import canaries, table
 from carl.runtime.deployments.canaries import observe
 from carl.runtime.deployments.table import Deployment
 from carl.runtime.models import ModelSource
-from carl.runtime.operation import Context
 from carl_core.hashing import hash_file
 
 WEIGHTS = "adapter_model.safetensors"
 
-__all__ = ["current", "for_model", "observe", "project_of", "text_for", "versions"]
-
-
-def project_of(context: Context) -> Path:
-    """Whose prompts are meant. It is the folder that a chat begun here would belong to."""
-    return context.principal.project or real(trust.folder_of(context.cwd))
+__all__ = ["current", "for_model", "observe", "text_for", "versions"]
 
 
 def text_for(project: Path, key: str, default: str, unit: str | None) -> str:

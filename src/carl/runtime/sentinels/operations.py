@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import About, Context, Effect, Use, operation
-from carl.runtime.project import find_project
 from carl.runtime.sentinels import baseline, store
 from carl_core.errors import InputError, Refused
 
@@ -44,7 +44,7 @@ def _case(context: Context, claim: str, session: str | None) -> "Case":
     from carl.runtime.sentinels.schema import Requirements
 
     principal, session = context.principal, _session(context, session)
-    project = principal.project or find_project(context.cwd) or context.cwd.resolve()
+    project = project_of(context)
     someone_elses = session is not None and not principal.is_agent
     if session is not None and someone_elses:
         project = _project(session, project)

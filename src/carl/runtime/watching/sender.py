@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from ipaddress import ip_address
 from queue import Empty, Full, Queue
 
 import requests
@@ -11,6 +10,7 @@ from urllib3.exceptions import LocationParseError
 from urllib3.util import parse_url
 
 from carl.runtime import consent
+from carl.runtime.addresses import is_loopback
 from carl.runtime.watching import spans
 from carl_core.errors import InputError
 from carl_core.redaction import mask
@@ -104,14 +104,6 @@ class Sender:
         if kind not in self._warned:
             self._warned.add(kind)
             logging.getLogger("carl").warning("%s [carl.watch.%s]", mask(message), kind)
-
-
-def is_loopback(host: str) -> bool:
-    """No name is looked up, since what it leads to can change."""
-    try:
-        return ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _host_of(endpoint: str) -> str:

@@ -9,7 +9,6 @@ from carl.data.rows import BadRow, Row
 from carl.data.splits import without_overlap
 from carl.evals import lineage
 from carl.evals.exam import Exam, keeping_enough, rows_hash
-from carl.evals.judging import concluding
 from carl.runtime.models import ModelSource, ancestry, trained_by
 from carl.runtime.operation import Context
 from carl.runtime.runs import CONFIG, Run
@@ -119,7 +118,7 @@ def prepare(
         raise _too_few(len(exam.rows), exam.dataset)
     warnings = [*_drops(prompts, exam.dataset)]
     warnings += seen.cautions(plan.exams["test"].rows if "test" in plan.exams else [])
-    if doubt := concluding.doubt(exam):
+    if doubt := exam.doubt():
         warnings.append(("carl.eval.gold_fails", doubt))
     return Materials(origin, plan, encoder, prompts, exam, role, warnings)
 

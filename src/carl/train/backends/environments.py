@@ -11,8 +11,9 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from carl.runtime import settings
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import UNCONFINED, Context, Use
-from carl.runtime.project import find_project, user_state
+from carl.runtime.project import user_state
 from carl.train.backends.backend import Availability
 from carl_core.errors import CarlError
 from carl_core.installed import text_of
@@ -135,8 +136,7 @@ class Tool:
         """One that CARL made counts as CARL's own code: no agent can write there."""
         if named := self.named(context.cwd):
             yield Use("exec", named.python.parent)
-            project = context.principal.project or find_project(context.cwd) or context.cwd
-            if named.python.parent.resolve().is_relative_to(project.resolve()):
+            if named.python.parent.resolve().is_relative_to(project_of(context).resolve()):
                 # Whoever can write in the project can put any code into it.
                 yield UNCONFINED
 

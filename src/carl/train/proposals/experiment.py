@@ -9,10 +9,10 @@ from typing import Any
 from carl.data.sources import is_remote, split_selector
 from carl.evals.exam import rows_hash
 from carl.evals.user_scorer import split_reference
-from carl.runtime import registry
+from carl.runtime import registry, trust
 from carl.runtime.access.places import Places, project_of
 from carl.runtime.operation import Context
-from carl.runtime.project import CONFIG_NAME, find_project
+from carl.runtime.project import CONFIG_NAME
 from carl.runtime.runs import CONFIG, EVALUATION, Run
 from carl.train import defaults, sets
 from carl.train.backends import finding, support
@@ -75,7 +75,7 @@ class Start:
             return cls(context, run.path / CONFIG, flags, run)
         if arguments["config"] is not None:
             return cls(context, context.cwd / Path(arguments["config"]).expanduser(), flags)
-        file = (find_project(context.cwd) or context.cwd) / CONFIG_NAME
+        file = trust.folder_of(context.cwd) / CONFIG_NAME
         return cls(context, file if file.is_file() else None, flags)
 
     def load(self, assignments: Sequence[str] = ()) -> Config:

@@ -12,12 +12,12 @@ from carl.agent.intent import classify
 from carl.agent.trajectories import reading
 from carl.agent.trajectories.trajectory import Trajectory
 from carl.agent.wording import Wording
-from carl.evolution.record import project_of
 from carl.evolution.targets.agent.decisions import moments_of
 from carl.evolution.targets.agent.moments import Moment
 from carl.evolution.targets.agent.texts import Text
 from carl.llm.choosing import Choice
 from carl.runtime import deployments
+from carl.runtime.access.places import project_of
 from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import Context
 from carl.runtime.principal import Principal

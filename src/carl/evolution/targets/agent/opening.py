@@ -10,7 +10,7 @@ from typing import Any
 from carl.agent.skills import library
 from carl.autonomy.suite.task import Task
 from carl.evolution.purse import Purse
-from carl.evolution.record import project_of, reading
+from carl.evolution.record import reading
 from carl.evolution.targets.agent import cases, tasks, texts
 from carl.evolution.targets.agent.cases import Case
 from carl.evolution.targets.agent.texts import Text
@@ -18,7 +18,7 @@ from carl.evolution.targets.target import Target
 from carl.llm import choosing
 from carl.runtime import registry
 from carl.runtime import uses as needs
-from carl.runtime.access.places import real
+from carl.runtime.access.places import project_of, real
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.runs import Run

@@ -10,9 +10,9 @@ from carl.agent.skills import operations as skills
 from carl.agent.skills.document import FILE
 from carl.agent.wording import PROMPTS, SKILL, Wording
 from carl.autonomy.workers import roles
-from carl.evolution.record import project_of
 from carl.evolution.targets.agent.moments import HOLE
 from carl.llm.types import Message
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Use
 from carl_core.errors import CarlError, InputError, nearest
 from carl_core.redaction import excerpt

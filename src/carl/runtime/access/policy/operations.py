@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Iterator, Mapping
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -10,6 +9,7 @@ from carl.runtime.access import places
 from carl.runtime.access.admission import HOST_CALL
 from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.access.policy import autonomy, cedar, store
+from carl.runtime.addresses import is_private
 from carl.runtime.index import require_known
 from carl.runtime.operation import EFFECTS, About, Context, Effect, Event, Use, operation
 from carl.runtime.principal import Principal, person
@@ -45,13 +45,6 @@ def _load(file: Path) -> store.Policy:
         hint = "The policy in force is unchanged. docs/gate.md lists what a rule can test."
         raise _invalid(file, "; ".join(faults[:3]), hint)
     return store.Policy(text, file)
-
-
-def _is_private(host: str) -> bool:
-    try:
-        return not ip_address(host.strip("[]")).is_global
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 def _described(policy: store.Policy) -> dict[str, Any]:
@@ -112,7 +105,7 @@ def check(
         cast(Effect, effect),
         _path(context, path) if path else None,
         host,
-        private or _is_private(host or ""),
+        private or is_private(host or ""),
         dollars,
     )
     target = places.Places(project).target(use)
