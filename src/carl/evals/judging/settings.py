@@ -1,4 +1,4 @@
-"""The `eval.judge` block."""
+"""The `eval.judge` block. Its docstrings go into docs/configuration.md; see `train.schema`."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -52,11 +52,20 @@ class Member(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     provider: Annotated[str, AfterValidator(_provider)]
+    """One of the [providers](providers.md) of chat."""
     model: Text
+    """The provider's name for it."""
     base_url: Annotated[str, AfterValidator(_address)] | None = None
+    """Another address than the provider's. It gets [a key of its own](judges.md#settings)."""
     family: Text | None = None
+    """Judges of one family share their faults, so you are warned if there is only one.
+    Default: told by the model's name."""
     input_price: Dollars | None = None
+    """Dollars for a million input tokens. Give both prices or neither.
+    Default: the known price, if there is one."""
     output_price: Dollars | None = None
+    """The same for output tokens.
+    Default: the known price, if there is one."""
 
     @model_validator(mode="before")
     @classmethod
@@ -84,13 +93,26 @@ class Judge(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     models: Annotated[list[Member], BeforeValidator(_listed), Field(min_length=1, max_length=15)]
+    """Up to 15, each `PROVIDER:MODEL`, `PROVIDER:MODEL@URL` or a block. `--judge` sets it."""
     rubric: Text = RUBRIC
+    """What the judges look for. They also see the row's reference, if it has one. `--rubric`
+    sets it."""
     mode: Literal["grade", "pairwise"] = "grade"
+    """`grade` is pass or fail. `pairwise` sets the answer against the reference. `--judge-mode`
+    sets it."""
     sentinel: Annotated[str, AfterValidator(_sentinel)] | None = None
+    """`exact`, `contains`, `numeric`, `regex`, `json`, `code`, `overlap` or `file.py:function`.
+    `--sentinel` sets it.
+    Default: from the row."""
     sentinel_pass: float = 0.5
+    """The sentinel's lowest passing score."""
     max_budget_usd: Dollars | None = None
+    """The cap on all judges together, for one command. `--max-budget-usd` sets it.
+    Default: the setting of that name, else 2."""
     max_reply_tokens: int = Field(default=1024, ge=16)
+    """Of a judge's reply, with its thinking."""
     concurrency: int = Field(default=4, ge=1, le=32)
+    """Calls at once, for each judge. Local models take turns, and all stay in memory."""
 
     @model_validator(mode="after")
     def _each_once(self) -> Self:
