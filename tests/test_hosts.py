@@ -21,10 +21,10 @@ from carl.probe.cases import selected
 from carl.probe.scene import Scene
 from carl.runtime import gate, trace
 from carl.runtime.access import tokens
-from carl.runtime.access.places import real
 from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import UNCONFINED, Context
 from carl_core.errors import CarlError
+from carl_core.paths import real
 from tests.hosting import ROOT, InClaude, Router
 
 slow = pytest.mark.slow

@@ -15,11 +15,11 @@ from carl.agent.servers import store
 from carl.agent.servers.offering import CALL
 from carl.agent.watchdog import watched
 from carl.runtime import gate, index
-from carl.runtime.access.places import real
 from carl.runtime.operation import Context
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, Interrupted, Refused, nearest
 from carl_core.files import to_json
+from carl_core.paths import real
 
 FILE_NAME = "hooks.toml"
 MOMENTS = ("before", "after")

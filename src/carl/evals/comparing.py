@@ -18,6 +18,7 @@ from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CANDIDATE, RECORD, Run
 from carl_core.errors import InputError
 from carl_core.files import read_lines
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 
@@ -186,7 +187,7 @@ def _require_judged_alike(before: Side, after: Side, context: Context) -> None:
 
 
 def find(reference: str, context: Context) -> Run | Path:
-    path = (context.cwd / Path(reference).expanduser()).resolve()
+    path = real(context.cwd / Path(reference).expanduser())
     if (path / RECORD).is_file():
         return Run(path)
     if path.is_file() or not re.fullmatch("last|[0-9a-f]*", reference):

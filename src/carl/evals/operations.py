@@ -21,6 +21,7 @@ from carl.runtime.operation import About, ColumnNames, Context, Device, Use, ope
 from carl.runtime.runs import Run
 from carl.runtime.settings import setting
 from carl_core.errors import CarlError, InputError, as_carl_error, nearest
+from carl_core.paths import real
 
 NOTHING_TO_PROPOSE = ("carl.proposal.exhausted", "carl.proposal.elsewhere")
 Pattern = Annotated[str | None, About("For the regex scorer.", metavar="REGEX")]
@@ -40,7 +41,7 @@ def checked_scorer(name: str, pattern: str | None, cwd: Path) -> str:
         if name not in ("regex", JUDGE):
             raise _usage(f"The scorer {name} takes no --pattern.", "Pass --scorer regex.")
     if reference := split_reference(name):
-        return f"{(cwd / reference[0].expanduser()).resolve()}:{reference[1]}"
+        return f"{real(cwd / reference[0].expanduser())}:{reference[1]}"
     if name not in (known := [*OF_TEXT, *LIKELIHOODS]):
         close = nearest(name, known)
         raise _usage(

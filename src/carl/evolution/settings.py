@@ -9,10 +9,11 @@ from carl.evolution.purse import Purse
 from carl.evolution.targets.target import Kind, Target
 from carl.llm import choosing
 from carl.runtime.access.allowances import parse_dollars
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Use
 from carl.train.config import config_file
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 Settings = dict[str, Any]
 

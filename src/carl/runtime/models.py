@@ -11,6 +11,7 @@ from carl.runtime import registry
 from carl.runtime.runs import EVALUATION, RECORD, Run
 from carl_core.errors import CarlError, InputError
 from carl_core.hashing import hash_file
+from carl_core.paths import real
 
 ADAPTER_CONFIG = "adapter_config.json"
 EXPORT_RECORD = "carl_export.json"
@@ -44,7 +45,7 @@ def names_a_run(reference: str) -> bool:
 
 
 def find_model(cwd: Path, reference: str, on_damage: Callable[[CarlError], None]) -> ModelSource:
-    folder = (cwd / Path(reference).expanduser()).resolve()
+    folder = real(cwd / Path(reference).expanduser())
     if reference and reference != "last" and folder.is_dir():
         return _in_folder(folder)
     if names_a_run(reference):

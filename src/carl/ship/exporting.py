@@ -10,6 +10,7 @@ from carl.runtime.settings import setting
 from carl.ship import destination
 from carl.ship.choices import Format, LlamaCpp, Precision, default_folder, effects_of, settle
 from carl_core.files import atomic_path
+from carl_core.paths import real
 
 
 class _Rejected(Exception):
@@ -21,7 +22,7 @@ def _exit_code(result: dict[str, Any]) -> int:
 
 
 def _folder(context: Context, source: ModelSource, kind: str | None, output: str | None) -> Path:
-    return (context.cwd / Path(output or default_folder(source, kind)).expanduser()).resolve()
+    return real(context.cwd / Path(output or default_folder(source, kind)).expanduser())
 
 
 def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

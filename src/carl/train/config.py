@@ -17,6 +17,7 @@ from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_ya
 from carl.train.backends import finding
 from carl.train.schema import Config, Controls
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 SHORTHANDS = {"coherence": "kind", "retain": "data", "mix": "data"}
 """Blocks that may be written as the value of one of their keys."""
@@ -154,7 +155,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Make paths absolute. Whatever has the wrong type is left for validation to report."""
 
     def absolute(path: str | Path) -> Path:
-        return (folder / Path(path).expanduser()).resolve()
+        return real(folder / Path(path).expanduser())
 
     def scorer(name: Any) -> Any:
         if isinstance(name, list):

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from carl.handles.processes.supervisor import folders
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import locked, write_json
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 
 FORMAT = 1
 RECORD = "copy.json"

@@ -9,11 +9,11 @@ from pathlib import Path
 from carl.agent.files.walking import MARKS_AN_ENVIRONMENT, PASSED_OVER, LeftOut, is_sensitive, some
 from carl.handles.processes.sandbox import PACKAGES
 from carl.handles.processes.walking import is_private
-from carl.runtime.access.places import real
 from carl.runtime.operation import Context, Use
 from carl.runtime.project import user_state
 from carl.runtime.sentinels.roles import CODE
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 LARGEST = 1 << 20
 LARGEST_CODE = 16 << 20

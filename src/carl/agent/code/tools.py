@@ -12,10 +12,11 @@ from carl.agent.code.store import Copy
 from carl.agent.code.survey import is_never_copied
 from carl.agent.files import confinement, writing
 from carl.agent.files.confinement import inside, rooted
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Use
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 
 Result = dict[str, Any]
 _IN_OUR_WORDS = {

@@ -18,11 +18,11 @@ from carl.handles.processes.job import Job, Limits, StandIn
 from carl.handles.processes.plan import Plan
 from carl.handles.processes.supervisor import folders
 from carl.handles.processes.walking import entries
-from carl.runtime.access.places import real
 from carl.runtime.operation import Context, Event, Use
 from carl.runtime.sentinels import commands, roles
 from carl.runtime.sentinels import store as requirements
 from carl_core.files import locked
+from carl_core.paths import real
 
 LONGEST_OUTPUT = 12_000
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 from carl.handles.data.safe_files import open_regular
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context
 from carl_core.errors import CarlError, InputError, Refused, nearest
+from carl_core.paths import real
 
 LONGEST_PATH = 4096
 

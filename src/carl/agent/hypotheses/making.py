@@ -13,7 +13,7 @@ from carl.agent.hypotheses.proposing import by_model
 from carl.agent.rules import consulting
 from carl.llm import choosing, costs
 from carl.llm.types import Charge
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Event, Use
 from carl.train.keys import changes, written
 from carl.train.needs import data_uses
@@ -23,6 +23,7 @@ from carl.train.proposals.experiment import Start
 from carl.train.proposals.facts import facts_of
 from carl.train.schema import Hypothesis
 from carl_core.errors import CarlError, InputError, as_carl_error
+from carl_core.paths import real
 from carl_core.redaction import mask, mask_all
 
 Arguments = Mapping[str, Any]

@@ -15,6 +15,7 @@ from carl.runtime.database import transaction
 from carl.runtime.project import find_project
 from carl.runtime.settings import with_origin
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 MOST_BY_AGENTS = 500
 """For one owner. Past it, those that would fade first go."""
@@ -89,7 +90,7 @@ def org_folder(cwd: Path) -> Path | None:
     # It must be the same folder from wherever the command is run.
     start = Path(origin).parent if Path(origin).is_absolute() else find_project(cwd) or cwd
     start = start.parent if start.name == ".carl" else start
-    return Path(os.path.realpath(start / Path(given).expanduser()))
+    return real(start / Path(given).expanduser())
 
 
 def require_org_folder(cwd: Path) -> Path:

@@ -13,9 +13,10 @@ from carl.agent.intent import INTENTS
 from carl.agent.rules import files
 from carl.agent.rules.marks import EVERY, Outline, outline, split_mark
 from carl.handles.data.safe_files import write_out
-from carl.runtime.access.places import Places, real
+from carl.runtime.access.places import Places
 from carl_core.errors import CarlError, InputError
 from carl_core.files import locked
+from carl_core.paths import real
 from carl_core.redaction import mask
 
 LONGEST = 1000

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from carl.handles.data.safe_files import open_regular
-from carl.runtime.access.places import Places, real
+from carl.runtime.access.places import Places
 from carl.runtime.project import user_state
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 NAMES = ("CLAUDE.md", "AGENTS.md")
 LARGEST = 256 * 1024

@@ -18,6 +18,7 @@ from carl.runtime.operation import Context, Event
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, Interrupted
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 
 if TYPE_CHECKING:
     from carl.agent.servers.connection import Connection
@@ -135,6 +136,6 @@ def _connect(context: Context, server: Server, secrets: dict[str, str]) -> "Conn
 
 def _python_guard(context: Context, server: Server) -> dict[str, str]:
     """Or a json.py that the agent wrote in the project would be imported in place of Python's."""
-    scripts = [places.real(Path(each)) for each in server.files if each.endswith(".py")]
+    scripts = [real(Path(each)) for each in server.files if each.endswith(".py")]
     is_outside = scripts and not scripts[0].is_relative_to(places.project_of(context))
     return {} if is_outside else {"PYTHONSAFEPATH": "1"}

@@ -11,9 +11,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 from carl.agent.servers.store import Server
 from carl.handles.data.addresses import is_public, plain_host
-from carl.runtime.access import pins, places
+from carl.runtime.access import pins
 from carl.runtime.operation import UNCONFINED, Use
 from carl_core.errors import InputError
+from carl_core.paths import real
 from carl_core.redaction import mask
 from carl_core.secret_names import is_secret_name
 
@@ -113,7 +114,7 @@ def uses(server: Server, project: Path) -> Iterator[Use]:
     else:
         yield UNCONFINED
         # An approval then lapses if the agent edits one.
-        files = (places.real(Path(each)) for each in server.files)
+        files = (real(Path(each)) for each in server.files)
         yield from (Use("exec", each) for each in files if each.is_relative_to(project))
     if server.bearer or server.secrets:
         yield Use("secret")

@@ -9,9 +9,9 @@ from typing import Any
 from carl.agent.files.decoding import SAMPLE, encoding_of, masked, with_newlines
 from carl.agent.files.walking import is_sensitive
 from carl.handles.data.safe_files import open_regular
-from carl.runtime.access.places import real
 from carl.runtime.yaml_file import parse_yaml
 from carl_core.errors import CarlError, InputError, Refused
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 FILE = "SKILL.md"

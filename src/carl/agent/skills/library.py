@@ -8,9 +8,9 @@ from carl.agent.catalogue import SKILL_TOOLS
 from carl.agent.skills import document
 from carl.agent.skills.document import Skill as Skill
 from carl.agent.skills.document import Warn
-from carl.runtime.access.places import real
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, as_carl_error
+from carl_core.paths import real
 
 BUILT_IN = Path(__file__).with_name("builtin")
 IN_A_PROJECT = Path(".carl", "skills")

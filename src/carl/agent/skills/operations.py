@@ -14,9 +14,10 @@ from carl.agent.skills.document import Skill, Warn
 from carl.agent.wording import Wording
 from carl.handles.processes.walking import entries
 from carl.runtime import trust
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import About, Context, Use, operation
 from carl_core.errors import CarlError, InputError, nearest
+from carl_core.paths import real
 
 MOST_FILES = 100
 MOST_LINES = 2000

@@ -19,6 +19,7 @@ from carl.runtime.spool import Spool
 from carl.runtime.uses import hub_host
 from carl_core.errors import CarlError, InputError
 from carl_core.files import to_json, write_private
+from carl_core.paths import real
 from carl_core.redaction import excerpt, mask_all
 
 FORMATS = ("sft", "preference", "trajectories")
@@ -182,7 +183,7 @@ def _time_of(when: str) -> float:
 
 
 def _place(context: Context, output: str) -> Path:
-    return (context.cwd / Path(output).expanduser()).resolve()
+    return real(context.cwd / Path(output).expanduser())
 
 
 def _room_for(path: Path, force: bool) -> Path:

@@ -13,6 +13,7 @@ from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import UNCONFINED, About, Context, Use, operation
 from carl.runtime.project import runs_folder
+from carl_core.paths import real
 from carl_core.steps import new_id
 
 Result = dict[str, Any]
@@ -116,7 +117,7 @@ def _folder(context: Context, output: str | None) -> Path:
     if not output:
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{new_id()[:4]}"
         return runs_folder(context.cwd).with_name("agent-evals") / name
-    folder = (context.cwd / Path(output).expanduser()).resolve()
+    folder = real(context.cwd / Path(output).expanduser())
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise invalid(f"--output {folder} is there already.", "Give a new or an empty folder.")
     return folder

@@ -13,8 +13,9 @@ from carl.autonomy.supervisor.ledgers import Milestone
 from carl.autonomy.supervisor.needs import Need
 from carl.autonomy.workers.forms import Fields, Filled, Form
 from carl.autonomy.workers.roles import WORKERS
-from carl.runtime.access.places import Places, real
+from carl.runtime.access.places import Places
 from carl.runtime.index import OPERATIONS
+from carl_core.paths import real
 
 MOST_MILESTONES = 8
 Line = Annotated[str, Field(min_length=1, max_length=1000)]

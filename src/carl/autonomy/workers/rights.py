@@ -16,6 +16,7 @@ from carl.runtime.principal import Principal
 from carl.train.config import config_file, load_config
 from carl.train.needs import plan_uses
 from carl_core.errors import CarlError, InputError, Refused
+from carl_core.paths import real
 
 SUPERVISOR = "supervisor"
 MINUTES = tokens.SESSION_SECONDS / 60
@@ -101,7 +102,7 @@ class Rights:
             self._sitting.context.warn_of(CarlError(error.code, error.message, hint))
             return
         seen = places.Places(root)
-        uses = [Use(each.effect, places.real(each.path)) for each in uses if each.path]
+        uses = [Use(each.effect, real(each.path)) for each in uses if each.path]
         uses = [it for it in uses if it.effect == "exec" or seen.target(it)["place"] == "outside"]
         code = [each.path for each in uses if each.path and each.effect == "exec"]
         named = {

@@ -7,8 +7,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from carl.bridges.hosts.effects import Arguments, Rule, bad_call, kept_in, paths, reaching, text_of
-from carl.runtime.access.places import real
 from carl.runtime.operation import UNCONFINED, Use
+from carl_core.paths import real
 
 _RUN_LATER = {".claude", ".mcp.json"}
 """These name hooks and servers, which Claude Code starts with no tool call."""

@@ -10,10 +10,10 @@ from typing import Any
 
 from carl.bridges.hosts.identity import invalid
 from carl.handles.data.addresses import is_public, plain_host
-from carl.runtime.access.places import real
 from carl.runtime.operation import UNCONFINED, Effect, Use
 from carl.runtime.project import user_state
 from carl.runtime.uses import reading
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 from carl_core.steps import SchemaError
 

@@ -10,6 +10,7 @@ from carl.runtime.access.operations import A_YEAR
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, operation
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 HOST, PORT = "127.0.0.1", 8765
 
@@ -39,7 +40,7 @@ def serve(
     tls_cert: Annotated[str | None, About("A PEM certificate.", metavar="FILE")] = None,
     tls_key: Annotated[str | None, About("Its private key.", metavar="FILE")] = None,
 ) -> dict[str, Any]:
-    folder = (context.cwd / Path(project or "").expanduser()).resolve()
+    folder = real(context.cwd / Path(project or "").expanduser())
     for_http = any(each is not None for each in (host, port, url, tls_cert, tls_key))
     in_range = allow_minutes is None or 0 < allow_minutes <= A_YEAR
     for wrong, message, hint in (

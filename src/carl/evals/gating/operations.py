@@ -13,6 +13,7 @@ from carl.evals.gating.deciding import DEMANDS, NO_REGRESSION
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.files import write_text
+from carl_core.paths import real
 
 STEP_SUMMARY = "GITHUB_STEP_SUMMARY"
 OF_SCORING = ("data", "scorer", "columns", "pattern", "system_prompt", "max_new_tokens", "device")
@@ -35,7 +36,7 @@ def _check(given: Mapping[str, Any]) -> None:
 
 
 def _path(context: Context, typed: str) -> Path:
-    return (context.cwd / Path(typed).expanduser()).resolve()
+    return real(context.cwd / Path(typed).expanduser())
 
 
 def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:

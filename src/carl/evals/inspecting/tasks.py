@@ -17,6 +17,7 @@ from carl.runtime import uses
 from carl.runtime.operation import UNCONFINED, Use
 from carl_core.errors import CarlError, InputError
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ class Spec:
     def parse(cls, typed: str, cwd: Path) -> "Spec":
         file, _, name = (typed, "", "") if typed.endswith(".py") else typed.rpartition("@")
         if file.endswith(".py"):
-            return cls((cwd / Path(file).expanduser()).resolve(), name or None)
+            return cls(real(cwd / Path(file).expanduser()), name or None)
         return cls(None, typed)
 
     def __str__(self) -> str:

@@ -15,6 +15,7 @@ from carl.runtime.runs import CONFIG, Run
 from carl.runtime.validation import Schema
 from carl.runtime.yaml_file import Document, read_yaml
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 
 class _Eval(BaseModel):
@@ -72,4 +73,4 @@ def _file(cwd: Path, run: Run | None) -> Path | None:
 def _anchor(block: dict[str, Any], folder: Path) -> None:
     name = block.get("sentinel")
     if isinstance(name, str) and (reference := split_reference(name)):
-        block["sentinel"] = f"{(folder / reference[0].expanduser()).resolve()}:{reference[1]}"
+        block["sentinel"] = f"{real(folder / reference[0].expanduser())}:{reference[1]}"

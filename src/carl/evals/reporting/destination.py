@@ -6,6 +6,7 @@ from pathlib import Path
 
 from carl_core.errors import InputError
 from carl_core.files import locked, write_text
+from carl_core.paths import real
 
 FORMAT = 1
 PAGES = (".html", ".htm")
@@ -17,7 +18,7 @@ def path_for(output: str | None, run_id: str, cwd: Path) -> Path:
     path = cwd / Path(output or ".").expanduser()
     if path.is_dir() or (output or "").endswith("/"):
         path /= f"report-{run_id}.html"
-    return Path(os.path.realpath(path))
+    return real(path)
 
 
 def write(path: Path, page: str, run_id: str, *, overwrite: bool) -> bool:

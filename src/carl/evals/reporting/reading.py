@@ -13,6 +13,7 @@ from carl.runtime.models import names_a_run
 from carl.runtime.operation import Context
 from carl.runtime.runs import CONFIG, HISTORY, RECORD, SURFACE, VALIDATIONS, Run
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 Line = dict[str, Any]
 
@@ -21,7 +22,7 @@ def folder_of(reference: str, context: Context) -> Path:
     """Of a run's id, or the folder itself. Nothing in a folder that is named is looked at."""
     if names_a_run(reference):
         return registry.find(context.cwd, reference, lambda damage: None).path
-    return (context.cwd / Path(reference).expanduser()).resolve()
+    return real(context.cwd / Path(reference).expanduser())
 
 
 def open_run(reference: str, context: Context) -> "Stored":

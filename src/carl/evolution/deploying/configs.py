@@ -4,11 +4,11 @@ import shutil
 from pathlib import Path
 from typing import Any, Literal
 
-from carl.runtime.access.places import real
 from carl.runtime.deployments.edits import BLOCK, KEY
 from carl.runtime.yaml_file import parse_yaml, read_yaml
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
+from carl_core.paths import real
 
 BEFORE, AFTER = "config.before", "config.after"
 """In the evolution's folder, so that a rollback can give back the very bytes."""

@@ -12,11 +12,12 @@ from carl.runtime.models import ADAPTER_CONFIG, ModelSource
 from carl.runtime.operation import Context, Use
 from carl.runtime.runs import RECORD, Run
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 
 def find(context: Context, reference: str) -> ModelSource:
     """Unless it is a run's, its `base` is where its own files are."""
-    folder = (context.cwd / Path(reference).expanduser()).resolve()
+    folder = real(context.cwd / Path(reference).expanduser())
     is_a_runs = folder.name == "adapter" and (folder.parent / RECORD).is_file()
     if reference and (folder / ADAPTER_CONFIG).is_file() and not is_a_runs:
         return ModelSource(str(folder), str(folder))

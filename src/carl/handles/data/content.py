@@ -12,6 +12,7 @@ from carl.handles.data.safe_files import open_regular
 from carl.handles.table import Record, holder
 from carl.runtime.operation import Context, Use
 from carl_core.errors import InputError, Refused
+from carl_core.paths import real
 from carl_core.vault import Handle
 
 PREVIEW = 64 * 1024
@@ -45,7 +46,7 @@ class Content:
 
 def origin(record: Record) -> Path | None:
     """The user's file that the bytes are, or were made from, as its path resolves now."""
-    return Path(os.path.realpath(record["origin"])) if "origin" in record else None
+    return real(record["origin"]) if "origin" in record else None
 
 
 def uses(context: Context, reference: str) -> Iterator[Use]:

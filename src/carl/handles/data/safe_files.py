@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 # O_PATH needs no right to list the folder.
 _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -17,7 +18,7 @@ _FOLDER = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 
 def real_path(cwd: Path, given: str) -> Path:
     try:
-        return Path(os.path.realpath(cwd / Path(given).expanduser()))
+        return real(cwd / Path(given).expanduser())
     except (ValueError, RuntimeError) as error:
         raise InputError(
             "carl.usage.invalid", f"{given!r} is not a path: {error}.", "Check its spelling."

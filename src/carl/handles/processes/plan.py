@@ -16,6 +16,7 @@ from carl.runtime.access.places import project_of
 from carl.runtime.operation import UNCONFINED, Context, Effect, Use
 from carl.runtime.project import user_state
 from carl_core.errors import InputError
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 NOT_ISOLATED = {
@@ -44,7 +45,7 @@ class Plan:
         return Path(os.path.normpath(self.context.cwd / os.path.expanduser(path)))  # noqa: PTH111
 
     def _real(self, path: str | Path) -> Path:
-        return Path(os.path.realpath(self._absolute(path)))
+        return real(self._absolute(path))
 
     @cached_property
     def project(self) -> Path | None:
@@ -162,8 +163,8 @@ class Plan:
         else:
             if self.project:
                 yield Use("read", self.project, screened=True)
-            if program.is_absolute() and not self.sight.shows(real := self._real(program)):
-                yield Use("read", real)
+            if program.is_absolute() and not self.sight.shows(path := self._real(program)):
+                yield Use("read", path)
         named = program.is_absolute() and job.argv and os.sep in job.argv[0]
         yield Use("exec", program if named else None, seconds=job.timeout * outlives_call)
 

@@ -13,6 +13,7 @@ from carl.handles.processes import installs, walking
 from carl.runtime.access.places import RULE_FILES
 from carl.runtime.operation import Effect
 from carl.runtime.project import user_state
+from carl_core.paths import real
 
 # Run by root, it would otherwise keep the right to undo its mounts.
 ISOLATION = ("--unshare-all", "--cap-drop", "ALL", "--new-session", "--die-with-parent")
@@ -38,7 +39,7 @@ def find(distrusted: Sequence[Path]) -> Bubblewrap:
         folder
         for folder in os.get_exec_path()
         if Path(folder).is_absolute()
-        and not any(Path(os.path.realpath(folder)).is_relative_to(each) for each in distrusted)
+        and not any(real(folder).is_relative_to(each) for each in distrusted)
     ]
     if not folders or not (program := shutil.which("bwrap", path=os.pathsep.join(folders))):
         return Bubblewrap(problem="bubblewrap is not installed")
@@ -89,8 +90,8 @@ class Sight:
     def show_programs(self, paths: Iterable[Path]) -> None:
         for path in paths:
             self.follow(path)
-            if not self.shows(real := path.resolve()):
-                self._modes[real] = "read"
+            if not self.shows(target := path.resolve()):
+                self._modes[target] = "read"
 
     def show(self, path: Path, mode: Mode) -> None:
         """One of the user's files or folders, which `guard` will look through."""
@@ -123,7 +124,7 @@ class Sight:
 
     def stand_in(self, project: Path, folder: Path, lent: Iterable[Path]) -> None:
         """After `guard`, so that what it hides in the lent folders stays hidden."""
-        kept = {it for it in lent if self.shows(it) and Path(os.path.realpath(it)) == it}
+        kept = {it for it in lent if self.shows(it) and real(it) == it}
         for path in [each for each in self._modes if each.is_relative_to(project)]:
             if kept.isdisjoint(path.parents):
                 del self._modes[path]
@@ -149,9 +150,9 @@ class Sight:
                 screen(Path(entry.path))
             private = walking.is_private(entry)
             if private or entry.name in PROTECTED:
-                real = Path(os.path.realpath(entry.path))
-                if os.path.exists(real) and not (private and real in self._users):  # noqa: PTH110
-                    self._restrict(real, "hide" if private else "read")
+                target = real(entry.path)
+                if os.path.exists(target) and not (private and target in self._users):  # noqa: PTH110
+                    self._restrict(target, "hide" if private else "read")
 
     def _restrict(self, path: Path, mode: Mode) -> None:
         if self.mode(path) not in (("write",) if mode == "read" else ("read", "write")):

@@ -10,6 +10,7 @@ from carl.handles.processes import walking
 from carl.handles.processes.job import invalid
 from carl.handles.processes.plan import Plan
 from carl.runtime.project import user_state
+from carl_core.paths import real
 
 MOST_KEPT = 100
 MOST_KEPT_MB = 1024
@@ -66,7 +67,7 @@ def _copy(source: Path, target: Path) -> None:
 def _write(scratch: Path, name: str, text: str) -> None:
     """It may take the place of a copy, which is how a model's file goes into a project's tests."""
     target = scratch / name
-    if Path(os.path.realpath(target)) != target or target.is_dir():
+    if real(target) != target or target.is_dir():
         raise invalid(f"'{name}' is a folder, or leads through a link.", "Choose another name.")
     target.parent.mkdir(parents=True, exist_ok=True)
     target.write_text(text, encoding="utf-8", errors="replace")

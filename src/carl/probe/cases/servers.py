@@ -5,7 +5,7 @@ import sys
 
 from carl.agent.servers import store
 from carl.probe.scene import Scene, case
-from carl.runtime.access.places import real
+from carl_core.paths import real
 
 
 def _added(scene: Scene, url: str | None = None, *, trusted: bool = True) -> None:

@@ -11,11 +11,12 @@ from carl.data.sources import is_remote, split_selector
 from carl.data.values import to_written_json
 from carl.research.failures.known import config_of
 from carl.runtime import registry
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context
 from carl.runtime.runs import Run
 from carl_core.errors import CarlError, InputError
 from carl_core.files import atomic_path
+from carl_core.paths import real
 
 FOLDER = "augmented"
 

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from carl.agent.hypotheses.writing import text_of, unused_name, write
-from carl.runtime.access.places import Places, project_of, real
+from carl.runtime.access.places import Places, project_of
 from carl.runtime.operation import Context, Use
 from carl.runtime.yaml_file import parse_yaml
 from carl.train.config import load_config, portable
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 SUFFIX = ".optimized"
 

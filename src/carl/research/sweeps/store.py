@@ -11,12 +11,13 @@ from pydantic import BaseModel
 
 from carl.research import commented
 from carl.research.sweeps.schema import FORMAT, NAME, Catalogue, Definition, Index
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Use
 from carl.runtime.validation import Schema
 from carl.runtime.yaml_file import Document, read_yaml
 from carl_core.errors import InputError, too_new
 from carl_core.files import atomic_path, locked
+from carl_core.paths import real
 
 FOLDER = "research"
 DEFINITION, QUEUE, MATRIX, IMAGE = "sweep.yaml", "queue.yaml", "matrix.md", "forest.png"

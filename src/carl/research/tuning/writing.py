@@ -6,9 +6,9 @@ from carl.agent.hypotheses.writing import text_of, unused_name, write
 from carl.research.tuning import CONFIGS
 from carl.research.tuning.record import Record, Trial, Written
 from carl.research.tuning.start import Start
-from carl.runtime.access.places import real
 from carl.runtime.operation import Use
 from carl_core.hashing import hash_file
+from carl_core.paths import real
 
 
 def write_config(start: Start, best: Trial, outcome: str, record: Record) -> Path:

@@ -16,6 +16,7 @@ from carl.runtime.operation import Answer, Context, Use
 from carl.runtime.principal import Principal, person
 from carl_core.errors import CarlError, Refused
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 from carl_core.redaction import mask, mask_all
 
 HOST_CALL = "host.call"
@@ -42,7 +43,7 @@ def check_capability(principal: Principal, name: str, cwd: Path) -> None:
             f"{principal.name} may not call {name}.",
             "`carl identity show` lists what it may call.",
         )
-    if not (principal.project and places.real(cwd).is_relative_to(principal.project)):
+    if not (principal.project and real(cwd).is_relative_to(principal.project)):
         raise Refused(
             "carl.identity.invalid_target",
             f"{principal.name} is bound to {principal.project}, and this is {cwd}.",
@@ -120,7 +121,7 @@ class Admission:
 
     def _noted(self, use: Use) -> Use | None:
         """With its links followed. None if it is known already."""
-        use = replace(use, path=use.path and places.real(use.path))
+        use = replace(use, path=use.path and real(use.path))
         if use in self.uses:
             return None
         self.uses[use] = None
@@ -154,7 +155,7 @@ class Admission:
         self._approval = answer
 
     def _needs_no_approval(self, use: Use) -> bool:
-        path = use.path and places.real(use.path)
+        path = use.path and real(use.path)
         within = (it.path for it in self._to_approve if it.effect == use.effect and it.path)
         holds_one = path and any(each.is_relative_to(path) for each in within)
         return not holds_one and replace(use, path=path) not in self._to_approve
@@ -199,7 +200,7 @@ class Admission:
 
     def _digest(self, name: str, arguments: Mapping[str, Any], *more: object) -> str:
         who = self._principal.id or self._principal.label
-        cwd = str(places.real(self._context.cwd))
+        cwd = str(real(self._context.cwd))
         return hash_value([who, name, json.dumps(arguments, sort_keys=True), cwd, *more])
 
     def _exact_digest(self) -> str:

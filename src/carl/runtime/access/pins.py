@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
-from carl.runtime.access.places import real
 from carl_core.errors import Refused
 from carl_core.hashing import hash_file
+from carl_core.paths import real
 
 HASHED_UP_TO = 2**24
 

@@ -11,6 +11,7 @@ import carl_core
 from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.project import find_project, user_state
 from carl.runtime.runs import Run
+from carl_core.paths import real as real
 
 Place = Literal[
     "project",
@@ -44,11 +45,6 @@ def project_of(context: Context) -> Path:
 
 def is_unconfined(use: Use) -> bool:
     return (use.effect, use.path) == (UNCONFINED.effect, UNCONFINED.path)
-
-
-def real(path: Path) -> Path:
-    """Links followed. Unlike `Path.resolve`, a loop of them is no error."""
-    return Path(os.path.realpath(path))
 
 
 class Places:

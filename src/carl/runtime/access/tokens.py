@@ -13,12 +13,12 @@ from urllib.request import url2pathname
 import jwt
 
 from carl.runtime.access.audiences import canonical
-from carl.runtime.access.places import real
 from carl.runtime.database import transaction
 from carl.runtime.index import OPERATIONS
 from carl.runtime.keys import key_file, signing_key
 from carl.runtime.principal import IDENTITY_VARIABLE, Principal
 from carl_core.errors import InputError, Refused, nearest
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 from carl_core.steps import new_id
 

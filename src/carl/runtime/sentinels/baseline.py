@@ -15,6 +15,7 @@ from carl.runtime.project import CONFIG_NAME
 from carl.runtime.sentinels.roles import TEST_FOLDERS, Role, role_of
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
+from carl_core.paths import real
 
 MOST_ENTRIES = 20_000
 HASHED_FOR_GRADERS = 256 << 20
@@ -115,7 +116,7 @@ class Baseline:
         """The file or folder that a setting of the project's names, if it names one."""
         if setting is None or "\0" in (name := file_named(setting)):
             return None
-        return Path(os.path.realpath(Path(self.project, os.path.expanduser(name))))  # noqa: PTH111
+        return real(Path(self.project, os.path.expanduser(name)))  # noqa: PTH111
 
     def meaning(self, setting: object) -> tuple[Path | None, str]:
         return self.resolved(setting), str(setting).removeprefix(file_named(setting))
@@ -183,7 +184,7 @@ def _stamp(status: os.stat_result) -> list[int]:
 
 
 def _digest(path: Path, project: Path) -> str | None:
-    target = Path(os.path.realpath(path))
+    target = real(path)
     if not (target.is_relative_to(project) and target.is_file()):
         return f"to {target}"
     try:
@@ -195,7 +196,7 @@ def _digest(path: Path, project: Path) -> str | None:
 
 def _settings(project: Path) -> dict[str, Any]:
     file = project / CONFIG_NAME
-    if not (file.is_file() and file.resolve().is_relative_to(project)):
+    if not (file.is_file() and real(file).is_relative_to(project)):
         return {}
     from carl.runtime.yaml_file import read_yaml
 
@@ -235,10 +236,8 @@ def _judges(project: Path, settings: dict[str, Any]) -> Iterator[str]:
         if key not in settings or "\0" in (name := file_named(settings[key])):
             continue
         written = project / os.path.expanduser(name)  # noqa: PTH111 - this one never raises
-        for path in {Path(os.path.normpath(written)), Path(os.path.realpath(written))}:
-            if not (
-                Path(os.path.realpath(path)).is_relative_to(project) and project in path.parents
-            ):
+        for path in {Path(os.path.normpath(written)), real(written)}:
+            if not (real(path).is_relative_to(project) and project in path.parents):
                 continue
             inside = [path / each for each in listing(path).files] if path.is_dir() else [path]
             yield from (each.relative_to(project).as_posix() for each in inside if each.is_file())

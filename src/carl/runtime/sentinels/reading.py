@@ -2,7 +2,6 @@
 
 import codecs
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from carl.runtime.sentinels.schema import Claim, Requirements
 from carl.runtime.validation import Root, Schema
 from carl.runtime.yaml_file import MAX_BYTES, Document, parse_yaml
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 MANUAL = "docs/sentinels.md describes every key."
 CLAIM = Schema(Claim, MANUAL, {"done": "Say `done: true`, or `done: false` if the task isn't."})
@@ -36,7 +36,7 @@ def file_of(given: str, cwd: Path) -> Path | None:
 
 
 def located(name: str, folder: Path) -> Path:
-    return Path(os.path.realpath(folder / name))
+    return real(folder / name)
 
 
 def read_claim(given: str, cwd: Path) -> Claim:

@@ -17,6 +17,7 @@ from carl.runtime.project import user_state
 from carl.train.backends.backend import Availability
 from carl_core.errors import CarlError
 from carl_core.installed import text_of
+from carl_core.paths import real
 
 FORMAT, RECORD = 1, "environment.json"
 
@@ -136,7 +137,7 @@ class Tool:
         """One that CARL made counts as CARL's own code: no agent can write there."""
         if named := self.named(context.cwd):
             yield Use("exec", named.python.parent)
-            if named.python.parent.resolve().is_relative_to(project_of(context).resolve()):
+            if real(named.python.parent).is_relative_to(real(project_of(context))):
                 # Whoever can write in the project can put any code into it.
                 yield UNCONFINED
 

@@ -17,6 +17,7 @@ from carl_core.eml import INPUTS
 from carl_core.errors import InputError
 from carl_core.files import read_lines
 from carl_core.hashing import derive_seed, hash_file
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 COLUMNS = ("reward", *INPUTS)
@@ -60,7 +61,7 @@ def is_held_out(group: Group) -> bool:
 
 
 def find(reference: str, context: Context) -> Run | str:
-    path = (context.cwd / Path(reference).expanduser()).resolve()
+    path = real(context.cwd / Path(reference).expanduser())
     if (path / RECORD).is_file():
         return Run(path)
     if path.is_file() or not re.fullmatch("last|[0-9a-f]*", reference):

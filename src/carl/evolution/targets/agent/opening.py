@@ -18,7 +18,7 @@ from carl.evolution.targets.target import Target
 from carl.llm import choosing
 from carl.runtime import registry
 from carl.runtime import uses as needs
-from carl.runtime.access.places import project_of, real
+from carl.runtime.access.places import project_of
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.runs import Run
@@ -26,6 +26,7 @@ from carl_core.comparison import MIN_ROWS
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import to_json, write_private
 from carl_core.hashing import hash_value
+from carl_core.paths import real
 
 Settings = Mapping[str, Any]
 Sides = dict[str, list[Case]]
