@@ -167,6 +167,9 @@ OPERATIONS = {
     "trust.reset": _personal("workspace", "reset_trust", "Stop trusting this folder, or all."),
     "doctor": Entry("workspace", "doctor", "Check the optional dependencies, and say how to mend."),
     "update": Entry("workspace", "update", "Report newer versions of the dependencies."),
+    "completion": _personal(
+        "workspace", "completion", "Set up Tab completion for bash, zsh or fish."
+    ),
     # The chat agent.
     "status": _personal("agent", "status", "Show the project, the chat model and live runs."),
     "session.list": _personal("agent", "list_sessions", "List chat sessions, newest first."),
@@ -359,7 +362,7 @@ GROUPS = {
     "eval": "Score models and completions, and compare the scores.",
     "research": "Find out which change helped, and tune hyperparameters.",
     "research.sweep": "Hold one run fixed, and try one change in each row.",
-    "evolve": "Improve a prompt from its failures, and deploy it if it is better.",
+    "evolve": "Improve a prompt from its failures, and deploy a better one.",
     "resonant": "Fit and try the heads of the eml reward.",
     "genome": "Keep adapters with their provenance, and find the right one.",
     "governor": "Fit caches and concurrency to the machine.",
