@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from carl.train.config import dump_config, load_config, parse_set
-from carl.train.plan import outline
+from carl.train.planning import outline
 from carl_core.hashing import hash_file
 from tests import tiny
 

@@ -10,7 +10,7 @@ from carl.runtime import gate
 from carl.runtime.operation import Context
 from carl.runtime.project import user_state
 from carl.train.config import load_config
-from carl.train.plan import make_plan
+from carl.train.planning import make_plan
 from carl.workspace.interview.questions import Interview
 from carl.workspace.interview.writing import config_text
 from carl_core.errors import Refused

@@ -11,7 +11,7 @@ from carl.train.backends.backend import Availability
 from carl.train.backends.trl import batches
 from carl.train.backends.trl.backend import Trl
 from carl.train.config import load_config
-from carl.train.plan import make_plan
+from carl.train.planning import make_plan
 from carl_core.errors import InputError
 from tests import tiny
 from tests.test_dpo import PADDING, pairs

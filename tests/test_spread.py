@@ -14,7 +14,7 @@ from carl.research.tuning.trying import Trying
 from carl.research.withholding import without_test_rows
 from carl.runtime.operation import Context
 from carl.train.config import load_config
-from carl.train.plan import make_plan
+from carl.train.planning import make_plan
 from carl_core.errors import CarlError
 from tests import tiny
 from tests.sweeping import Sweeping

@@ -15,6 +15,7 @@ from carl.agent.chatting import (
 )
 from carl.llm import choosing, costs
 from carl.runtime import registry, trust
+from carl.runtime.access import identities
 from carl.runtime.operation import About, Context, operation
 from carl.runtime.project import find_project
 
@@ -91,10 +92,9 @@ def compact_session(
 @operation({"govern"})
 def delete_session(context: Context, session: Reference) -> Result:
     from carl.agent.memory.noting import forget_session
-    from carl.runtime.access import tokens
 
     id = sessions.find(session, context.cwd, context.warn_of)
     sessions.delete(id)
     forget_session(id)
-    tokens.revoke([each["id"] for each in tokens.issued() if each["session"] == id])
+    identities.revoke_session(id)
     return {"id": id, "deleted": True}

@@ -1,6 +1,7 @@
 """When a note stops: what the person can do about it, and what is cleared away."""
 
 from carl.autonomy.notes import Note
+from carl.runtime.access import identities
 from carl_core.errors import CarlError
 from carl_core.steps import Chain, Draft
 
@@ -20,10 +21,10 @@ def what_to_do(note: Note) -> str:
 def close(note: Note) -> None:
     """Its agents and their allowance end with it, and how it ended is signed."""
     from carl.runtime import recording
-    from carl.runtime.access import allowances, tokens
+    from carl.runtime.access import allowances
 
     if note.kind == "prose" and not note.identity:
-        tokens.revoke([each["id"] for each in tokens.issued() if each["session"] == note.id])
+        identities.revoke_session(note.id)
         allowances.revoke([each.id for each in allowances.granted(note.id)])
     chain, error = Chain(note.id, note.author, recording.keep), (note.result or {}).get("error")
     draft = Draft("note.end", {"note": note.id, "content": note.content}, note.result)

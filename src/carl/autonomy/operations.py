@@ -7,26 +7,22 @@ from dataclasses import asdict
 from sqlite3 import Connection
 from typing import Annotated, Any
 
-from carl.autonomy import desk, ending, leases, notes
-from carl.autonomy.heartbeat import roster
+from carl.autonomy import caps, desk, ending, leases, notes, showing
 from carl.autonomy.notes import STATES, Note
+from carl.autonomy.showing import Shown
 from carl.autonomy.waiting import PROPOSAL, for_leave
-from carl.runtime import gate, trust
+from carl.runtime import gate
 from carl.runtime.access import approvals
-from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.access.places import project_of
 from carl.runtime.database import transaction
-from carl.runtime.operation import About, Context, Event, operation
-from carl.runtime.settings import setting
-from carl_core.errors import CarlError, InputError, Refused
+from carl.runtime.operation import About, Context, operation
+from carl_core.errors import InputError, Refused
 from carl_core.redaction import mask, mask_all
 from carl_core.steps import new_id
 
 LONGEST = 64 * 1024
-MOST_MINUTES = 14 * 24 * 60
 LOG_LINES = 200
 
-Shown = dict[str, Any]
 Reference = Annotated[str, About("A note's id, a unique prefix, or `last`.", positional=True)]
 Budget = Annotated[str | None, About("The most that it may cost.", metavar="DOLLARS")]
 Minutes = Annotated[float | None, About("The longest that it is worked on.", metavar="N")]
@@ -49,13 +45,13 @@ def add(
         raise _invalid("--priority is at most a billion, either way.", "Try 1.")
     note = _new(context, text)
     note.priority, note.ask_first = priority, ask_first
-    _set_caps(context, note, max_budget_usd, max_minutes)
+    caps.apply(context, note, max_budget_usd, max_minutes)
     if context.call_id:
         note.id = notes.id_for(note.identity, context.call_id, text)
     with transaction() as db:
         if not (earlier := notes.select(db, "id = ?", note.id)):
             notes.insert(db, note)
-    return _queued(context, earlier[0] if earlier else note)
+    return showing.queued(context, earlier[0] if earlier else note)
 
 
 @operation({"write"})
@@ -77,13 +73,13 @@ def hold(
         if notes.select(db, alike, note.project, note.content, since):
             return None
         notes.insert(db, note)
-    return _shown(context, note)
+    return showing.shown(context, note)
 
 
 def _new(context: Context, text: str) -> Note:
     who, key = context.principal, _key(context)
     note = Note(new_id(), key, mask(text), time.time(), who.label, who.id, str(context.cwd))
-    note.max_budget_usd, note.max_minutes = _usual_caps(context)
+    note.max_budget_usd, note.max_minutes = caps.by_default(context)
     return note
 
 
@@ -108,7 +104,7 @@ def list_notes(
     with transaction() as db:
         where = f"{' AND '.join(given)} ORDER BY {order} LIMIT ?"
         found = notes.select(db, where, *given.values(), limit or -1)
-    return [_shown(context, each) for each in found]
+    return [showing.shown(context, each) for each in found]
 
 
 @operation({"read"}, looks_at_record=True)
@@ -119,11 +115,11 @@ def show(
 ) -> Shown:
     with transaction() as db:
         found = notes.find(db, _key(context), note)
-    if not _may_read(context, found):
-        return _shown(context, found) | {"work": None, "log": []}
+    if not showing.may_read(context, found):
+        return showing.shown(context, found) | {"work": None, "log": []}
     work = desk.work_of(found)
     said = [each for each in desk.events(found)[0] if each.message]
-    return _shown(context, found) | {
+    return showing.shown(context, found) | {
         "cost_usd": work.get("cost_usd", found.cost_usd),
         "work": work.get("shown"),
         "log": [*map(asdict, said[-(LOG_LINES if log else 1) :])],
@@ -147,7 +143,7 @@ def cancel(context: Context, note: Reference) -> Shown:
         approvals.withdraw(waited["id"])
     if was in ("processing", "waiting"):
         ending.close(found)
-    return _shown(context, found)
+    return showing.shown(context, found)
 
 
 @operation({"write"})
@@ -155,21 +151,21 @@ def retry(
     context: Context, note: Reference, max_budget_usd: Budget = None, max_minutes: Minutes = None
 ) -> Shown:
     """It goes on from where it stopped, with its caps anew."""
-    usual = _usual_caps(context)
+    usual = caps.by_default(context)
     with _changing(context, note, "retries") as found:
         stalled = found.wakes_on in ("outage", "setup")
         if found.status not in ("failed", "archived") and not stalled:
             raise _wrong_state(found, "retried", "Only one that failed or was cancelled can be.")
         if (found.result or {}).get("complete"):
             raise _wrong_state(found, "retried", "Its work is done. Add a new note to do it again.")
-        _set_caps(context, found, max_budget_usd, max_minutes, usual)
+        caps.apply(context, found, max_budget_usd, max_minutes, usual)
         found.move_to("queued")
         found.result, found.failures, found.seconds, found.tries = None, 0, 0, found.tries + 1
     for id, reply in () if context.principal.is_agent else found.replies.items():
         if not reply["approved"]:
             # So that it asks again.
             approvals.withdraw(id)
-    return _queued(context, found)
+    return showing.queued(context, found)
 
 
 @operation({"write"})
@@ -227,7 +223,7 @@ def reply(
         found.replies[found.waiting["id"]] = said
         found.move_to("queued")
         found.result = None
-    return _queued(context, found)
+    return showing.queued(context, found)
 
 
 def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -> Shown:
@@ -252,7 +248,7 @@ def _reply(context: Context, reference: str, kind: str, reply: dict[str, Any]) -
             note.replies[waited["id"]] = reply | {"text": text, "tries": note.tries}
             note.move_to("queued")
             note.result = None
-    return _queued(context, note)
+    return showing.queued(context, note)
 
 
 def _asking(db: Connection, key: str, reference: str) -> Note:
@@ -276,59 +272,6 @@ def _changing(context: Context, reference: str, verb: str) -> Iterator[Note]:
             raise Refused("carl.queue.not_yours", message, "Ask the person.")
         yield note
         notes.save(db, note)
-
-
-def _queued(context: Context, note: Note) -> Shown:
-    with transaction() as db:
-        beating = bool(roster.working(db, note.project))
-    if not beating:
-        said = "No heartbeat is running, so nothing works the note yet. "
-        context.emit(Event("no_heartbeat", f"{said}`carl heartbeat start` starts one."))
-    if note.kind == "prose" and not trust.is_trusted(project_of(context)):
-        message = "This folder isn't trusted, so a note in prose waits until it is."
-        hint = "Run `carl trust acknowledge`."
-        context.warn_of(CarlError("carl.trust.read_only", message, hint))
-    return _shown(context, note) | {"heartbeat": beating}
-
-
-def _shown(context: Context, note: Note) -> Shown:
-    shown = note.shown() | {"hint": ending.what_to_do(note) or None}
-    if _may_read(context, note):
-        return shown
-    with transaction() as db:
-        if notes.is_task(db, note) or notes.is_caller(db, context.principal.id):
-            shown |= {"content": "[someone else's]", "proposal": None}
-    return shown | {"result": None, "waiting": None, "hint": None}
-
-
-def _may_read(context: Context, note: Note) -> bool:
-    """Someone else's note may have read what this agent may not."""
-    return not context.principal.is_agent or note.identity == context.principal.id
-
-
-def _usual_caps(context: Context) -> tuple[str, float]:
-    limits = [setting(name, context.cwd) for name in ("note_budget_usd", "max_budget_usd")]
-    dollars = min(parse_dollars(each, "A budget of") for each in limits if each)
-    return f"{dollars:f}", min(float(setting("note_minutes", context.cwd)), MOST_MINUTES)
-
-
-def _set_caps(
-    context: Context,
-    note: Note,
-    dollars: str | None,
-    minutes: float | None,
-    usual: tuple[str, float] | None = None,
-) -> None:
-    most_dollars, most_minutes = usual or (note.max_budget_usd, note.max_minutes)
-    if dollars is not None:
-        note.max_budget_usd = f"{parse_dollars(dollars, '--max-budget-usd'):f}"
-    if minutes is not None and not 0 < minutes <= MOST_MINUTES:
-        raise _invalid("--max-minutes must be above 0, and at most two weeks'.", "Try 60.")
-    note.max_minutes = minutes or note.max_minutes
-    over = float(note.max_budget_usd) > float(most_dollars) or note.max_minutes > most_minutes
-    if over and context.principal.is_agent:
-        message = f"An agent's note has at most ${most_dollars} and {most_minutes:g} minutes."
-        raise Refused("carl.budget.cap_exceeded", message, "Ask for less.")
 
 
 def _check_text(text: str, what: str, hint: str) -> None:

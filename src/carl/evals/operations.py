@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 from carl.data.shapes import parse_columns
 from carl.data.sources import locate, reading
-from carl.evals import comparing, lineage, score_files, standalone
-from carl.evals.gate import measured_coherence
+from carl.evals import comparing, lineage, score_files, standalone, stored_scores
 from carl.evals.judging import flags
 from carl.evals.making import make_scorer
+from carl.evals.profiles import measured_coherence
 from carl.evals.scorers import CHECKS, CODE, JUDGE, LIKELIHOODS, OF_TEXT
 from carl.evals.user_scorer import split_reference
 from carl.runtime import gate, registry, uses
@@ -198,8 +198,8 @@ def score(
 
 def _compare_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     given = filter(None, (arguments["baseline"], arguments["candidate"]))
-    for side in (each for each in given if not comparing.is_inline(each)):
-        found = comparing.find(side, context)
+    for side in (each for each in given if not stored_scores.is_inline(each)):
+        found = stored_scores.find(side, context)
         yield from reading(str(found.path if isinstance(found, Run) else found))
     if flags.any_in(arguments) or arguments["head_to_head"]:
         from carl.evals.judging import duel
@@ -237,7 +237,7 @@ def compare(
         from carl.evals.judging import duel
 
         return duel.compare(context, arguments)
-    before, after = comparing.read_sides(baseline, candidate, context)
+    before, after = stored_scores.read_sides(baseline, candidate, context)
     return comparing.compare(
         before,
         after,

@@ -14,9 +14,10 @@ from carl.data.rows import BadRow, Row
 from carl.evals import lineage, measures
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam, describe_rows, rows_hash
-from carl.evals.gate import cut_off_warning, profile, why_unscored
+from carl.evals.gate import why_unscored
 from carl.evals.judging import marks
 from carl.evals.making import Means
+from carl.evals.profiles import cut_off_warning, profile
 from carl.evals.scorers import CALCULATOR, CODE, JUDGE
 from carl.evals.user_scorer import split_reference
 from carl.runtime import registry

@@ -21,7 +21,7 @@ from carl.train.compute.finding import LOCAL
 from carl.train.config import load_config, portable
 from carl.train.keys import BACKEND
 from carl.train.needs import data_uses
-from carl.train.plan import outline
+from carl.train.planning import outline
 from carl.train.schema import Config
 from carl_core.files import read_lines
 from carl_core.hashing import hash_value

@@ -12,7 +12,8 @@ from carl.data.shapes import to_row
 from carl.data.values import to_written_json
 from carl.runtime.operation import Context
 from carl.train import sets
-from carl.train.plan import Plan, make_plan
+from carl.train.plan import Plan
+from carl.train.planning import make_plan
 from carl.train.schema import Columns, Data, Mix
 from carl_core.errors import CarlError
 from carl_core.files import write_text

@@ -18,7 +18,8 @@ from carl.train import defaults, provenance
 from carl.train.backends import support
 from carl.train.cautions import cautions
 from carl.train.config import dump_config
-from carl.train.plan import Plan, make_plan
+from carl.train.plan import Plan
+from carl.train.planning import make_plan
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Interrupted
 from carl_core.files import write_json, write_text

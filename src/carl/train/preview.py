@@ -11,7 +11,8 @@ from carl.train import defaults, sets
 from carl.train.compute import sending
 from carl.train.compute.target import Target
 from carl.train.needs import data_uses
-from carl.train.plan import Plan, outline
+from carl.train.plan import Plan
+from carl.train.planning import outline
 from carl.train.schema import Config
 from carl.train.spending import Quote
 from carl_core.errors import CarlError, InputError

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from carl.evals.evaluate import Result, mean_score
 from carl.evals.exam import Exam
-from carl.evals.gate import Rules, cut_off_warning, judge, why_unscored, with_retention
+from carl.evals.gate import Rules, judge, why_unscored, with_retention
 from carl.evals.judging import concluding, marks, purse, summary
 from carl.evals.judging.panel import Panel
+from carl.evals.profiles import cut_off_warning
 from carl.evals.scorers import CODE
 from carl.runtime.journal import Journal
 from carl.runtime.runs import BASELINE, CANDIDATE, RETAIN_BASELINE, RETAIN_CANDIDATE

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from carl.runtime import gate
-from carl.runtime.access import tokens
+from carl.runtime.access import identities
 from carl.runtime.operation import Context
 from carl.runtime.principal import inherited_tokens
 from carl_core.errors import InputError
@@ -47,6 +47,6 @@ def issued(
     finally:
         _live.discard(made["access_token"])
         # First and directly, since neither an agent nor a damaged ledger may keep it alive.
-        tokens.revoke([made["id"]])
+        identities.revoke([made["id"]])
         if not caller.tokens:
             gate.run("identity.revoke", {"identity": made["id"]}, Context(folder, tokens=()))

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from carl.data.sources import reading
-from carl.evals import comparing
-from carl.evals.comparing import Side
+from carl.evals import stored_scores
+from carl.evals.stored_scores import Side
 from carl.runtime import gate, uses
 from carl.runtime.models import ModelSource, find_model, names_a_run
 from carl.runtime.operation import Context, Use
@@ -50,7 +50,7 @@ def needed(context: Context, references: list[str], *, of_models: bool) -> Itera
         if of_models and _is_a_model(reference, context):
             yield from uses.of_model(context, reference)
             continue
-        found = comparing.find(reference, context)
+        found = stored_scores.find(reference, context)
         yield from reading(str(found.path if isinstance(found, Run) else found))
         if isinstance(found, Path) and (holder := _holder(found)):
             yield Use("read", holder.path)
@@ -58,14 +58,14 @@ def needed(context: Context, references: list[str], *, of_models: bool) -> Itera
 
 def stored(baseline: str, candidate: str | None, context: Context) -> tuple[Entrant, Entrant]:
     for reference in filter(None, (baseline, candidate)):
-        found = comparing.find(reference, context)
+        found = stored_scores.find(reference, context)
         if isinstance(found, Path) and found.is_dir():
             raise InputError(
                 "carl.usage.invalid",
                 f"{reference} is a folder that holds no run, so it has no scores.",
                 "To score a model or an adapter, pass --data FILE.",
             )
-    before, after = comparing.read_sides(baseline, candidate, context)
+    before, after = stored_scores.read_sides(baseline, candidate, context)
     first = _entrant(before, baseline, context)
     if candidate is None:
         return replace(first, file=BASELINE, trained=None), replace(first, side=after)
@@ -115,18 +115,18 @@ def _model(reference: str, context: Context) -> ModelSource | None:
 def _is_a_model(reference: str, context: Context) -> bool:
     if reference == "last":
         return True
-    found = comparing.find(reference, context)
+    found = stored_scores.find(reference, context)
     if isinstance(found, Run):
         return bool(found.read()["method"] != EVALUATION)
     return not (found.is_file() or found.suffix in SCORE_FILES or names_a_run(reference))
 
 
 def _read(reference: str, context: Context) -> Entrant:
-    return _entrant(comparing.read_sides(reference, reference, context)[1], reference, context)
+    return _entrant(stored_scores.read_sides(reference, reference, context)[1], reference, context)
 
 
 def _entrant(side: Side, reference: str, context: Context) -> Entrant:
-    found = comparing.find(reference, context)
+    found = stored_scores.find(reference, context)
     run, file = (found, CANDIDATE) if isinstance(found, Run) else (_holder(found), found.name)
     if run is None:
         return Entrant(side)

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from carl.evals import lineage
-from carl.evals.gate import measured_coherence
 from carl.evals.inspecting.request import Request
 from carl.evals.inspecting.tasks import Spec
+from carl.evals.profiles import measured_coherence
 from carl.runtime import uses
 from carl.runtime.extras import require_extra
 from carl.runtime.models import ancestry, as_it_began, find_model

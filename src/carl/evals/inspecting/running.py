@@ -12,12 +12,13 @@ from inspect_ai.scorer._scorer import unique_scorer_name
 
 from carl.engine.opening import resolved
 from carl.evals import lineage
-from carl.evals.gate import Rules, cut_off_warning, judge, profile
+from carl.evals.gate import Rules, judge
 from carl.evals.inspecting import scores, tasks
 from carl.evals.inspecting.examining import Examiner, Marked
 from carl.evals.inspecting.provider import new_model
 from carl.evals.inspecting.quiet import contained
 from carl.evals.inspecting.request import Request, create_run, describe, rows_hash
+from carl.evals.profiles import cut_off_warning, profile
 from carl.runtime import registry
 from carl.runtime.governor import noting
 from carl.runtime.journal import Journal

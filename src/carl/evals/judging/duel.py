@@ -7,7 +7,7 @@ from typing import Any
 
 from carl.data.dataset import Dataset
 from carl.data.sources import reading
-from carl.evals import comparing, paired, score_files, standalone
+from carl.evals import paired, score_files, standalone, stored_scores
 from carl.evals.judging import backing, concluding, flags, questions, summary
 from carl.evals.judging.dockets import Item
 from carl.evals.judging.panel import Panel
@@ -44,7 +44,7 @@ def compare(context: Context, arguments: Mapping[str, Any]) -> dict[str, Any]:
     assert means.judge
     # A person's rulings on single answers are the ones that count here.
     panel = Panel(means.judge.model_copy(update={"mode": "grade"}), means)
-    located = comparing.locate_sides(arguments["baseline"], arguments["candidate"], context)
+    located = stored_scores.locate_sides(arguments["baseline"], arguments["candidate"], context)
     sides = [_contender(found, file, context) for found, file in located]
     found = _compared(sides, panel, arguments["min_gain"], arguments["margin"], arguments["common"])
     cautions = concluding.cautions(panel, found["judging"])
@@ -52,7 +52,7 @@ def compare(context: Context, arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _runs(context: Context, arguments: Mapping[str, Any]) -> list[Run]:
-    sides = comparing.locate_sides(arguments["baseline"], arguments["candidate"], context)
+    sides = stored_scores.locate_sides(arguments["baseline"], arguments["candidate"], context)
     return [found for found, _ in sides if isinstance(found, Run)]
 
 
@@ -65,7 +65,7 @@ def _inherited(runs: Sequence[Run]) -> tuple[str | None, Run | None]:
 def _contender(found: Run | Path, file: str, context: Context) -> Contender:
     if not isinstance(found, Run):
         return Contender(found.name, score_files.answers_in(str(found)))
-    side = comparing.of_run(found, file)
+    side = stored_scores.of_run(found, file)
     if side.scorer in LIKELIHOODS:
         before = " --before" * (file == BASELINE)
         raise InputError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-from carl.evals import comparing, conditions
+from carl.evals import comparing, conditions, stored_scores
 from carl.evals.reporting import measuring
 from carl.evals.reporting.reading import Line, Stored, number
 from carl.evals.reporting.recipe import Recipe, branches
@@ -81,7 +81,7 @@ def _listed(found: Iterator[Difference], ours: Recipe, theirs: Recipe) -> list[d
 
 def _comparison(a: Stored, b: Stored, context: Context) -> dict[str, Any]:
     try:
-        sides = comparing.read_sides(str(a.run.path), str(b.run.path), context)
+        sides = stored_scores.read_sides(str(a.run.path), str(b.run.path), context)
         found = comparing.compare(
             *sides, context, min_gain=0, margin=None, lower_is_better=False, common=False
         )

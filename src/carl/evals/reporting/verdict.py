@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from carl.evals.gate import MANY_CUT
+from carl.evals.profiles import MANY_CUT
 from carl.evals.reporting import charts
 from carl.evals.reporting.markup import Content, Html, counted, own, table, tag
 from carl.evals.reporting.reading import Stored, number

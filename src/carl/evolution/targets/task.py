@@ -247,7 +247,7 @@ class Task:
         if isinstance((test := self._exams["test"]).measure, str):
             return
         profiles = {" with the current prompt": found["before"], " with the winner": found["after"]}
-        if message := gate.cut_off_warning(profiles, test.scorer_name, test.max_new_tokens):
+        if message := profiles.cut_off_warning(profiles, test.scorer_name, test.max_new_tokens):
             self.cautions += [("carl.eval.cut_off", f"{message} Try a higher eval.max_new_tokens.")]
 
     def close(self) -> None:

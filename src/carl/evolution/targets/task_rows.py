@@ -10,7 +10,7 @@ from carl.data.splits import split_off, without_overlap
 from carl.evals import lineage
 from carl.runtime.models import ModelSource, ancestry
 from carl.runtime.operation import Context
-from carl.train import plan, sets
+from carl.train import planning, sets
 from carl.train.schema import Config
 from carl_core.errors import InputError
 
@@ -33,7 +33,7 @@ class Rows:
 def gather(given: Config, source: ModelSource, settings: dict[str, Any], context: Context) -> Rows:
     tested = given.model_copy(deep=True)
     tested.eval.gate = "metric" if given.eval.gate == "none" else given.eval.gate
-    config, stages, found = plan.outline(tested, context.poll)
+    config, stages, found = planning.outline(tested, context.poll)
     train, test = found["train"], found["test"]
     if config.data.dev:
         dev = sets.Loader(config, context.poll).held_out(config.data.dev).without_duplicates()

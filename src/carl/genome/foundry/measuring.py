@@ -9,7 +9,7 @@ from typing import Any
 from carl.data import sources as data
 from carl.data.dataset import load_dataset
 from carl.data.shapes import parse_columns
-from carl.evals import comparing, lineage, standalone
+from carl.evals import comparing, lineage, standalone, stored_scores
 from carl.evals.judging import flags
 from carl.evals.operations import checked_scorer
 from carl.evals.scorers import JUDGE
@@ -116,7 +116,7 @@ class Measurer:
             scored[like] = self._score(new, run, self._trained_by)
         # Rows that are given lose the same prompts on both sides. A run's own are never cut.
         runs = self._score(rival.source, run, () if run else self._trained_by), scored[like]
-        before, after = (comparing.of_run(each, CANDIDATE) for each in runs)
+        before, after = (stored_scores.of_run(each, CANDIDATE) for each in runs)
         comparison = comparing.compare(
             before,
             after,

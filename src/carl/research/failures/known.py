@@ -13,7 +13,7 @@ from carl.runtime.operation import Use
 from carl.runtime.runs import CONFIG, Run
 from carl.train.config import load_config
 from carl.train.needs import data_uses
-from carl.train.plan import outline
+from carl.train.planning import outline
 from carl.train.schema import Config, Stage
 from carl_core.errors import InputError
 

@@ -1,25 +1,22 @@
 """`carl research sweep`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Annotated, Any, get_args
 
-from carl.research import instability, spreading
+from carl.research import instability
 from carl.research.running import Runner, alone, resumed_by
 from carl.research.spreading import AtOnce, Compute, Spread
 from carl.research.sweeps import (
     adding,
     advising,
-    checking,
     creating,
     deciding,
     drift,
-    isolation,
     locks,
+    needs,
     report,
     syncing,
-    tasks,
     validating,
 )
 from carl.research.sweeps.evidence import Evidence
@@ -28,28 +25,17 @@ from carl.research.sweeps.proposals import step_in_words
 from carl.research.sweeps.schema import Decision, Policy
 from carl.research.sweeps.store import PROMOTED, Store
 from carl.research.sweeps.sweep import Sweep
-from carl.runtime import registry, uses
-from carl.runtime.operation import About, Context, Device, Use, operation
-from carl.runtime.project import CONFIG_NAME
+from carl.runtime.operation import About, Context, Device, operation
 from carl.runtime.settings import setting
-from carl.train.config import load_config, parse_set
-from carl.train.keys import changes
-from carl.train.needs import data_uses, plan_uses
 from carl_core.errors import InputError
 
 MOST_SEEDS = 100
 
-Arguments = Mapping[str, Any]
 SweepId = Annotated[str, About("The sweep's id.", flag="--sweep-id", metavar="ID")]
 RowName = Annotated[str | None, About("One row, by its order or its delta.", metavar="ROW")]
 Settings = Annotated[
     Sequence[str], About("A config key; may be repeated.", flag="--set", metavar="KEY=VALUE")
 ]
-
-
-def _open(context: Context, reference: str) -> Sweep:
-    store = Store.of(context)
-    return Sweep(store, store.find(reference))
 
 
 @contextmanager
@@ -68,53 +54,7 @@ def _one_of(kind: Any, given: str, flag: str) -> Any:
     return given
 
 
-def _reads(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield Use("read", Store.of(context).folder)
-
-
-def _writes(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield from (*_reads(context, arguments), Use("write", Store.of(context).folder))
-
-
-def _origin(context: Context, arguments: Arguments) -> creating.Origin:
-    store = Store.of(context)
-    if len(given := [f"--{it}" for it in ("config", "anchor", "parent") if arguments[it]]) > 1:
-        message = f"{' and '.join(given)} each name an anchor."
-        raise InputError("carl.usage.invalid", message, "Pass one of them.")
-    if arguments["settings"] and (arguments["anchor"] or arguments["parent"]):
-        message = f"--set can't change the anchor that {given[0]} names."
-        raise InputError("carl.usage.invalid", message, "Try the change as a row, or use --config.")
-    if arguments["anchor"]:
-        run = registry.find(context.cwd, arguments["anchor"], context.warn_of, trained=True)
-        return creating.from_run(run)
-    if arguments["parent"]:
-        return creating.from_parent(_open(context, arguments["parent"]))
-    file = _config_file(context, arguments)
-    if not arguments["config"] and not file.is_file():
-        hint = "Pass --config FILE, --anchor RUN or --parent SWEEP."
-        raise InputError("carl.usage.invalid", f"There is no {CONFIG_NAME} to start from.", hint)
-    config = load_config(file, [*map(parse_set, arguments["settings"])], context.cwd)
-    inside = file.resolve().is_relative_to(store.root)
-    return creating.Origin(
-        config, str(file.resolve().relative_to(store.root) if inside else file.name)
-    )
-
-
-def _config_file(context: Context, arguments: Arguments) -> Path:
-    given = arguments["config"]
-    return context.cwd / Path(given).expanduser() if given else Store.of(context).root / CONFIG_NAME
-
-
-def _create_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield from _writes(context, arguments)
-    if arguments["anchor"]:
-        yield uses.of_run(context, arguments["anchor"], trained=True)
-    elif not arguments["parent"]:
-        yield Use("read", _config_file(context, arguments))
-    yield from plan_uses(_origin(context, arguments).config, context)
-
-
-@operation(_create_effects)
+@operation(needs.to_create)
 def create(
     context: Context,
     sweep_id: Annotated[str, About("A name for the new sweep.", flag="--sweep-id", metavar="ID")],
@@ -136,21 +76,12 @@ def create(
         hint = "Three is usual; with one, no row can be kept or rejected."
         raise InputError("carl.usage.invalid", f"--seeds is from 1 to {MOST_SEEDS}.", hint)
     given = {"config": config, "anchor": anchor, "parent": parent, "settings": settings}
-    store, origin = Store.of(context), _origin(context, given)
+    store, origin = Store.of(context), needs.origin(context, given)
     with store.changing():
         return syncing.sync(creating.create(store, sweep_id, origin, seeds, metric, description))
 
 
-def _add_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield from _writes(context, arguments)
-    sweep = _open(context, arguments["sweep_id"])
-    sweep.refuse_if_finished()
-    overrides = adding.delta_and_overrides(sweep, arguments["delta"], arguments["settings"])[2]
-    if checking.bears_on_rows(overrides):
-        yield from (*data_uses(sweep.config(None)), *data_uses(sweep.anchor.config(overrides)))
-
-
-@operation(_add_effects)
+@operation(needs.to_add)
 def add(
     context: Context,
     sweep_id: SweepId,
@@ -177,55 +108,23 @@ def add(
     return {"sweep_id": sweep.id, **next(row for row in rows if row["order"] == order)}
 
 
-@operation(_reads)
+@operation(needs.reads)
 def list_rows(context: Context, sweep_id: SweepId) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = report.of_sweep(Evidence(_open(context, sweep_id)))["rows"]
+    rows: list[dict[str, Any]] = report.of_sweep(Evidence(needs.opened(context, sweep_id)))["rows"]
     return rows
 
 
-@operation(_reads)
+@operation(needs.reads)
 def next_step(context: Context, sweep_id: SweepId) -> dict[str, Any]:
-    sweep = _open(context, sweep_id)
+    sweep = needs.opened(context, sweep_id)
     return advising.next_step(sweep, report.of_sweep(Evidence(sweep)))
 
 
-def _due(context: Context, arguments: Arguments) -> tuple[Sweep, list[tasks.Task]]:
-    sweep = _open(context, arguments["sweep_id"])
-    sweep.refuse_if_finished()
-    locks.require_intact(sweep)
-    rerun, followup = arguments["rerun"], arguments["followup"]
-    return sweep, tasks.due(sweep, arguments["row"], rerun=rerun, followup=followup)
-
-
-def _execute_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
-    target = spreading.target_of(context, arguments)
-    yield from _writes(context, arguments)
-    sweep, due = _due(context, arguments)
-    for task in [tasks.Task(None), *due] if due else []:
-        yield from plan_uses(config := task.config(sweep, 0), context)
-        yield from spreading.uses(config, target, context)
-    yield from (Use("train"), Use("write")) if due else ()
-
-
-def _execute_preview(context: Context, arguments: Arguments, allowed: Callable[[Use], bool]) -> str:
-    if not all(map(allowed, _reads(context, arguments))):
-        return ""
-    sweep, due = _due(context, arguments)
-    held, spread = sweep.anchor.keys(sweep.config(None)), Spread.of(context, arguments)
-    lines = [spread.outline] if spread else []
-    for task in due:
-        runs = len(task.seeds_due(sweep))
-        size = "a short screen" if task.is_screen else f"{runs} run{'s' * (runs > 1)}"
-        found = changes(held, sweep.anchor.keys(sweep.config(task.row, task.variant)))
-        lines += [f"{task.label}: {size}", *(f"  {each}" for each in isolation.in_words(found))]
-    return "\n".join(lines)
-
-
 @operation(
-    _execute_effects,
+    needs.to_execute,
     exit_code=lambda result: int(any(each["failure"] for each in result["executed"])),
     stops_safely=True,
-    preview=_execute_preview,
+    preview=needs.execute_preview,
 )
 def execute(
     context: Context,
@@ -239,7 +138,7 @@ def execute(
     compute: Compute = None,
     at_once: AtOnce = None,
 ) -> dict[str, Any]:
-    spread, sweep = Spread.of(context, locals()), _open(context, sweep_id)
+    spread, sweep = Spread.of(context, locals()), needs.opened(context, sweep_id)
     arguments = {"sweep_id": sweep.id, "row": row, "rerun": rerun, "followup": followup}
     where = spread.flags if spread else []
     flags = [*(["--row", row] if row else []), *["--followup"] * followup, *where]
@@ -247,7 +146,7 @@ def execute(
         alone(sweep.folder, f"sweep {sweep.id}"),
         resumed_by(f"`{sweep.command('execute', *flags)}`"),
     ):
-        sweep, due = _due(context, arguments)
+        sweep, due = needs.work_due(context, arguments)
         executor = Executor(sweep, Runner(context, setting("device", context.cwd, device), spread))
         if due:
             executor.carry_out(due)
@@ -258,14 +157,7 @@ def execute(
     return found | {"executed": executor.done, "next": " ".join(words)}
 
 
-def _decide_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield from _writes(context, arguments)
-    if arguments["reason"] is not None:
-        # Overruling the evidence is for a person.
-        yield Use("govern")
-
-
-@operation(_decide_effects)
+@operation(needs.to_decide)
 def decide(
     context: Context,
     sweep_id: SweepId,
@@ -292,15 +184,15 @@ def decide(
         return syncing.sync(sweep)
 
 
-@operation(_reads, exit_code=lambda result: 0 if result["valid"] else 3)
+@operation(needs.reads, exit_code=lambda result: 0 if result["valid"] else 3)
 def validate(context: Context, sweep_id: SweepId) -> dict[str, Any]:
     store = Store.of(context)
     return validating.validate(store, store.find(sweep_id))
 
 
-@operation(_writes)
+@operation(needs.writes)
 def render(context: Context, sweep_id: SweepId) -> dict[str, Any]:
-    sweep = _open(context, sweep_id)
+    sweep = needs.opened(context, sweep_id)
     locks.require_intact(sweep)
     if error := sweep.missing_runs():
         raise error
@@ -308,16 +200,7 @@ def render(context: Context, sweep_id: SweepId) -> dict[str, Any]:
         return syncing.sync(sweep)
 
 
-def _promote_effects(context: Context, arguments: Arguments) -> Iterator[Use]:
-    yield from _writes(context, arguments)
-    sweep = _open(context, arguments["sweep_id"])
-    config = sweep.config(deciding.promotable(sweep, arguments["row"]))
-    yield from data_uses(config)
-    if arguments["into"] is not None:
-        yield from plan_uses(config, context)
-
-
-@operation(_promote_effects)
+@operation(needs.to_promote)
 def promote(
     context: Context,
     sweep_id: SweepId,
@@ -339,9 +222,9 @@ def promote(
     return found | {"config": str(sweep.folder / PROMOTED), "child": into}
 
 
-@operation(_reads)
+@operation(needs.reads)
 def audit(context: Context, sweep_id: SweepId) -> list[dict[str, Any]]:
-    sweep = _open(context, sweep_id)
+    sweep = needs.opened(context, sweep_id)
     owners = [("anchor", sweep.runs(None))]
     for row in sweep.rows:
         owners += [(row.label, sweep.runs(row))]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.runtime import consent
-from carl.runtime.access import allowances, approvals, places, tokens
+from carl.runtime.access import allowances, approvals, identities, places, tokens
 from carl.runtime.access.tools import visible_tools
 from carl.runtime.operation import About, Context, Event, operation
 from carl_core.errors import InputError, nearest
@@ -65,7 +65,9 @@ def show_identity(context: Context) -> dict[str, Any]:
 
 @operation({"read"}, looks_at_record=True)
 def list_identities(context: Context, everything: Everything = False) -> list[dict[str, Any]]:
-    return [it for it in _own(context, tokens.issued()) if everything or it["status"] == "active"]
+    return [
+        it for it in _own(context, identities.issued()) if everything or it["status"] == "active"
+    ]
 
 
 @operation({"govern"}, gives_token=True)
@@ -125,8 +127,8 @@ def revoke_identity(
     context: Context,
     identity: Annotated[str, About("A token's id, or an agent's name.", positional=True)],
 ) -> list[dict[str, Any]]:
-    found = _pick(tokens.issued(), identity, "identity", "name")
-    tokens.revoke([each["id"] for each in found])
+    found = _pick(identities.issued(), identity, "identity", "name")
+    identities.revoke([each["id"] for each in found])
     return [each | {"status": "revoked"} for each in found]
 
 
@@ -162,7 +164,7 @@ def reject(context: Context, request: RequestId, comment: Comment = None) -> dic
 
 
 def _with_agents(found: list[allowances.Allowance]) -> list[dict[str, Any]]:
-    known = tokens.issued()
+    known = identities.issued()
     return [
         each.describe()
         | {"agents": sorted({it["name"] for it in known if it["session"] == each.session})}
@@ -199,7 +201,7 @@ def grant(
             "Try --for train --minutes 30, or --dollars 2.",
         )
     seconds = 0 if minutes is None else _seconds(minutes)
-    made = allowances.grant(tokens.session_named(session), sorted(named), seconds / 60, amount)
+    made = allowances.grant(identities.session_named(session), sorted(named), seconds / 60, amount)
     return _with_agents([made])[0]
 
 

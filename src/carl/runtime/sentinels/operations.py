@@ -16,7 +16,7 @@ _GIVEN = "A JSON or YAML file, the JSON itself, or `-` for stdin."
 
 
 def _session(context: Context, given: str | None) -> str | None:
-    from carl.runtime.access.tokens import session_named
+    from carl.runtime.access.identities import session_named
 
     principal = context.principal
     if not principal.is_agent:
@@ -31,7 +31,7 @@ def _session(context: Context, given: str | None) -> str | None:
 
 
 def _project(session: str, here: Path) -> Path:
-    from carl.runtime.access.tokens import issued
+    from carl.runtime.access.identities import issued
 
     found = store.baseline_project(session, here) or store.baseline_project(session, None)
     given = (each["project"] for each in reversed(issued()) if each["session"] == session)
@@ -104,7 +104,7 @@ def require(
     requirements: Annotated[str | None, About(_GIVEN, positional=True, piped=True)] = None,
     new_baseline: Annotated[bool, About("Accept the project's files as they are now.")] = False,
 ) -> dict[str, Any]:
-    from carl.runtime.access.tokens import session_named
+    from carl.runtime.access.identities import session_named
     from carl.runtime.sentinels.reading import read_requirements
 
     if requirements is None and not new_baseline:

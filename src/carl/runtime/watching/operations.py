@@ -42,7 +42,7 @@ def _chain(reference: str) -> str:
     except InputError as error:
         if error.code != "carl.trace.not_found":
             raise
-    from carl.runtime.access.tokens import session_named
+    from carl.runtime.access.identities import session_named
 
     # A session that has taken no step has no chain yet.
     return session_named(reference)

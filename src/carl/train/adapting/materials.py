@@ -16,7 +16,8 @@ from carl.train import defaults
 from carl.train.backends import finding
 from carl.train.backends.native import Native
 from carl.train.config import load_config
-from carl.train.plan import Plan, make_plan
+from carl.train.plan import Plan
+from carl.train.planning import make_plan
 from carl.train.schema import Coherence, Config, Lora
 from carl_core.comparison import MIN_ROWS
 from carl_core.errors import InputError

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from carl.data.shapes import parse_columns
 from carl.data.sources import locate, reading
-from carl.evals.gate import measured_coherence
+from carl.evals.profiles import measured_coherence
 from carl.runtime import registry, uses
 from carl.runtime.operation import About, ColumnNames, Context, Device, Event, Use, operation
 from carl.runtime.settings import setting

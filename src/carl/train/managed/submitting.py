@@ -15,7 +15,7 @@ from carl.train.managed.following import understood
 from carl.train.managed.receipts import Receipt
 from carl.train.managed.references import references, refuse_local_features
 from carl.train.managed.wire import JOBS, PIECE, Job, Jobs, Submission, Terms, Wanted, digest_of
-from carl.train.plan import outline
+from carl.train.planning import outline
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Refused
 from carl_core.hashing import hash_value

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from carl.evals import comparing
+from carl.evals import comparing, stored_scores
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
 from carl.runtime.runs import CONFIG, EVALUATION, RECORD, Run
@@ -24,7 +24,7 @@ def config_of(run: Run) -> Config:
 
 
 def gain(control: Run, run: Run, context: Context) -> dict[str, Any]:
-    before, after = comparing.read_sides(str(control.path), str(run.path), context)
+    before, after = stored_scores.read_sides(str(control.path), str(run.path), context)
     return comparing.compare(
         before, after, context, min_gain=0, margin=None, lower_is_better=False, common=False
     )

@@ -19,7 +19,7 @@ from carl.train.backends import finding, support
 from carl.train.config import Override, load_config, parse_set
 from carl.train.keys import THE_EXAM, Keys, changes, keys_of
 from carl.train.needs import data_uses
-from carl.train.plan import outline
+from carl.train.planning import outline
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
 

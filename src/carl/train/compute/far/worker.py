@@ -98,7 +98,7 @@ def _require_card() -> None:
 def _plan(order: dict[str, Any], bundle: Path, context: Context) -> "Plan":
     from carl.train.compute.bundling import rows_of
     from carl.train.managed import references, wire
-    from carl.train.plan import make_plan
+    from carl.train.planning import make_plan
     from carl.train.schema import Config
 
     def here(kind: str, name: str) -> str:
