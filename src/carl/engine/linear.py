@@ -53,8 +53,8 @@ def during(current: Pass) -> Iterator[None]:
 
 
 def speed_up(model: Any) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
+    for path, module in model.named_modules():
+        if type(module) is nn.Linear and "lora_" not in path:
             module.forward = Projection(module.weight, module.bias, None).run  # type: ignore[assignment]
         elif type(module) is LoraLinear and _is_ordinary(module):
             (name,) = module.scaling
