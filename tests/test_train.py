@@ -206,7 +206,7 @@ def test_a_dry_run_takes_real_steps_and_shows_the_resolved_config(carl, project,
     quick = ("train", "--dry-run", "--no-estimate", "--json")
     again = carl(*quick, "--config", "again.yaml").json
     assert again["config"] == carl(*quick, "--set", "model.lora=null").json["config"]
-    assert carl("train", "--dry-run", "--set", "model.lora.targets=nope").code == 2
+    assert "no layer 'nope'" in carl("train", "--set", "model.lora.targets=nope").err
     assert not (scratch / ".carl").exists()
 
 

@@ -144,6 +144,18 @@ def _resolve_lora(config: Config) -> None:
         config.model.lora = theirs
     elif lora:
         lora.alpha = lora.alpha or 2 * lora.rank
+        if lora.targets:
+            _try_targets(config.model.base, config.model.revision, lora)
+
+
+def _try_targets(base: str, revision: str | None, lora: Lora) -> None:
+    """On the model without its weights, so that a wrong name leaves no failed run behind."""
+    from carl.engine import types
+    from carl.engine.adapters import add_adapter
+    from carl.engine.deltas.checkpoint import skeleton
+    from carl.engine.deltas.files import Place
+
+    add_adapter(skeleton(Place(base, revision)), types.Lora(**lora.model_dump()), revision)
 
 
 def _resolve_stages(plan: Plan) -> None:
