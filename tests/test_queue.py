@@ -69,6 +69,21 @@ def test_commands_run_in_order_with_no_model(carl):
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "action", "cap"),
+    [
+        ("/hypothesize --run last", "hypothesize", "0.250000"),
+        ("/hypothesize --run last --max-budget-usd 0.1", "hypothesize", "0.1"),
+        ("/infer --propose-hypothesis", "infer", "0.250000"),
+        ("/infer last Hello", "infer", None),
+    ],
+)
+def test_a_command_that_consults_a_chat_model_is_held_to_the_notes_cap(here, text, action, cap):
+    add(text, max_budget_usd="0.25")
+    beat()
+    assert trace.steps(action=action)[0].input.get("max_budget_usd") == cap
+
+
 def test_retry_goes_on_from_the_command_that_failed(here, carl, scratch):
     id = add("/data convert a.csv --output b.jsonl /data check later.csv")
     assert beat()["status"] == "failed"

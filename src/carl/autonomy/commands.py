@@ -34,9 +34,6 @@ _ATTENDED = (
     *("metrics.serve", "camp.serve", "heartbeat.run", "heartbeat.stop"),
 )
 """They need a person, or never end."""
-_CAPS = {"evolve.run": "max_usd"} | dict.fromkeys(
-    ("commit", "hypothesize", "observe", "research.tune"), "max_budget_usd"
-)
 
 
 def carry_out(sitting: Sitting) -> dict[str, Any]:
@@ -160,7 +157,7 @@ def _call(sitting: Sitting, command: Command, call_id: str) -> Called:
 def _within_budget(sitting: Sitting, command: Command) -> dict[str, Any]:
     """A command that consults a chat model of its own accord gets what is left of the cap."""
     _, name, arguments = command
-    if not (cap := _CAPS.get(name)) or (name == "evolve.run" and arguments.get("resume")):
+    if not (cap := index.load(name).chat_cap(arguments)):
         return arguments
     left = max(sitting.cap - sitting.spent, Decimal(0)).quantize(Decimal("1e-6"), "ROUND_DOWN")
     if own := arguments.get(cap):

@@ -39,7 +39,12 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
     yield from flow.uses_to_deploy(context, settings.kind_of(asked), file)
 
 
-@operation(_effects, stops_safely=True, unrecorded=_TEXTS)
+def _chat_cap(given: Mapping[str, Any]) -> str | None:
+    """On a resume, --max-usd would replace the cap on all that the evolution has cost."""
+    return None if given.get("resume") else "max_usd"
+
+
+@operation(_effects, stops_safely=True, unrecorded=_TEXTS, chat_cap=_chat_cap)
 def run(
     context: Context,
     config: Annotated[

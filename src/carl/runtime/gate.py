@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from carl.runtime import index, recording, secret_store, shielding, trace
-from carl.runtime.access.admission import HOST_CALL, Admission, check_capability, identify
+from carl.runtime.access.admission import Admission, check_capability, identify
 from carl.runtime.arguments import blaming_odd_text, chosen, complete, without_secrets
 from carl.runtime.operation import Answer, Context, Effect, Event, Operation, Use
 from carl.runtime.principal import Principal
@@ -125,7 +125,7 @@ class _Passage:
         context = self._context
         shown = without_secrets(operation, arguments)
         admission = self._admission = Admission(
-            self._name, shown, context, chosen(operation, shown)
+            self._name, shown, context, chosen(operation, shown), is_hosted=operation.is_hosted
         )
         declared = self._declared(operation, arguments, admission)
         for each in declared:
@@ -192,7 +192,7 @@ class _Passage:
 
             hooks.before_step(context)
         # Another host's tool may run in another process, so its adapter sees to that.
-        lend = context.tokens and "exec" in effects and self._name != HOST_CALL
+        lend = context.tokens and "exec" in effects and not operation.is_hosted
         with (
             shielding.lent_for(context) if lend else nullcontext(),
             admission.watched(stops_safely=operation.stops_safely),

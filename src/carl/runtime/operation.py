@@ -154,6 +154,9 @@ Effects = Callable[[Context, Mapping[str, Any]], Iterable[Effect | Use]]
 Preview = Callable[[Context, Mapping[str, Any], Callable[[Use], bool]], str]
 """For whoever approves: what the arguments don't say. It runs none of the user's code, and since
 the asker sees it too, it reads only what its last argument says needs no approval."""
+ChatCap = Callable[[Mapping[str, Any]], str | None]
+"""For a call that consults a chat model of its own accord: which argument caps what that costs.
+It is given only the arguments that were passed."""
 
 
 @dataclass(frozen=True)
@@ -173,6 +176,9 @@ class Operation:
     preview: Preview
     unrecorded: tuple[str, ...]
     """Arguments and keys of the result that its step leaves out, since a step can't be erased."""
+    chat_cap: ChatCap
+    is_hosted: bool
+    """It stands for the tool of another agent's host that its argument `tool` names."""
     fixed: frozenset[Effect] | None = None
     """Its effects, if they are the same whatever the arguments."""
 
@@ -197,6 +203,8 @@ def operation(
     coherence: Callable[[Any], Coherence | None] = lambda result: None,
     preview: Preview = lambda context, arguments, allowed: "",
     unrecorded: tuple[str, ...] = (),
+    chat_cap: ChatCap = lambda arguments: None,
+    is_hosted: bool = False,
 ) -> Callable[[Callable[..., Any]], Operation]:
     """Declare `function(context, **arguments)`. Its effects may depend on the arguments."""
     effects_of = effects if callable(effects) else lambda context, arguments: effects
@@ -210,5 +218,12 @@ def operation(
         coherence,
         preview,
         unrecorded,
+        chat_cap,
+        is_hosted,
         None if callable(effects) else frozenset(effects),
     )
+
+
+def by_budget(arguments: Mapping[str, Any]) -> str:
+    """The usual `ChatCap`."""
+    return "max_budget_usd"

@@ -53,7 +53,11 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
     yield from uses.of_model(context, given["model"])
 
 
-@operation(_effects, coherence=_coherence)
+def _chat_cap(given: Mapping[str, Any]) -> str | None:
+    return "max_budget_usd" if given.get("propose_hypothesis") else None
+
+
+@operation(_effects, coherence=_coherence, chat_cap=_chat_cap)
 def infer(
     context: Context,
     model: Annotated[

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
 from carl.runtime import uses
-from carl.runtime.operation import About, Context, Use, operation
+from carl.runtime.operation import About, Context, Use, by_budget, operation
 from carl_core.errors import InputError
 
 LONGEST = 2000
@@ -31,7 +31,7 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
     yield from making.uses(context, given)
 
 
-@operation(_effects)
+@operation(_effects, chat_cap=by_budget)
 def hypothesize(
     context: Context,
     statement: Annotated[

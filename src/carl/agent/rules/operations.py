@@ -10,7 +10,7 @@ from carl.agent.rules import adding, files, reading
 from carl.llm import choosing
 from carl.runtime import trust
 from carl.runtime.access.places import Places, project_of
-from carl.runtime.operation import About, Context, Use, operation
+from carl.runtime.operation import About, Context, Use, by_budget, operation
 from carl_core.errors import CarlError, InputError, Refused
 
 Result = dict[str, Any]
@@ -65,7 +65,7 @@ def _commit_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[
         yield from (Use("read", file), Use("write", file))
 
 
-@operation(_commit_effects)
+@operation(_commit_effects, chat_cap=by_budget)
 def commit(
     context: Context,
     lesson: Annotated[

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from carl.bridges.hosts import effects, identity
 from carl.bridges.hosts.identity import invalid
-from carl.runtime.access.admission import HOST_CALL
+from carl.runtime.access.tools import HOST_CALL
 from carl.runtime.extras import require_extra
 from carl_core.errors import InputError
 

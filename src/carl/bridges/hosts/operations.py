@@ -29,7 +29,7 @@ def _hosted(context: Context) -> Hosted:
     return context
 
 
-@operation(lambda context, given: _hosted(context).uses(given["arguments"]))
+@operation(lambda context, given: _hosted(context).uses(given["arguments"]), is_hosted=True)
 def call(
     context: Context,
     host: Annotated[str, About("The kind of host.", metavar="HOST")],

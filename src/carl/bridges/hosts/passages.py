@@ -12,7 +12,7 @@ from carl.bridges.hosts import effects
 from carl.bridges.hosts.identity import Agent
 from carl.bridges.hosts.operations import Hosted
 from carl.runtime import gate
-from carl.runtime.access.admission import HOST_CALL
+from carl.runtime.access.tools import HOST_CALL
 from carl_core.errors import CarlError, Refused, as_carl_error
 
 TICK = 0.1

@@ -8,7 +8,7 @@ from carl.evals.observing import diagnosing, following, sources
 from carl.evals.observing.picture import picture
 from carl.llm import choosing
 from carl.runtime.access.allowances import parse_dollars
-from carl.runtime.operation import About, Context, Use, operation
+from carl.runtime.operation import About, Context, Use, by_budget, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError
 
@@ -32,7 +32,12 @@ def _effects(context: Context, given: Mapping[str, Any]) -> Iterator[Use]:
         yield from choosing.uses(choice)
 
 
-@operation(_effects, exit_code=lambda seen: 130 if seen["interrupted"] else 0, stops_safely=True)
+@operation(
+    _effects,
+    exit_code=lambda seen: 130 if seen["interrupted"] else 0,
+    stops_safely=True,
+    chat_cap=by_budget,
+)
 def observe(
     context: Context,
     source: Annotated[

@@ -14,7 +14,7 @@ from carl.research.tuning.advisor import WARM_UP
 from carl.research.tuning.start import Start
 from carl.runtime.access.places import project_of
 from carl.runtime.extras import require_extra
-from carl.runtime.operation import About, Context, Device, Use, operation
+from carl.runtime.operation import About, Context, Device, Use, by_budget, operation
 from carl.runtime.settings import setting
 from carl.train import preview
 from carl.train.config import Override, config_file, load_config, parse_set
@@ -71,7 +71,7 @@ def _preview(context: Context, given: Arguments, allowed: Callable[[Use], bool])
     return "\n".join(lines)
 
 
-@operation(_effects, stops_safely=True, preview=_preview)
+@operation(_effects, stops_safely=True, preview=_preview, chat_cap=by_budget)
 def tune(
     context: Context,
     config: Annotated[

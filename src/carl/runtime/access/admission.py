@@ -19,9 +19,6 @@ from carl_core.hashing import hash_value
 from carl_core.paths import real
 from carl_core.redaction import mask, mask_all
 
-HOST_CALL = "host.call"
-"""Stands for a tool of another agent's host, and only that host's adapter can make it."""
-
 Decide = Callable[[str, Answer], object]
 """Puts the answer to a request through the gate."""
 
@@ -53,14 +50,20 @@ def check_capability(principal: Principal, name: str, cwd: Path) -> None:
 
 class Admission:
     def __init__(
-        self, name: str, arguments: Mapping[str, Any], context: Context, chosen: Sequence[str]
+        self,
+        name: str,
+        arguments: Mapping[str, Any],
+        context: Context,
+        chosen: Sequence[str],
+        *,
+        is_hosted: bool = False,
     ) -> None:
         """`arguments` hold no secret parameter. `chosen` are those that aren't defaults."""
-        self._chosen = chosen
+        self._chosen, self._is_hosted = chosen, is_hosted
         self._name, self._arguments, self._context = name, arguments, context
         self._principal = context.principal
         self.project = places.project_of(context)
-        self._tool = arguments["tool"] if name == HOST_CALL else ""
+        self._tool = arguments["tool"] if is_hosted else ""
         self._judge = judge_for(self._principal, name, self.project, self._tool)
         self._tiers = tiers.TierCheck(name, context)
         self.names_files = bool(self._judge and self._judge.policy.tests_paths)
@@ -90,7 +93,7 @@ class Admission:
                 self._charged[use] = allowance.id
         self._check_consent(use)
         if use.path and use.effect in ("read", "write") and self.names_files and not use.screened:
-            for each in filter(self.excludes, _inside(use, hidden=self._name == HOST_CALL)):
+            for each in filter(self.excludes, _inside(use, hidden=self._is_hosted)):
                 self.add(each)
 
     def check_tier(self) -> None:

@@ -3,11 +3,13 @@
 from itertools import product
 
 from carl.runtime.access import places
-from carl.runtime.access.admission import HOST_CALL
 from carl.runtime.access.policy import cedar, store
 from carl.runtime.index import OPERATIONS
 from carl.runtime.operation import EFFECTS, Use
 from carl.runtime.principal import Principal
+
+HOST_CALL = "host.call"
+"""Stands for a tool of another agent's host, and only that host's adapter can make it."""
 
 
 def visible_tools(principal: Principal) -> list[str]:

@@ -1,14 +1,14 @@
 """`carl ledger policy show`, `check` and `set`."""
 
-import codecs
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, cast
 
+from carl.runtime import texts
 from carl.runtime.access import places
-from carl.runtime.access.admission import HOST_CALL
 from carl.runtime.access.allowances import parse_dollars
 from carl.runtime.access.policy import autonomy, cedar, store
+from carl.runtime.access.tools import HOST_CALL
 from carl.runtime.addresses import is_private
 from carl.runtime.index import require_known
 from carl.runtime.operation import EFFECTS, About, Context, Effect, Event, Use, operation
@@ -35,9 +35,8 @@ def _load(file: Path) -> store.Policy:
         raw = opened.read(cedar.MAX_BYTES + 1)
     if len(raw) > cedar.MAX_BYTES:
         raise _invalid(file, "a policy may be at most 1 MiB", "Shorten it.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = texts.decoded(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise _invalid(file, f"line {line} is not UTF-8", "Save it as UTF-8.") from error
