@@ -33,7 +33,7 @@ def prompt():
 
 
 def live(key=KEY):
-    return deployments.current(Path.cwd(), key)
+    return deployments.text_for(Path.cwd(), key, None, None)
 
 
 def waiting(winner="New.", *, base="org/model", adapter=None, by=None, **fields):

@@ -267,7 +267,11 @@ def test_two_projects_keep_their_own(scratch, monkeypatch):
     monkeypatch.chdir(scratch.parent / "other")
     assert live() is None and approve(waiting())["name"] != first["name"]
     gate.call("evolve.rollback")
-    assert (live(), deployments.current(scratch, KEY), in_library()) == (None, "New.", "New.")
+    assert (live(), deployments.text_for(scratch, KEY, None, None), in_library()) == (
+        None,
+        "New.",
+        "New.",
+    )
 
 
 @slow

@@ -4,17 +4,19 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from carl.runtime import locking
 from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Event
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import user_state
 from carl.runtime.runs import RECORD, Run
 from carl_core.errors import CarlError, InputError
-from carl_core.files import locked, read_lines
+from carl_core.files import read_lines
 
 METHOD = "evolve"
 _T = TypeVar("_T")
@@ -52,19 +54,11 @@ MOVES: dict[State, tuple[State, ...]] = {
 
 @dataclass(frozen=True)
 class Evolution(Run):
-    @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self) -> AbstractContextManager[None]:
         """Whoever changes the record holds this."""
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(locked(self.path, wait=False))
-            except BlockingIOError as error:
-                raise InputError(
-                    "carl.evolve.busy",
-                    f"Another process is working on evolution {self.id}.",
-                    f"`carl evolve show {self.id}` says how far it is.",
-                ) from error
-            yield
+        message = f"Another process is working on evolution {self.id}."
+        hint = f"`carl evolve show {self.id}` says how far it is."
+        return locking.alone(self.path, InputError("carl.evolve.busy", message, hint))
 
     def discard_unless_begun(self) -> None:
         if not (self.path / RECORD).exists():
@@ -127,9 +121,7 @@ def find(context: Context, reference: str) -> Evolution:
     known = records(None if anywhere else project_of(context), context.warn_of)
     ids = [each["run_id"] for each in known]
     ids = ids[:1] if reference == "last" else [it for it in ids if it.startswith(reference or "?")]
-    if len(ids) > 1:
-        message = f"'{reference}' could be {', '.join(ids[:5])}."
-        raise InputError("carl.evolve.ambiguous", message, "Give more of the id.")
+    refuse_several("carl.evolve.ambiguous", reference, ids)
     if not ids:
         raise InputError(
             "carl.evolve.not_found",

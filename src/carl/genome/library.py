@@ -23,6 +23,7 @@ from carl.genome.artifact import (
 )
 from carl.genome.catalogue import Catalogue
 from carl.runtime.operation import Context
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.settings import setting
 from carl_core.errors import CarlError, InputError, Refused, nearest
 from carl_core.redaction import excerpt
@@ -113,9 +114,7 @@ class Library:
         elif reference.isascii() and reference.isalnum():
             found = rows.select("id GLOB ?", f"{reference}*")
             found = [each for each in found if self.can_see(each)] or found[:1]
-        if len(found) > 1:
-            message = f"'{reference}' could be {', '.join(each.label for each in found[:5])}."
-            raise InputError("carl.genome.ambiguous", message, "Give more of the id.")
+        refuse_several("carl.genome.ambiguous", reference, [each.label for each in found])
         if found:
             return found[0]
         names = {each.name for each in rows.select() if self.can_see(each)}

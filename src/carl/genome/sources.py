@@ -10,7 +10,7 @@ from typing import Any
 from carl.genome import store
 from carl.genome.artifact import BASE_LICENCE, LONGEST_EXAMPLE, MOST_EXAMPLES, Kind, as_kept
 from carl.genome.library import Library
-from carl.runtime import gate, models, uses
+from carl.runtime import gate, models, texts, uses
 from carl.runtime.access.places import SENSITIVE_FILE
 from carl.runtime.models import ModelSource
 from carl.runtime.operation import Context, Use
@@ -171,7 +171,7 @@ def _text(file: Path) -> str:
         raise _invalid(f"{file} is not a file of up to {LONGEST_TEXT >> 10} KiB.", "Give one.")
     raw = file.read_bytes()
     try:
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text = texts.decoded(raw)
     except UnicodeError as error:
         raise _invalid(f"{file} is not UTF-8 text.", "Save it as UTF-8.") from error
     if not text.strip():

@@ -3,7 +3,7 @@
 import gc
 import shutil
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 from carl.research import spreading, withholding
 from carl.research.spreading import Spread, Watch, Work
+from carl.runtime import locking
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context, Event
 from carl.runtime.runs import BASELINE, CONFIG, RECORD, RESUMABLE, Run
@@ -20,7 +21,7 @@ from carl.train.needs import plan_uses
 from carl.train.plan import Plan
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Interrupted, Refused, as_carl_error
-from carl_core.files import atomic_path, locked
+from carl_core.files import atomic_path
 from carl_core.hashing import hash_value
 
 UNTENDED = "untended"
@@ -233,8 +234,7 @@ class Runner:
 
 def _may_resume(run: Run) -> bool:
     record = run.read()
-    hopeless = (record["failure"] or {}).get("code") in launch.NO_USE_RESUMING
-    return record["status"] in (*RESUMABLE, "running") and not hopeless
+    return record["status"] in (*RESUMABLE, "running") and not launch.is_hopeless(record)
 
 
 def _starting_point(plan: Plan, run: Run) -> str:
@@ -259,15 +259,9 @@ def raise_if_not_its_fault(failure: Mapping[str, Any]) -> None:
         raise kind(failure["code"], failure["message"], hint)
 
 
-@contextmanager
-def alone(folder: Path, what: str) -> Iterator[None]:
-    with ExitStack() as held:
-        try:
-            held.enter_context(locked(folder, wait=False))
-        except BlockingIOError as error:
-            message, hint = f"Another process is running {what}.", "Wait for it, or stop it."
-            raise CarlError("carl.research.busy", message, hint) from error
-        yield
+def alone(folder: Path, what: str) -> AbstractContextManager[None]:
+    message, hint = f"Another process is running {what}.", "Wait for it, or stop it."
+    return locking.alone(folder, CarlError("carl.research.busy", message, hint))
 
 
 @contextmanager

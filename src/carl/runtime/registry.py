@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from carl.runtime.database import transaction
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import find_project, runs_folder, user_state
 from carl.runtime.runs import EVALUATION, EVENTS, RECORD, RESUMABLE, Run, describe_process
 from carl_core.errors import CarlError, InputError
@@ -124,12 +125,7 @@ def find(
             f"No run's id starts with '{reference}'.",
             f"`carl run list --all` shows every run.{_or_a_job()}",
         )
-    if len(matches) > 1:
-        raise InputError(
-            "carl.run.ambiguous",
-            f"'{reference}' could be {', '.join(sorted(run.id for run in matches)[:5])}.",
-            "Give more of the id.",
-        )
+    refuse_several("carl.run.ambiguous", reference, sorted(run.id for run in matches))
     return matches[0]
 
 

@@ -243,6 +243,10 @@ def in_background(
     return run.read()
 
 
+def is_hopeless(record: Mapping[str, Any]) -> bool:
+    return (record["failure"] or {}).get("code") in NO_USE_RESUMING
+
+
 def add_next_step(run: Run, error: CarlError) -> None:
     resume = f"`carl train --resume {run.id}`"
     if is_out(record := run.read()):

@@ -1,11 +1,11 @@
 """`data.eval_ids`: a file that says which rows are the test rows."""
 
-import codecs
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from carl.data.dataset import Dataset
+from carl.runtime import texts
 from carl_core.errors import InputError
 
 _ID = re.compile(r"[0-9a-f]{16}")
@@ -16,8 +16,7 @@ def read_ids(file: Path) -> set[str]:
         raise _unreadable(f"There is no file {file}, which data.eval_ids names.")
     try:
         raw = file.read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = texts.decoded(raw)
     except (OSError, UnicodeError) as error:
         raise _unreadable(f"Can't read {file} as text: {error}.") from error
     lines = [line.partition("#")[0].strip().lower() for line in re.split(r"\r\n?|\n", text)]

@@ -15,6 +15,7 @@ from typing import Any
 from carl.handles.processes.supervisor import folders
 from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import locked, write_json
@@ -125,9 +126,7 @@ def folder_of(context: Context, reference: str | None) -> Path:
     found = [each for each in known if each.name.startswith(reference) and each.is_dir()]
     if not found:
         raise _not_found(f"No copy's id starts with '{reference}'.")
-    if len(found) > 1:
-        message = f"'{reference}' could be {', '.join(sorted(each.name for each in found)[:5])}."
-        raise InputError("carl.code.ambiguous", message, "Give more of the id.")
+    refuse_several("carl.code.ambiguous", reference, sorted(each.name for each in found))
     return found[0]
 
 

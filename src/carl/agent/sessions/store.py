@@ -1,16 +1,17 @@
 """Making, opening and finding sessions. A damaged one is set aside."""
 
-import fcntl
 import json
 import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
 from carl.agent.sessions.log import FORMAT, LOG, RECORD, Record, Session, folder_of, root
+from carl.runtime import locking
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import find_project
 from carl_core.errors import CarlError, InputError, too_new
 from carl_core.files import read_lines, write_json
@@ -61,21 +62,10 @@ def held(id: str) -> Iterator[Session]:
         yield session
 
 
-@contextmanager
-def _locked(id: str) -> Iterator[None]:
-    descriptor = os.open(folder_of(id), os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise CarlError(
-                "carl.session.busy",
-                f"Session {id[:8]} is in the middle of a turn in another process.",
-                "Wait for that turn to end, or start a new session.",
-            ) from error
-        yield
-    finally:
-        os.close(descriptor)
+def _locked(id: str) -> AbstractContextManager[None]:
+    message = f"Session {id[:8]} is in the middle of a turn in another process."
+    hint = "Wait for that turn to end, or start a new session."
+    return locking.alone(folder_of(id), CarlError("carl.session.busy", message, hint))
 
 
 def delete(id: str) -> None:
@@ -157,12 +147,7 @@ def find(reference: str, cwd: Path, on_damage: OnDamage) -> str:
             "carl.session.not_found", "There is no session here yet.", "Start one with `carl`."
         )
     found = [id for id in _ids() if reference and id.startswith(reference)]
-    if len(found) > 1:
-        raise InputError(
-            "carl.session.ambiguous",
-            f"'{reference}' could be {', '.join(sorted(id[:8] for id in found)[:5])}.",
-            "Give more of the id.",
-        )
+    refuse_several("carl.session.ambiguous", reference, sorted(id[:8] for id in found))
     if not found:
         raise _not_found(reference)
     return found[0]

@@ -91,8 +91,8 @@ class Gathering:
         self.complete = False
         self._notes.append(why)
 
-    def add_only(self, name: str, data: bytes, shown: str | None = None) -> None:
-        self._kept = [(rank(name), self._passages(name, data, self._notes, shown or name))]
+    def add_only(self, name: str, data: bytes) -> None:
+        self._kept = [(rank(name), self._passages(name, data, self._notes, name))]
 
     def offer(self, name: str, length: int, read: Callable[[], bytes], shown: str) -> None:
         """One of many, so a fault in it is a note."""

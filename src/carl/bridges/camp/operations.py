@@ -1,16 +1,15 @@
 """`carl camp serve` and `carl camp admin`. An admin works on the camp's folder, not over HTTP."""
 
 from collections.abc import Collection
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
 
 from carl.bridges.camp import accounts, credits, tokens
 from carl.bridges.camp.store import Camp, Folder
+from carl.runtime import locking
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Event, operation
 from carl_core.errors import CarlError, InputError
-from carl_core.files import locked
 from carl_core.steps import new_id
 from carl_core.tiers import ENTITLEMENTS, TIERS
 
@@ -45,12 +44,8 @@ def serve(
         if not db.execute("SELECT 1 FROM members").fetchone():
             how = "`carl camp admin org ORG`, then `carl camp admin member ORG NAME`."
             context.emit(Event("info", f"It has no members yet. Run {how}"))
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(camp.folder, wait=False))
-        except BlockingIOError as error:
-            message, hint = f"{camp.folder} is being served already.", "Stop that server first."
-            raise CarlError("carl.camp.busy", message, hint) from error
+    message, hint = f"{camp.folder} is being served already.", "Stop that server first."
+    with locking.alone(camp.folder, CarlError("carl.camp.busy", message, hint)):
         url = serving.serve(context, camp, (host, port), tls, rate_limit)
     return {"url": url, "folder": str(camp.folder)}
 

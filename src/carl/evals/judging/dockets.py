@@ -11,6 +11,7 @@ from carl.data.rows import Row
 from carl.evals.judging import questions
 from carl.runtime import registry
 from carl.runtime.operation import Context
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import runs_folder
 from carl.runtime.runs import now
 from carl_core.errors import InputError, too_new
@@ -154,9 +155,7 @@ def find(reference: str, context: Context) -> Path:
     matches = [path for path in paths if reference and path.stem.startswith(reference)]
     if len(matches) == 1:
         return matches[0]
-    if matches:
-        ids = ", ".join(sorted(path.stem for path in matches)[:5])
-        raise InputError("carl.review.ambiguous", f"'{reference}' could be {ids}.", "Give more.")
+    refuse_several("carl.review.ambiguous", reference, sorted(path.stem for path in matches))
     known = registry.known_runs(context.cwd, everywhere=False)
     runs = [run.id for run in known if reference and run.id.startswith(reference)]
     cause = f"Nothing that was judged here has the id '{reference}'."

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from carl.runtime import texts
+
 FILE = "README.md"
 LONGEST = 1 << 20
 _FRONT = re.compile(r"\s*---[ \t]*\n(.*?)\n---", re.DOTALL)
@@ -23,7 +25,7 @@ def read(folder: Path) -> Card:
         return Card()
     with file.open("rb") as opened:
         raw = opened.read(LONGEST)
-    text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    text = texts.decoded(raw, "replace")
     if not (found := _FRONT.match(re.sub("\r\n?", "\n", text))):
         return Card()
     try:

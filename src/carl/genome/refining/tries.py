@@ -1,19 +1,19 @@
 """The record of tries at refining: how many there were, and which feedback they have had."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from carl.genome import store
 from carl.genome.artifact import Artifact
 from carl.genome.library import Library
+from carl.runtime import locking
 from carl.runtime.database import transaction
 from carl_core import student
 from carl_core.comparison import CONFIDENCE
 from carl_core.errors import CarlError
-from carl_core.files import locked
 
 BUSY = "carl.genome.busy"
 ROWS = "traffic.jsonl"
@@ -30,16 +30,10 @@ def versions(library: Library, artifact: Artifact) -> list[str]:
     return found
 
 
-@contextmanager
-def alone(artifact: Artifact) -> Iterator[None]:
+def alone(artifact: Artifact) -> AbstractContextManager[None]:
     (lock := store.root() / "locks" / f"refining-{artifact.id}").mkdir(parents=True, exist_ok=True)
-    with ExitStack() as held:
-        try:
-            held.enter_context(locked(lock, wait=False))
-        except BlockingIOError as error:
-            message = f"Another command is refining {artifact.label}."
-            raise CarlError(BUSY, message, "Try again when it has ended.") from error
-        yield
+    message = f"Another command is refining {artifact.label}."
+    return locking.alone(lock, CarlError(BUSY, message, "Try again when it has ended."))
 
 
 def begin(artifact: Artifact, rated: float, folder: Path) -> None:

@@ -8,6 +8,7 @@ from carl.genome.artifact import SHORT, STATES, Artifact, Provenance, content_id
 from carl.genome.library import Library
 from carl.genome.sharing import vetting
 from carl.runtime.operation import Context
+from carl.runtime.prefixes import refuse_several
 from carl.train.resonants import store as heads
 from carl_core import eml
 from carl_core.errors import CarlError, InputError
@@ -37,9 +38,7 @@ def choose(context: Context, reference: str | None, run: str | None) -> tuple[st
         # It was fitted on a file, which a slime run outside CARL may have written.
         return among[0].id, run
     found = fitted[:1] if run == "last" else [it for it in fitted if it[1].startswith(run)]
-    if len(runs := {id for _, id in found}) > 1:
-        message = f"'{run}' could be {', '.join(sorted(runs)[:5])}."
-        raise InputError("carl.resonant.ambiguous", message, "Give more of the id.")
+    refuse_several("carl.resonant.ambiguous", run, sorted({id for _, id in found}))
     if found:
         return found[0]
     raise InputError(

@@ -8,7 +8,6 @@ from carl.research.facts import Source
 
 FORMAT = 1
 NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}"
-FAMILIES = ("model", "training", "data", "preprocessing")
 
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 Family = Literal["model", "training", "data", "preprocessing"]

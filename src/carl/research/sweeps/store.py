@@ -13,6 +13,7 @@ from carl.research import commented
 from carl.research.sweeps.schema import FORMAT, NAME, Catalogue, Definition, Index
 from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context, Use
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.validation import Schema
 from carl.runtime.yaml_file import Document, read_yaml
 from carl_core.errors import InputError, too_new
@@ -80,9 +81,7 @@ class Store:
         matches = [each for each in ids if reference and each.startswith(reference)]
         if reference in ids or len(matches) == 1:
             return self.folder_of(reference if reference in ids else matches[0])
-        if matches:
-            message = f"'{reference}' could be {', '.join(matches)}."
-            raise InputError("carl.sweep.ambiguous", message, "Give more of the id.")
+        refuse_several("carl.sweep.ambiguous", reference, matches)
         hint = (
             f"Those here are: {', '.join(ids)}."
             if ids

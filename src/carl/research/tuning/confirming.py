@@ -136,5 +136,4 @@ def _filled(runs: list[dict[str, float | None]], ids: list[str], gap: float) -> 
 
 
 def _is_final(record: dict[str, Any]) -> bool:
-    hopeless = (record["failure"] or {}).get("code") in launch.NO_USE_RESUMING
-    return record["status"] in SCORED or hopeless
+    return record["status"] in SCORED or launch.is_hopeless(record)

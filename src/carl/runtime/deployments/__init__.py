@@ -12,7 +12,7 @@ from carl_core.hashing import hash_file
 
 WEIGHTS = "adapter_model.safetensors"
 
-__all__ = ["current", "for_model", "observe", "text_for", "versions"]
+__all__ = ["for_model", "observe", "text_for", "versions"]
 
 
 def text_for(project: Path, key: str, default: str, unit: str | None) -> str:
@@ -22,11 +22,6 @@ def text_for(project: Path, key: str, default: str, unit: str | None) -> str:
         if unit and (canary := found.get("canary")) and canaries.enter(db, canary, unit):
             return canary.text
     return found["live"].text if "live" in found else default
-
-
-def current(project: Path, key: str) -> str | None:
-    with transaction() as db:
-        return next((each.text for each in table.of_target(db, project, key, ["live"])), None)
 
 
 def for_model(project: Path, source: ModelSource) -> Deployment | None:

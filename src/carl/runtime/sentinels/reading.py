@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from carl.runtime import texts
 from carl.runtime.sentinels.formats import checked_schema, reason, strict_json
 from carl.runtime.sentinels.schema import Claim, Requirements
 from carl.runtime.validation import Root, Schema
@@ -86,10 +87,9 @@ def _piped(given: str) -> str:
 
 
 def _decoded(content: bytes, name: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     unreadable = _invalid(f"{name} isn't readable text.", "Save it as UTF-8.")
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig")
+        text = texts.decoded(content)
     except UnicodeError as error:
         raise unreadable from error
     if re.search(r"[\x00-\x08\x0e-\x1f]", text):

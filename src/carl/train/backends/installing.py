@@ -8,15 +8,15 @@ import subprocess
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
-from carl.runtime import children
+from carl.runtime import children, locking
 from carl.runtime.operation import Context, Event
 from carl.train.backends.environments import FORMAT, RECORD, Environment, Tool
 from carl_core.errors import CarlError
-from carl_core.files import locked, write_json
+from carl_core.files import write_json
 from carl_core.redaction import excerpt, mask
 
 _IMPORT = "import sys; __import__(sys.argv[1])"
@@ -44,16 +44,10 @@ def install(tool: Tool, context: Context) -> Environment:
         return built
 
 
-@contextmanager
-def _alone(tool: Tool) -> Iterator[None]:
+def _alone(tool: Tool) -> AbstractContextManager[None]:
     tool.home.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(tool.home, wait=False))
-        except BlockingIOError:
-            message = f"Another carl is installing {tool.name}."
-            raise CarlError("carl.backend.busy", message, "Wait for it to finish.") from None
-        yield
+    message, hint = f"Another carl is installing {tool.name}.", "Wait for it to finish."
+    return locking.alone(tool.home, CarlError("carl.backend.busy", message, hint))
 
 
 def _clear(tool: Tool) -> None:

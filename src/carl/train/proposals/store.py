@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from carl.runtime import registry
 from carl.runtime.operation import Context
+from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import find_project, runs_folder
 from carl.runtime.runs import Run
 from carl.train.keys import Keys
@@ -148,9 +149,7 @@ class Queue:
         found = [each for each in self.proposals if reference and each.id.startswith(reference)]
         if reference == "last":
             found = sorted(self.proposals, key=lambda each: each.written.created_at)[-1:]
-        if len(found) > 1:
-            message = f"'{reference}' could be {', '.join(each.id for each in found[:5])}."
-            raise InputError("carl.proposal.ambiguous", message, "Give more of the id.")
+        refuse_several("carl.proposal.ambiguous", reference, [each.id for each in found])
         if not found:
             message, hint = f"There is no proposal '{reference}'.", "See `carl queue proposals`."
             raise InputError("carl.proposal.not_found", message, hint)

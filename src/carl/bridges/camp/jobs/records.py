@@ -9,6 +9,7 @@ from typing import Any
 from carl.bridges.camp import credits
 from carl.bridges.camp.accounts import Member
 from carl.bridges.camp.jobs import pieces
+from carl.runtime.prefixes import refuse_several
 from carl.train.managed.wire import INPUTS, LIVE, Job, Submission
 from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError, Refused
@@ -53,9 +54,7 @@ def find(db: Connection, caller: Member, reference: str) -> Job:
     if not found:
         message = f"{caller.org} has no job '{excerpt(reference, 60)}'."
         raise InputError("carl.camp.not_found", message, "`carl camp job list` shows its jobs.")
-    if len(found) > 1:
-        message = f"'{reference}' could be {', '.join(job.job_id for job in found)}."
-        raise InputError("carl.managed.ambiguous", message, "Give more of the id.")
+    refuse_several("carl.managed.ambiguous", reference, [job.job_id for job in found])
     return found[0]
 
 
