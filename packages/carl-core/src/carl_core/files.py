@@ -93,6 +93,12 @@ def append_line(path: Path, value: object) -> None:
         file.write(to_json(value) + "\n")
 
 
+def drop_half_line(path: Path) -> None:
+    """Before adding to a log: a kill may have left part of a line. Only its one writer may."""
+    if path.exists():
+        os.truncate(path, path.read_bytes().rfind(b"\n") + 1)
+
+
 def read_lines(path: Path, offset: int = 0) -> tuple[list[Any], int]:
     """The whole JSON lines after `offset`, and where they end. A line being written is left."""
     if not path.exists():
