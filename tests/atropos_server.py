@@ -4,19 +4,12 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx2
 
-
-def until(holds, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := holds()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.05)
-    return found
+from tests.waiting import until
 
 
 class Server:

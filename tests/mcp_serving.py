@@ -3,7 +3,6 @@
 import os
 import shutil
 import subprocess
-import time
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from carl.runtime import gate
 from tests.conftest import COMMAND
+from tests.waiting import until
 
 STATELESS = "2026-07-28"
 
@@ -73,14 +73,6 @@ async def error(client, tool, /, **arguments):
     result = await client.call_tool(tool, arguments)
     assert result.is_error, result.structured_content
     return result.structured_content["error"]
-
-
-def until(holds, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (found := holds()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def live_identities():

@@ -2,16 +2,15 @@
 keeps Chromium from asking the system for a route to an outside address."""
 
 import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests import loopback
+
 INSIDE = "CARL_TEST_OFFLINE"
 FIXTURES = {"sites", "browser"}
-_ENTER = ["unshare", "--user", "--map-root-user", "--net"]
-_ENTER += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -24,11 +23,11 @@ def pytest_collection_modifyitems(items):
 def _stand_in(item):
     @pytest.mark.slow
     def run():
-        if not shutil.which("unshare") or subprocess.run([*_ENTER, "true"]).returncode:
+        if not loopback.is_possible():
             pytest.skip("needs a network namespace")
         words = ["-m", "pytest", "-m", "", "-qrs", "-p", "no:cacheprovider", item.nodeid]
         done = subprocess.run(
-            [*_ENTER, sys.executable, *words],
+            [*loopback.ENTER, sys.executable, *words],
             cwd=item.config.rootpath,
             env=os.environ | {INSIDE: "1"},
             capture_output=True,

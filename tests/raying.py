@@ -13,16 +13,17 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests import loopback, waiting
 from tests.conftest import COMMAND, Finished
 
 BIN = Path(sys.executable).parent
 ADDRESS = "ray://127.0.0.1:8265"
-_HOLD = "ip link set lo up && echo up && exec cat"
 _ASK = """
 import json, pathlib, sys, urllib.request as web
 method, route, token = sys.argv[1:]
@@ -32,12 +33,8 @@ sys.stdout.buffer.write(web.build_opener(web.ProxyHandler({})).open(request, tim
 """
 
 
-def until(holds, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (found := holds()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.1)
-    return found
+# Each look starts a process.
+until = partial(waiting.until, pause=0.1)
 
 
 class Cluster:
@@ -48,18 +45,9 @@ class Cluster:
         self.folder = Path(tempfile.mkdtemp(prefix="ray"))
         self.token_file = self.folder / ".ray" / "auth_token"
         (self.folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        self._holder = subprocess.Popen(
-            ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", _HOLD],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self._holder.stdout.readline() == b"up\n", "No network namespace could be made."
+        self._namespace = loopback.Namespace()
+        self.inside = self._namespace.inside
         self._head = None
-
-    def inside(self, *command):
-        """The words that run this in the namespace."""
-        enter = ["nsenter", "-t", str(self._holder.pid), "-U", "-n", "--preserve-credentials"]
-        return [*enter, *map(str, command)]
 
     def start(self, cpus=2, **variables):
         self._variables = variables
@@ -147,7 +135,7 @@ class Cluster:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
             self._head.wait()
-        self._holder.communicate()
+        self._namespace.close()
         shutil.rmtree(self.folder)
 
 

@@ -1,7 +1,6 @@
 """A real server for a test, on loopback, and adapters for it that need no training."""
 
 import threading
-import time
 from concurrent.futures import Future
 
 import httpx2
@@ -85,13 +84,6 @@ class Serving:
     def stop(self):
         self._context.stop_requested = True
         self._thread.join()
-
-
-def until(is_so):
-    deadline = time.monotonic() + 60
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 @pytest.fixture

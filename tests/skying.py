@@ -50,7 +50,6 @@ def fence(event, given):
 sys.addaudithook(fence)
 """
 """It stops a call to any other host before it is made, and `running` then fails the test."""
-_HOLD = "ip link set lo up && echo up && exec cat"
 _CARL = """
 from carl.cli.entry import main
 from carl.train.compute.sky.target import Sky
@@ -90,6 +89,8 @@ def _network_of(pid):
 
 class Cloud:
     def __init__(self, folder, python):
+        from tests.loopback import Namespace
+
         self.folder, self.home = folder, folder / "home"
         files = {
             "home/.sky/config.yaml": "allowed_clouds: [lambda]\n",
@@ -118,21 +119,15 @@ class Cloud:
             "CLOUD_STRAYS": str(folder / "strays"),
             "CLOUD_PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin",
         }
-        self._holder = subprocess.Popen(
-            ["unshare", "--user", "--map-root-user", "--net", "sh", "-c", _HOLD],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-        )
-        assert self._holder.stdout.readline() == b"up\n", "No network namespace could be made."
-        self._network = _network_of(self._holder.pid)
+        self._namespace = Namespace()
+        self._network = _network_of(self._namespace.pid)
         self._server = self.start(sys.executable, "-I", __file__, stderr=subprocess.DEVNULL)
         assert self._server.stdout.readline() == "serving\n"
 
     def start(self, *command, stderr=subprocess.PIPE):
-        enter = ["nsenter", "-t", str(self._holder.pid), "-U", "-n", "--preserve-credentials"]
         ours = {key: it for key, it in os.environ.items() if key.startswith(("CARL_", "PYTHON_"))}
         return subprocess.Popen(
-            [*enter, *map(str, command)],
+            self._namespace.inside(*command),
             env=ours | self.variables,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -167,7 +162,7 @@ class Cloud:
                 if _network_of(process.pid) == self._network:
                     process.kill()
         self._server.communicate()
-        self._holder.communicate()
+        self._namespace.close()
 
 
 @contextmanager

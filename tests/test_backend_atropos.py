@@ -23,7 +23,8 @@ from carl.train.backends.atropos.serving import Door
 from carl_core.errors import CarlError, Interrupted
 from carl_core.retry import Backoff
 from tests import tiny
-from tests.atropos_server import Server, meanwhile, until
+from tests.atropos_server import Server, meanwhile
+from tests.waiting import until
 
 slow = pytest.mark.slow
 MANUAL = Path(__file__).parent.parent / "docs" / "backends" / "atropos.md"

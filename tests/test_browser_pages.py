@@ -19,6 +19,7 @@ from carl.runtime.operation import Context
 from tests.browsing import LOCAL, restrict
 from tests.browsing import sites as sites
 from tests.conftest import COMMAND
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 
@@ -38,13 +39,6 @@ def picture(result):
     from PIL import Image
 
     return Image.open(io.BytesIO(images.read(Context(), result)[1])).convert("RGB")
-
-
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
 
 
 def test_one_command_opens_a_page_and_the_next_reads_it(sites):

@@ -23,7 +23,7 @@ from tests import provider_server
 from tests.chatting import Chat, last_result
 from tests.conftest import COMMAND
 from tests.test_probe import Unguarded
-from tests.test_processes import until
+from tests.waiting import until
 
 PROBLEM = sandbox.find([]).problem
 sandboxed = pytest.mark.skipif(PROBLEM is not None, reason=str(PROBLEM))

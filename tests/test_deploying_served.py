@@ -12,8 +12,9 @@ from tests.deploying import CONFIG, approve, blocks, configure, prompt, waiting
 from tests.evolving import HELPFUL, WEAK, proposing
 from tests.evolving import promptable_model as promptable_model
 from tests.evolving import task as task
-from tests.serving import save_adapter, shelve, until
+from tests.serving import save_adapter, shelve
 from tests.serving import serve as serve
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 NEW = "sort this big cat and this small dog"

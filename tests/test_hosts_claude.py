@@ -2,42 +2,22 @@
 
 import asyncio
 import json
-import os
-import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from carl.bridges.hosts.installing import install
 from carl.runtime import gate, trace
-from tests import provider_server
+from tests import loopback, provider_server
 from tests.conftest import COMMAND
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parent.parent
-ALONE = ["unshare", "--user", "--map-root-user", "--net", "sh", "-c"]
-ALONE += ['ip link set lo up && exec "$@"', "sh"]
 
 
 def converse(calls, **how):
     """The model makes these calls, one a turn. Returns what it was told of each."""
-    home = Path.cwd().parent / "home"
-    home.mkdir(exist_ok=True)
-    variables = {name: os.environ[name] for name in ("PATH", "CARL_HOME", "PYTHON_KEYRING_BACKEND")}
-    variables |= {"HOME": str(home), "PYTHONPATH": str(ROOT), "TMPDIR": str(home)}
-    done = subprocess.run(
-        [*ALONE, sys.executable, "-m", __name__],
-        input=json.dumps({"calls": calls, **how}),
-        env=variables,
-        capture_output=True,
-        text=True,
-        timeout=240,
-        check=False,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return json.loads(done.stdout)
+    return loopback.run_module(__name__, input=json.dumps({"calls": calls, **how}))
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 import shutil
-import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,7 +24,7 @@ from carl.train.managed import wire
 from carl_core.errors import CarlError
 from carl_core.files import read_lines
 from carl_core.steps import Chain
-from tests import tiny
+from tests import tiny, waiting
 from tests.camping import camp as camp
 from tests.chatting import Chat, last_result
 from tests.journeys.terminal import Terminal
@@ -63,12 +63,8 @@ def status(job="last"):
     return gate.call("camp.job.status", job=job)
 
 
-def until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return found
+# Each look counts toward the camp's rate limit.
+until = partial(waiting.until, pause=0.1)
 
 
 def stored(camp):

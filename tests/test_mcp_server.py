@@ -18,7 +18,8 @@ from tests.browsing import LOCAL
 from tests.browsing import sites as sites
 from tests.conftest import COMMAND
 from tests.mcp_serving import configure as configure
-from tests.mcp_serving import error, live_identities, over_stdio, until, value
+from tests.mcp_serving import error, live_identities, over_stdio, value
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 ERAS = pytest.mark.parametrize("mode", ["auto", "legacy"])

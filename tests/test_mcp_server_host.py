@@ -2,19 +2,17 @@
 
 import asyncio
 import json
-import os
-import subprocess
 import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
 from carl.runtime import gate
-from tests import provider_server
+from tests import loopback, provider_server
 from tests.conftest import COMMAND
-from tests.mcp_serving import http_server, live_identities, token_for, until
-from tests.test_hosts_claude import ALONE, ROOT, scripted_model
+from tests.mcp_serving import http_server, live_identities, token_for
+from tests.test_hosts_claude import scripted_model
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 CALLS = [
@@ -62,15 +60,7 @@ def test_claude_code_lists_and_calls_our_tools(transport, scratch):
     gate.call("trust.acknowledge")
     for file in (scratch / "rows.jsonl", scratch.parent / "outside.jsonl"):
         file.write_text('{"prompt": "What is 6 x 7?", "answer": "42"}\n')
-    (home := Path.cwd().parent / "home").mkdir(exist_ok=True)
-    variables = {name: os.environ[name] for name in ("PATH", "CARL_HOME", "PYTHON_KEYRING_BACKEND")}
-    variables |= {"HOME": str(home), "PYTHONPATH": str(ROOT), "TMPDIR": str(home)}
-    words = [*ALONE, sys.executable, "-m", __name__, transport]
-    done = subprocess.run(
-        words, env=variables, capture_output=True, text=True, timeout=240, check=False
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    seen = json.loads(done.stdout)
+    seen = loopback.run_module(__name__, transport)
     assert {"mcp__carl__train", "mcp__carl__carl_presence_self"} <= {*seen["tools"]}
     checked, refused, presence = seen["told"]
     assert "rows.jsonl" in checked and "carl.approval.required" not in checked

@@ -14,11 +14,11 @@ from tests.mcp_serving import (
     live_identities,
     over_http,
     token_for,
-    until,
     value,
 )
 from tests.mcp_serving import configure as configure
 from tests.test_camp import self_signed
+from tests.waiting import until
 
 pytestmark = pytest.mark.slow
 HELLO = {

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -21,6 +20,7 @@ from carl.runtime.operation import Context
 from carl.train import provenance
 from carl_core import redaction
 from tests.conftest import COMMAND
+from tests.waiting import until
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs a subreaper")
 # It leaves its session and its parent, says who it is, and stays.
@@ -45,14 +45,6 @@ def no_bubblewrap(tmp_path, monkeypatch):
         (folder / name).symlink_to(shutil.which(name))
     monkeypatch.setenv("PATH", str(folder))
     return folder
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 def python(code):

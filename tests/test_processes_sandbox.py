@@ -15,7 +15,8 @@ import pytest
 from carl import call
 from carl.handles.processes import sandbox
 from tests.conftest import COMMAND
-from tests.test_processes import failure, first_words, is_gone, leftovers, said, until
+from tests.test_processes import failure, first_words, is_gone, leftovers, said
+from tests.waiting import until
 
 __all__ = ["leftovers"]
 

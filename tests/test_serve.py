@@ -34,9 +34,10 @@ from tests.conftest import COMMAND
 from tests.governing import set_sizes, set_step
 from tests.library import put
 from tests.recalling import save_encoder
-from tests.serving import save_adapter, shelve, until
+from tests.serving import save_adapter, shelve
 from tests.serving import serve as serve
 from tests.test_camp import self_signed
+from tests.waiting import until
 
 ASKED = "sort this big cat"
 KEY = "a-key-for-this-test-only"

@@ -6,7 +6,6 @@ import signal
 import socket
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +26,7 @@ from carl_core.errors import CarlError
 from tests import tiny
 from tests.conftest import COMMAND
 from tests.test_engine import batch, pairs
+from tests.waiting import until
 
 # With cuda:0, the processes share that card.
 DEVICE = os.environ.get("CARL_TEST_TEAM_DEVICE", "cpu")
@@ -193,14 +193,6 @@ def test_one_flag_gives_the_same_run(carl, project, strategy, lora, recomputed):
     assert "training.processes" in compared.out
     assert carl("infer", "last", "sort this old six plum", "--json").code == 0
     assert not psutil.Process().children()
-
-
-def until(condition, seconds=300):
-    deadline = time.monotonic() + seconds
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
 
 
 HELD = """
