@@ -121,7 +121,7 @@ OPERATIONS = {
     "genome.rate": _genome("rate", "Say how an artifact did.", "recalling"),
     "genome.weights": _genome("weights", "Show, set or reset the weights of recall.", "recalling"),
     "serve": _personal(
-        "genome.serving", "serve", "Serve a model and its adapters, as OpenAI does."
+        "genome.serving", "serve", "Serve a model and its adapters, by OpenAI's API."
     ),
     "genome.traffic": _personal("genome.refining", "traffic", "Show or clear the kept traffic."),
     "genome.feedback": _personal("genome.refining", "feedback", "Say how good an answer was."),
@@ -222,9 +222,15 @@ OPERATIONS = {
     "queue.propose": _proposal("propose", "Propose a change to a run's config, with the reason."),
     "queue.dismiss": _proposal("dismiss", "Drop a training proposal."),
     "heartbeat.run": _personal("autonomy.heartbeat", "run", "Work the queue in the foreground."),
-    "heartbeat.start": _personal("autonomy.heartbeat", "start", "Work it in the background."),
-    "heartbeat.stop": _personal("autonomy.heartbeat", "stop", "Stop working it. Nothing is lost."),
-    "heartbeat.status": Entry("autonomy.heartbeat", "status", "Say whether it is being worked."),
+    "heartbeat.start": _personal(
+        "autonomy.heartbeat", "start", "Work the queue in the background."
+    ),
+    "heartbeat.stop": _personal(
+        "autonomy.heartbeat", "stop", "Stop working the queue. Nothing is lost."
+    ),
+    "heartbeat.status": Entry(
+        "autonomy.heartbeat", "status", "Say whether the queue is being worked."
+    ),
     # A team's camp.
     "camp.serve": _admin("serve", "Run a camp on this machine."),
     "camp.login": _personal("camp", "login", "Sign in to a camp."),
@@ -340,9 +346,9 @@ OPERATIONS = {
     # Other agents.
     "mcp.serve": Entry("bridges.mcp", "serve", "Offer the operations over MCP.", effect="govern"),
     "mcp.add": _personal("agent.servers", "add", "Give the agent another MCP server's tools."),
-    "mcp.list": Entry("agent.servers", "list_servers", "List those servers, and their tools."),
+    "mcp.list": Entry("agent.servers", "list_servers", "List the MCP servers, and their tools."),
     "mcp.remove": _personal("agent.servers", "remove", "Take a server's tools away again."),
-    "mcp.call": Entry("agent.servers", "call", "Call a tool of one of those servers."),
+    "mcp.call": Entry("agent.servers", "call", "Call a tool of an MCP server."),
     "agent.serve": _personal("bridges.a2a", "serve", "Take tasks over A2A, as sticky notes."),
     "agent.send": Entry("bridges.a2a", "send", "Give another agent a task, over A2A."),
     "agent.register": Entry("bridges.a2a", "register", "Keep a card, and publish it if signed in."),
@@ -378,7 +384,7 @@ GROUPS = {
     "queue": "Leave sticky notes, and read what came of them.",
     "heartbeat": "Work the queue of sticky notes, attended or not.",
     "camp": "Serve a team's camp, or use one.",
-    "camp.admin": "On the camp's machine: orgs, members, tiers, grants, credits and keys.",
+    "camp.admin": "On the camp's machine: orgs, members, credits and keys.",
     "camp.job": "Follow the jobs of `carl train --managed`.",
     "entitlements": "See what a camp lets you use.",
     "contract": "Witness agreements in the ledger.",

@@ -32,9 +32,9 @@ class Coherence(Block):
     """How a completion's coherence is scored. A block with other keys and no `kind` is `static`,
     or `eml` if it names a `resonant`."""
     weight: NonNegativeFloat = 0.1
-    """Of coherence in the bonus."""
+    """The weight of coherence in the bonus."""
     diversity: NonNegativeFloat = 0.05
-    """Of diversity in the bonus."""
+    """The weight of diversity in the bonus."""
     starts: Literal["on_reward", "on_crystallization"] = "on_reward"
     """What starts the ramp."""
     ramp_steps: PositiveInt = 10

@@ -1,0 +1,1 @@
+"""Tools for working on CARL. They are no part of the wheel."""

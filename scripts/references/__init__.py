@@ -1,0 +1,1 @@
+"""The command, config and error-code references, from the source. `make docs` writes them."""
