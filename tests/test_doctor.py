@@ -129,6 +129,13 @@ def test_blame_follows_the_traceback(packages):
     assert "vision breaks lazy." in packages.doctor("lazy", words=()).out
 
 
+def test_what_is_only_missing_is_told_by_its_extra(packages):
+    packages.add("fine")
+    shown = packages.doctor("fine", "absent", words=()).out
+    assert "fine" in shown and "absent" not in shown
+    assert "To add one: `carl init --yes --extras train`" in shown
+
+
 def test_a_stray_copy_is_not_for_pip_to_mend(packages, tmp_path, monkeypatch):
     packages.add("fine")
     unpack(tmp_path, {"stray/fine.py": "raise OSError"})

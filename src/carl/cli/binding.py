@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, get_origin
 
 import typer
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
 from carl.cli import outline
 from carl.cli.words import SENTENCE_AFTER
@@ -17,6 +17,11 @@ from carl_core.errors import InputError
 
 # The router takes these out before Typer sees them. They are declared so that help lists them.
 GLOBAL_FLAGS = {"json": "Print one JSON value on stdout.", "debug": "Show tracebacks."}
+_METAVARS: dict[object, str] = {
+    each: metavar
+    for kind, metavar in ((int, "N"), (float, "NUMBER"), (str, "TEXT"))
+    for each in (kind, kind | None)
+}
 
 
 class _AsTyped:
@@ -46,8 +51,15 @@ class _Command(TyperCommand):
     def get_params(self, ctx: Any) -> list[Any]:
         return _lighten(super().get_params(ctx), self.callback)
 
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return [re.sub("[{}]", "", piece) for piece in super().collect_usage_pieces(ctx)]
+
     def get_help(self, ctx: Any) -> str:
-        raise _HelpWanted(super().get_help(ctx))
+        for parameter in self.params:
+            if isinstance(parameter, TyperArgument):
+                # `RUN <str>` says no more than `RUN`.
+                parameter.display_type_rich = lambda ctx: None  # type: ignore[method-assign]
+        raise _HelpWanted(super().get_help(ctx) + outline.examples(_name(ctx.command_path)))
 
 
 class _Group(TyperGroup):
@@ -61,14 +73,15 @@ class _Group(TyperGroup):
 def parse(words: Sequence[str], *, lasting: bool = False) -> Call | str:
     """A call, or the help that was asked for. A `lasting` process has a use for every operation."""
     if words and words[0] in ("-h", "--help"):
-        return outline.overview(_offered(words))
+        in_full = "--all" in words or bool(inherited_tokens())
+        return outline.overview(_offered(words), in_full=in_full)
     try:
         return _parsed(words, lasting)
     except _HelpWanted as wanted:
         return str(wanted)
     except typer.TyperException as error:
         command = getattr(getattr(error, "ctx", None), "command_path", "carl")
-        name = ".".join(command.split()[1:])
+        name = _name(command)
         taken = index.load(name).parameters if name in index.OPERATIONS else []
         if any(each.about.secret and each.required for each in taken):
             # Typer's message would repeat the words, and one of them may be the secret.
@@ -84,6 +97,10 @@ def parse(words: Sequence[str], *, lasting: bool = False) -> Call | str:
         elif not lasting:
             hint += _on_quoting(name, words, message)
         raise InputError("carl.usage.invalid", message, hint) from error
+
+
+def _name(command_path: str) -> str:
+    return ".".join(command_path.split()[1:])
 
 
 def _parsed(words: Sequence[str], lasting: bool, *, negatives: bool = False) -> Call:
@@ -185,6 +202,8 @@ def _declare(parameter: Parameter) -> tuple[str, Any, Any]:
     if get_origin(kind) is Sequence:
         kind, default = list[str] | None, None
     if about.positional:
-        return parameter.name, kind, typer.Argument(default, help=about.help, metavar=about.metavar)
+        metavar = about.metavar or parameter.name.upper()
+        return parameter.name, kind, typer.Argument(default, help=about.help, metavar=metavar)
     flag = outline.flag(parameter)
-    return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=about.metavar)
+    metavar = about.metavar or _METAVARS.get(parameter.type)
+    return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=metavar)

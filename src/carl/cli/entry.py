@@ -6,6 +6,11 @@ from typing import NoReturn
 
 
 def main() -> NoReturn:
+    if len(sys.argv) == 3 and sys.argv[1] == "--complete":
+        # A shell asks at each Tab, so it is spared the gate's imports.
+        from carl.cli.completing.shell import answer
+
+        sys.exit(answer(sys.argv[2]))
     # A Ctrl-C waits until what reports it has been imported.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     from carl.cli import oneshot, terminal

@@ -1,7 +1,7 @@
 """The commands that are no operations, and how all of them are laid out in help."""
 
 from collections.abc import Collection, Iterator
-from textwrap import fill
+from textwrap import TextWrapper
 
 from carl.runtime import index
 from carl.runtime.operation import About, Parameter
@@ -15,27 +15,51 @@ EPILOGS = {
     "chat": "`carl` alone is the same. -c stands for --session last.",
     "flow": "A step starts at each unquoted /command. All are parsed before the first one runs.",
 }
+EXAMPLES = {
+    "demo": ["demo", "demo --copy-to my-task"],
+    "train": [
+        "train --model HuggingFaceTB/SmolLM2-135M-Instruct --data rows.csv",
+        "train --set training.steps=20 --dry-run",
+        "train --resume last",
+    ],
+    "infer": ['infer last "I was charged twice"', 'infer last "I was charged twice" --before'],
+    "eval.run": ["eval run last --data fresh.csv"],
+    "eval.compare": ["eval compare last", "eval compare a.jsonl b.jsonl"],
+    "export": ["export last --format merged", "export last --format gguf --precision q8_0"],
+    "data.check": ["data check rows.csv --columns prompt=message,answer=queue"],
+    "completion": ["completion --install"],
+}
+FIRST = {
+    "demo": "See it work: train a small model on a bundled task. No key.",
+    "train": "Train on your data, and check on held-out rows that it helped.",
+    "infer": "Ask the trained model something.",
+    "eval": "Score any model, and say whether one beats another.",
+    "export": "Write the result as an adapter, a merged model or GGUF.",
+}
+"""A newcomer's path, in its order and in words that assume nothing."""
 SECTIONS = {
-    "Start": "chat ask init demo env",
-    "Train and judge": (
-        "data train observe run eval research evolve optimize infer hypothesize export push flow"
-    ),
-    "Put to work": "genome serve",
-    "The agent": "session status queue heartbeat commit rules memory context skill file code",
+    "Start here": " ".join(FIRST),
+    "Then": "data run observe research serve init doctor",
 }
 NAMED_ONLY = {
-    "Set up": "config project trust doctor update secret consent governor backends slime-schema",
-    "Connect": "browser mcp agent",
+    "Training": "env optimize hypothesize evolve adapt resonant backends slime-schema",
+    "Adapters": "genome push",
+    "The agent": (
+        "chat ask flow session status queue heartbeat commit rules memory context skill file code"
+    ),
+    "Its tools": "browser mcp agent handle process secret",
+    "Oversight": "approval allowance identity ledger trace claim probe presence metrics",
     "A team": "camp entitlements wallet contract",
-    "Oversee": "approval allowance identity ledger trace claim probe presence metrics",
+    "Setting up": "config project trust consent governor update completion",
 }
 OPENING = """\
-Usage: carl ["a prompt"]       open the REPL; -c goes on with the last session
-       carl -p "a question"    print one answer; what is piped in goes with it
-       carl COMMAND [ARGS]...  run a command; each takes --help, --json and --debug
+Post-train a language model, and find out whether it really got better.
 
-Post-train a language model, and find out whether it really got better."""
-CLOSING = "New here? `carl demo` trains a small model in a couple of minutes. See also --version."
+Usage: carl COMMAND [ARGS]...  each takes --help, --json and --debug
+       carl ["a prompt"]       open the REPL; -c goes on with the last session
+       carl -p "a question"    print one answer; what is piped in goes with it"""
+CLOSING = "`carl --help --all` says what each one does. See also --version."
+WIDTH = 80
 
 
 def _option(name: str, kind: object, help: str, metavar: str) -> Parameter:
@@ -74,20 +98,33 @@ def summary(name: str) -> str:
     return DOORS.get(name) or index.GROUPS.get(name) or index.OPERATIONS[name].summary
 
 
-def overview(offered: Collection[str]) -> str:
-    return "\n\n".join([OPENING, *sections(offered), CLOSING])
+def examples(name: str) -> str:
+    """To follow a command's help."""
+    lines = "".join(f"\n  carl {each}" for each in EXAMPLES.get(name, ()))
+    return lines and f"\n\nExamples:{lines}"
 
 
-def sections(offered: Collection[str], prefix: str = "") -> Iterator[str]:
+def overview(offered: Collection[str], *, in_full: bool = False) -> str:
+    return "\n\n".join([OPENING, *sections(offered, in_full=in_full), CLOSING])
+
+
+def sections(offered: Collection[str], prefix: str = "", *, in_full: bool = False) -> Iterator[str]:
     typed = (name for name in offered if name in DOORS or index.OPERATIONS[name].command)
     verbs = dict.fromkeys(name.partition(".")[0] for name in typed)
-    for title, listed in SECTIONS.items():
-        if found := [verb for verb in listed.split() if verb in verbs]:
-            yield "\n".join([f"{title}:", *(f"  {prefix}{it:<12} {summary(it)}" for it in found)])
     placed = " ".join([*SECTIONS.values(), *NAMED_ONLY.values()]).split()
     rest = " ".join(verb for verb in verbs if verb not in placed)
-    for title, listed in (NAMED_ONLY | {"More": rest}).items():
-        if found := [prefix + verb for verb in listed.split() if verb in verbs]:
-            yield f"{title}:\n" + fill(
-                "  ".join(found), 80, initial_indent="  ", subsequent_indent="  "
-            )
+    rows = []
+    for title, listed in (SECTIONS | NAMED_ONLY | {"More": rest}).items():
+        if not (found := [verb for verb in listed.split() if verb in verbs]):
+            continue
+        if in_full or title in SECTIONS:
+            lines = (_row(f"  {prefix}{it:<12} ", FIRST.get(it) or summary(it)) for it in found)
+            yield "\n".join([f"{title}:", *lines])
+        else:
+            rows.append(_row(f"{title + ':':<15}", "  ".join(prefix + verb for verb in found)))
+    if rows:
+        yield "\n".join(rows)
+
+
+def _row(label: str, words: str) -> str:
+    return TextWrapper(WIDTH, label, " " * len(label), break_on_hyphens=False).fill(words)

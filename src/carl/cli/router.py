@@ -34,6 +34,8 @@ def route(words: Sequence[str]) -> Route:
         return Route("version", ())
     if first == "help" and (len(words) == 1 or words[1] in VERBS):
         return Route("command", [*words[1:], "--help"])
+    if [*words] == ["help", "--all"]:
+        return Route("command", ["--help", "--all"])
     if first == "help" and len(words) == 2:
         _refuse_slip(words[1:])
     if first == "flow":

@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 
 from carl.llm.choosing import PROVIDERS
 from carl.runtime import settings, trust
-from carl.runtime.access.places import real
 from carl.runtime.operation import About, Context, Use, operation
 from carl.runtime.project import find_project
 from carl.workspace import settings_file
 from carl_core import redaction
 from carl_core.errors import CarlError, InputError, nearest
+from carl_core.paths import real
 
 OF_A_PROVIDER = ("chat_model", "base_url", "context_window", "input_price", "output_price")
 _NAME_OF_A_KEY = re.compile(r"(?i)key|token(?!s)|secret|passw|credential")

@@ -15,6 +15,7 @@ from carl.runtime.extras import EXTRAS
 from carl.runtime.operation import Context, Event, operation
 from carl.workspace import configuring
 from carl_core.errors import CarlError
+from carl_core.paths import real
 from carl_core.redaction import excerpt
 
 if TYPE_CHECKING:
@@ -57,11 +58,11 @@ def doctor(context: Context) -> Result:
 
 def _import_path(context: Context) -> Iterator[str]:
     """Ours, less the project's own folders. An environment inside the project is not one."""
-    project, here = places.project_of(context), places.real(context.cwd)
+    project, here = places.project_of(context), real(context.cwd)
     homes = (sys.prefix, sys.base_prefix, site.getusersitepackages())
-    environments = [places.real(Path(each)) for each in homes]
+    environments = [real(Path(each)) for each in homes]
     for entry in filter(os.path.isabs, sys.path):
-        folder = places.real(Path(entry))
+        folder = real(Path(entry))
         installed = folder != here and any(map(folder.is_relative_to, environments))
         if installed or not folder.is_relative_to(project):
             yield entry
@@ -92,7 +93,7 @@ def _check(status: str, detail: str) -> dict[str, str]:
 def _sandbox(context: Context) -> dict[str, str]:
     from carl.handles.processes import sandbox
 
-    if problem := sandbox.find([places.project_of(context), places.real(context.cwd)]).problem:
+    if problem := sandbox.find([places.project_of(context), real(context.cwd)]).problem:
         return _check("missing", f"{problem}, so an agent's programs run only with your approval.")
     return _check("ok", "bubblewrap works.")
 

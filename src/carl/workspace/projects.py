@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from carl.runtime import gate, trust
-from carl.runtime.access.places import real
 from carl.runtime.operation import About, Context, Use, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl_core.errors import InputError
 from carl_core.files import write_text
+from carl_core.paths import real
 
 STARTER = """\
 # This file makes the folder a CARL project. `carl env` fills it in from a few answers.

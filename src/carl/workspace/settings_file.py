@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from carl.runtime.access.places import real
 from carl.runtime.project import user_state
 from carl.runtime.settings import FILE_NAME
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
+from carl_core.paths import real
 from carl_core.redaction import mask
 
 if TYPE_CHECKING:

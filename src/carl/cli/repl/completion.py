@@ -9,20 +9,17 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion
 from prompt_toolkit.document import Document
 
 from carl.cli import outline
+from carl.cli.completing import offers
+from carl.cli.completing.offers import Next, Offer
 from carl.cli.repl.jobs import as_person
 from carl.cli.repl.lines import COMMANDS, OWN
 from carl.cli.terminal import safe
-from carl.cli.words import operation_in, sorted_out
+from carl.cli.words import operation_in
 from carl.runtime import gate
-from carl.runtime.index import GROUPS, OPERATIONS
+from carl.runtime.index import GROUPS
 from carl_core.errors import CarlError
 
-Offer = tuple[str, str]
-"""The word, and what it is."""
-TAKE_RUNS = ("run.", "eval.run", "eval.compare", "infer", "export", "push")
 MOST_PATHS = 200
-_CHOICE = r"[a-z][a-z0-9_]*(?=[,;.](?: |$)| or |$)"
-_CHOICES = re.compile(rf"(?:^|: |[Oo]ne of |also )({_CHOICE}(?:(?:, | or ){_CHOICE})+)")
 
 
 class Completions(Completer):
@@ -38,36 +35,33 @@ class Completions(Completer):
         *before, word = re.split(r"(?<!\\)\s+", line)
         if before[:1] == ["/flow"]:
             before, word = _in_step(before, word)
-        named = [*_named(before, word)] if line.startswith("/") else []
-        offers = [each for each in named if each[0].startswith(word)]
-        if complete_event.completion_requested and not offers:
-            offers = [*self._looked_up(before, word)]
-        for text, about in offers:
+        found = _next(before, word) if line.startswith("/") else Next()
+        named = [Offer(found.flag + each.word, each.about) for each in found.named]
+        if not word:
+            # So that Tab gives the id of an only run, and no menu opens after every space.
+            named = [each for each in named if each.word != "last" and each.word[0] != "-"]
+        if complete_event.completion_requested:
+            named += self._looked_up(before, word, found)
+        for text, about in named:
             if text.startswith(word) and text == safe(text):
-                whole = text + " " * (not text.endswith("/"))
+                whole = text + " " * (not text.endswith(("/", "=")))
                 yield Completion(whole, -len(word), display=text, display_meta=safe(about))
 
-    def _looked_up(self, before: list[str], word: str) -> Iterator[Offer]:
-        name = _operation(before) or ""
+    def _looked_up(self, before: list[str], word: str, found: Next) -> Iterator[Offer]:
+        name, start = _operation(before) or "", word.removeprefix(found.flag)
         try:
-            if name.startswith("session.") or before[-1:] == ["--session"]:
-                found = gate.run("session.list", {}, as_person(self._cwd))
-                yield from ((each["id"][:8], each["title"]) for each in found)
-                return
-            if name.startswith(TAKE_RUNS) or before[-1:] in (["--resume"], ["--run"]):
-                yield from self._runs()
-            if not name.startswith("run."):
+            if "last" in found.takes and (name.startswith("session.") or before[-1] == "--session"):
+                listed = gate.run("session.list", {}, as_person(self._cwd))
+                yield from (Offer(each["id"][:8], each["title"]) for each in listed)
+            elif "runs" in found.takes:
+                yield from (Offer(found.flag + run, it) for run, it in offers.runs(self._cwd))
+                if "paths" in found.takes:
+                    yield from self._paths(word)
+            elif not any(each.word.startswith(start) for each in found.named):
                 yield from self._paths(word)
         except (CarlError, OSError):
             # Half a path often names nothing. Running the line will say what is wrong.
             return
-
-    def _runs(self) -> Iterator[Offer]:
-        from carl.runtime import registry
-
-        known = registry.known_runs(self._cwd, everywhere=False)
-        for run in registry.newest_first(known, lambda damage: None):
-            yield run["run_id"], f"{run['name']}, {run['status']}"
 
     def _paths(self, word: str) -> Iterator[Offer]:
         typed = re.match(r"""(--[\w-]+=|[\w.]+=|["'!])?(.*/|)(.*)""", word)
@@ -78,7 +72,7 @@ class Completions(Completer):
                 it.name + "/" * it.is_dir() for it in entries if it.name.startswith(start)
             )
         for name in [each for each in names if start or not each.startswith(".")][:MOST_PATHS]:
-            yield word[: typed.start(3)] + re.sub(r"""([\s"'\\])""", r"\\\1", name), ""
+            yield Offer(word[: typed.start(3)] + re.sub(r"""([\s"'\\])""", r"\\\1", name))
 
 
 def _operation(words: list[str]) -> str | None:
@@ -93,34 +87,11 @@ def _in_step(before: list[str], word: str) -> tuple[list[str], str]:
     return [] if begins else before[start:], word
 
 
-def _named(before: list[str], word: str) -> Iterator[Offer]:
+def _next(before: list[str], word: str) -> Next:
     if not before:
-        yield from ((f"/{verb}", OWN.get(verb) or outline.summary(verb)) for verb in COMMANDS)
-    elif (group := ".".join(before)[1:]) in GROUPS:
-        inside = (name for name in [*OPERATIONS, *GROUPS] if name.rpartition(".")[0] == group)
-        yield from ((name.rpartition(".")[2], outline.summary(name)) for name in inside)
-    elif (name := "flow" if before[0] == "/flow" else _operation(before)) and _is_flag(word):
-        flags = (each for each in outline.parameters(name) if not each.about.positional)
-        yield from ((outline.flag(each), each.about.help) for each in flags)
-        yield from (("--json", "Show the result as JSON."), ("--help", "Show what it takes."))
-    elif name:
-        yield from _values(name, before, word)
-    elif before == ["/model", "--provider"]:
-        yield from _values("status", before, word)
-
-
-def _is_flag(word: str) -> bool:
-    return word.startswith("-") and "=" not in word
-
-
-def _values(name: str, before: list[str], word: str) -> Iterator[Offer]:
-    """The choices that a parameter's help lists."""
-    flag, equals, _ = word.partition("=") if word.startswith("--") else (before[-1], "", "")
-    parameters = outline.parameters(name)
-    found = [it for it in parameters if outline.flag(it) == flag and it.type is not bool]
-    given = len(sorted_out(name, before)[1])
-    for parameter in found or [it for it in parameters if it.about.positional][given : given + 1]:
-        for listed in _CHOICES.findall(re.sub(r" \(.*?\)", "", parameter.about.help)):
-            yield from (
-                ((flag + "=") * bool(equals) + it, "") for it in re.split(", | or ", listed)
-            )
+        return Next([Offer(f"/{it}", OWN.get(it) or outline.summary(it)) for it in COMMANDS])
+    if (group := ".".join(before)[1:]) in GROUPS:
+        return offers.subcommands(group, lasting=True)
+    if name := "flow" if before[0] == "/flow" else _operation(before):
+        return offers.within(name, before[name.count(".") + 1 :], word)
+    return offers.within("chat", before[1:], word) if before == ["/model", "--provider"] else Next()

@@ -6,6 +6,7 @@ from carl.cli import wording
 from carl.cli.views import judging
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, text, warnings, word
 from carl.cli.views.runs import show_run
+from carl.cli.wording import counted
 from carl_core.redaction import excerpt
 
 SHOWN = 10
@@ -21,8 +22,8 @@ def _adapted(result: dict[str, Any], arguments: Arguments) -> Parts:
         yield field("Outcome", text("never fired", "bold yellow"), f": {_why_not(result)}")
         yield from warnings(result)
         return
-    turns = f"{result['turns']} time{'s' * (result['turns'] > 1)}"
-    steps = f"{result['steps']} step{'s' * (result['steps'] > 1)}"
+    turns = counted(result["turns"], "time")
+    steps = counted(result["steps"], "step")
     yield field("Phase", f"turned crystalline {turns}: {steps}, on {result['stepped_on']} answers")
     scores = " -> ".join(wording.score(found, key) for key in ("baseline", "candidate"))
     rows = f"{found['n']} {found['rows']} rows, try {found['tries']} on them"

@@ -7,6 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
+from carl.cli.wording import counted
 
 Result = dict[str, Any]
 WIDTH, HEIGHT = 48, 11
@@ -101,7 +102,7 @@ def _cost(agent: Result) -> str:
 
 def _plans(agent: Result) -> str:
     if found := agent["plan_quality"]:
-        return f"quality {found['mean']:.2f} of 1, over {found['n']} note{'s' * (found['n'] != 1)}"
+        return f"quality {found['mean']:.2f} of 1, over {counted(found['n'], 'note')}"
     return UNSEEN if agent["kind"] == "command" else "no note was judged"
 
 
@@ -164,7 +165,7 @@ def _plot(
 def _gain(found: Result) -> str:
     if not found["n"]:
         return "no task was judged for both"
-    gain = f"{100 * found['gain']:+.0f} points on {found['n']} task{'s' * (found['n'] != 1)}"
+    gain = f"{100 * found['gain']:+.0f} points on {counted(found['n'], 'task')}"
     if found["n"] < 2:
         return gain
     return f"{gain}; 95% interval {100 * found['low']:+.0f} to {100 * found['high']:+.0f}"

@@ -7,6 +7,7 @@ from typing import Any
 from carl.cli.views import files
 from carl.cli.views.files import diff_lines, notes
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
+from carl.cli.wording import counted
 
 Result = dict[str, Any]
 
@@ -17,7 +18,7 @@ def _started(result: Result, arguments: Arguments) -> Parts:
         yield field("Changed", line(", ".join(result["changed"])))
     else:
         count = result["copied"]
-        yield field("Copy", result["copy"], f", of {count:,} file{'s' * (count != 1)}")
+        yield field("Copy", result["copy"], f", of {counted(count, 'file')}")
     if "folder" in result:
         yield field("Folder", line(result["folder"]))
     yield from notes(result)

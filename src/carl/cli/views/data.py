@@ -6,6 +6,7 @@ from typing import Any
 from rich.text import Text
 
 from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings
+from carl.cli.wording import counted
 
 OPEN, CLOSE = "«", "»"
 MOST_REASONS = 20
@@ -22,13 +23,17 @@ def _checked(report: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Rows", _counts(report))
     yield from _drops(report)
     if count := report["duplicates"]:
-        yield field("Repeats", f"{_rows(count)}, {_places(report['first_duplicates'], count)}")
+        yield field(
+            "Repeats", f"{counted(count, 'row')}, {_places(report['first_duplicates'], count)}"
+        )
     else:
         yield field("Repeats", "none")
     if count := report["model_written"]:
-        yield field("Marked", f"{_rows(count)} as model-written")
+        yield field("Marked", f"{counted(count, 'row')} as model-written")
     if count := report["without_reply"]:
-        yield field("No reply", f"{_rows(count)}. Only GRPO, with a reward, can train on a prompt.")
+        yield field(
+            "No reply", f"{counted(count, 'row')}. Only GRPO, with a reward, can train on a prompt."
+        )
         if report["shape"] == "prompts" and report["unused_columns"]:
             yield field("", "If a column holds the replies, name it with --columns answer=COLUMN.")
     if held := report["eval"]:
@@ -57,10 +62,6 @@ def _counts(report: dict[str, Any]) -> str:
     return f"{rows:,} read, {kept:,} kept, {rows - kept:,} dropped"
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
 def _places(first: list[dict[str, Any]], count: int) -> str:
     def one(place: dict[str, Any]) -> str:
         file = f"{place['file']}:" if "file" in place else ""
@@ -84,7 +85,9 @@ def _held_out(held: dict[str, Any]) -> Parts:
     yield field("Eval", f"{held['source']}: {_counts(held)}")
     yield from _drops(held)
     if count := held["overlap"]:
-        said = text(f"{_rows(count)} of it with a prompt that is also trained on", "yellow")
+        said = text(
+            f"{counted(count, 'row')} of it with a prompt that is also trained on", "yellow"
+        )
         yield field("Overlap", said, f", {_places(held['first_overlaps'], count)}")
         yield field("", "Training leaves those out of the verdict.")
     else:
@@ -97,7 +100,7 @@ def _tokens(tokens: dict[str, Any]) -> Parts:
         if tokens[key]:
             yield field(label, ", ".join(f"{name} {n:,}" for name, n in tokens[key].items()))
     if count := tokens["over_max_length"]:
-        yield field("Too long", f"{_rows(count)} over {tokens['max_length']:,} tokens")
+        yield field("Too long", f"{counted(count, 'row')} over {tokens['max_length']:,} tokens")
     for sample in tokens["samples"]:
         for sequence in sample["sequences"]:
             kind = "" if sequence["kind"] == "example" else f", {sequence['kind']}"
@@ -121,7 +124,7 @@ def _cut(said: str) -> str:
 
 
 def _converted(result: dict[str, Any], arguments: Arguments) -> Parts:
-    yield text(f"Wrote {_rows(result['kept'])} to {result['output']}")
+    yield text(f"Wrote {counted(result['kept'], 'row')} to {result['output']}")
 
 
 VIEWS: dict[str, View] = {"data.check": _checked, "data.convert": _converted}

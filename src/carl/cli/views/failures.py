@@ -6,6 +6,7 @@ from rich.text import Text
 
 from carl.cli import wording
 from carl.cli.views.parts import Arguments, Parts, View, field, line, text, warnings
+from carl.cli.wording import counted
 
 _INDENT = " " * 10
 
@@ -35,7 +36,7 @@ def _failures(found: dict[str, Any], arguments: Arguments) -> Parts:
 
 
 def _cluster(cluster: dict[str, Any]) -> Parts:
-    size = f"{_rows(cluster['size'])}, {cluster['share']:.0%} of the failures"
+    size = f"{counted(cluster['size'], 'row')}, {cluster['share']:.0%} of the failures"
     broken = f"; {cluster['broken']} passed before training" if cluster["broken"] else ""
     yield text("")
     yield Text.assemble(text(f"{cluster['id']:<10}", "bold"), line(cluster["description"], "bold"))
@@ -55,10 +56,6 @@ def _cluster(cluster: dict[str, Any]) -> Parts:
         yield Text.assemble(_INDENT, "  ", Text("  ").join(parts))
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
 def _augmented(result: dict[str, Any], arguments: Arguments) -> Parts:
     there = f", {result['already_there']:,} there already" * bool(result["already_there"])
     yield field("Aimed at", f"cluster {result['cluster']} of run {result['run_id']}")
@@ -72,7 +69,7 @@ def _augmented(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield from warnings(result)
     if result["output"]:
         carried = result["output_rows"] - result["model_written"]
-        holds = f"{_rows(result['model_written'])} marked as model-written"
+        holds = f"{counted(result['model_written'], 'row')} marked as model-written"
         holds += f", and {carried:,} copied from the file that it stands in for" * bool(carried)
         yield field("File", f"{result['output']}: {holds}")
         yield field("Next", "Train with them, on the same test and dev rows:")

@@ -15,7 +15,7 @@ from carl.cli.views.parts import (
     text,
     warnings,
 )
-from carl.cli.wording import moment
+from carl.cli.wording import counted, moment
 
 Result = dict[str, Any]
 AT_THE_CAMP = {
@@ -26,20 +26,16 @@ AT_THE_CAMP = {
 }
 
 
-def _count(number: int, thing: str) -> str:
-    return f"{number:,} {thing}{'s' * (number != 1)}"
-
-
 def _replayed(result: Result, arguments: Arguments) -> Parts:
-    sent = f"{_count(result['sent'], 'block')} and {_count(result['steps_sent'], 'step')}"
+    sent = f"{counted(result['sent'], 'block')} and {counted(result['steps_sent'], 'step')}"
     yield field("Sent", line(f"{sent} to {result['url']}"))
-    yield field("Camp", f"has acknowledged {_count(result['acknowledged'], 'block')} in all")
+    yield field("Camp", f"has acknowledged {counted(result['acknowledged'], 'block')} in all")
     if result["refused"]:
-        yield field("Refused", text(_count(result["refused"], "block"), "bold red"))
+        yield field("Refused", text(counted(result["refused"], "block"), "bold red"))
     for each in result["refusals"]:
         yield field("", line(f"{each['message']} {each['hint'] or ''}"))
     if result["lost"]:
-        lost = text(_count(result["lost"], "block"), "bold red")
+        lost = text(counted(result["lost"], "block"), "bold red")
         yield field("Lost", lost, ": gone from this machine's ledger before being sent")
 
 
@@ -62,8 +58,8 @@ def _activity(found: Result, arguments: Arguments) -> Parts:
     headings = ("time", "member", "actor", "action", "outcome", "block", "step")
     yield from columns(headings, rows) if rows else ()
     for it in found["ledgers"]:
-        held = f"{_count(it['blocks'], 'block')}, {it['first']} to {it['last']}"
-        gaps = f", with {_count(it['gaps'], 'gap')}" * bool(it["gaps"])
+        held = f"{counted(it['blocks'], 'block')}, {it['first']} to {it['last']}"
+        gaps = f", with {counted(it['gaps'], 'gap')}" * bool(it["gaps"])
         faults = [
             line(f", {kind} at block {it[f'{kind}_at']}", "bold red")
             for kind in ("forked", "damaged")

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
+from carl.cli.wording import counted
 
 
 def _size(count: int) -> str:
@@ -20,7 +21,7 @@ def _status(found: dict[str, Any], arguments: Arguments) -> Parts:
     else:
         yield field("Overlay", f"none; it would be {found['overlay']['path']}")
     ram = f"{_size(machine['available_bytes'])} of {_size(machine['ram_bytes'])} of RAM free"
-    yield field("Machine", f"{machine['cores']} core{'s' * (machine['cores'] > 1)}, {ram}")
+    yield field("Machine", f"{counted(machine['cores'], 'core')}, {ram}")
     for card in machine["cards"]:
         memory = _size(card["total_bytes"]) if card["total_bytes"] else "shared memory"
         driver = f", driver {card['driver']}" if card["driver"] else ""

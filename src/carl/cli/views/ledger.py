@@ -7,6 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, warnings
+from carl.cli.wording import counted
 
 KEYS_FROM = {"given": "as given", "this_machine": "this machine's", "itself": "the chain's own"}
 
@@ -16,7 +17,7 @@ def _status(result: dict[str, Any], arguments: Arguments) -> Parts:
     yield field("Blocks", text(f"{result['blocks']:,}", "bold"), last)
     size = result["bytes"]
     amount = f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} KB"
-    files = f"{result['files']} file{'s' * (result['files'] != 1)}"
+    files = counted(result["files"], "file")
     yield field("Folder", f"{result['folder']} ({amount} in {files})")
     yield from _key_and_head(result)
     yield from warnings(result)
@@ -103,7 +104,7 @@ def _exported(result: dict[str, Any], arguments: Arguments) -> Parts:
 
 
 def _blocks(result: dict[str, Any]) -> str:
-    return f"{result['blocks']:,} block{'s' * (result['blocks'] != 1)}"
+    return counted(result["blocks"], "block")
 
 
 VIEWS: dict[str, View] = {

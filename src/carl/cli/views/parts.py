@@ -53,6 +53,17 @@ def field(label: str, *values: Text | str) -> Text:
     return Text.assemble((f"{label:<10}", "dim"), *parts)
 
 
+def paragraph(label: str, prose: Text) -> RenderableType:
+    """A field that may be longer than a line. It breaks between words, and keeps its margin."""
+    from rich.table import Table
+
+    grid = Table.grid()
+    grid.add_column(width=10, style="dim")
+    grid.add_column(overflow="fold")
+    grid.add_row(text(label), prose)
+    return grid
+
+
 def columns(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Parts:
     """A table that is never squeezed, so that each row is one line and each id can be copied."""
     cells = [[text(heading, "dim") for heading in headings]]
@@ -68,4 +79,4 @@ def columns(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Parts:
 
 def warnings(result: dict[str, Any]) -> Parts:
     for warning in result["warnings"]:
-        yield field("Warning", text(warning["message"], "yellow"))
+        yield paragraph("Warning", text(warning["message"], "yellow"))

@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from carl.cli import wording
-from carl.cli.views.parts import Arguments, Parts, View, field, line, text, word
+from carl.cli.views.parts import Arguments, Parts, View, field, line, paragraph, text, word
 
 _HELPED = {
     "better": "the change helped",
@@ -26,7 +26,7 @@ def left(proposal: dict[str, Any], run_id: str, *, fresh: bool) -> Parts:
     """A command that isn't `fresh` names its proposal, since another may be next by now."""
     of = f", to run {proposal['run_id']}" * (proposal["run_id"] != run_id)
     yield field("Proposal", line(_change(proposal), "bold"), of)
-    yield field("", line(proposal["reason"]))
+    yield paragraph("", line(proposal["reason"]))
     yield from _caveat(proposal)
     named = f"carl train --from-queue --proposal {proposal['id']}"
     yield field("Try it", line(proposal["command"] if fresh else named))

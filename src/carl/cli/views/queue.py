@@ -6,7 +6,7 @@ from typing import Any
 from carl.cli.views.access import request_in_full
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text, word
 from carl.cli.views.sessions import dollars
-from carl.cli.wording import duration, log_line, moment
+from carl.cli.wording import counted, duration, log_line, moment
 from carl_core.redaction import excerpt
 
 Note = dict[str, Any]
@@ -124,12 +124,12 @@ def _counted(counts: dict[str, int]) -> str:
 
 def _cleared(result: dict[str, int], arguments: Arguments) -> Parts:
     count = result["archived"]
-    yield text(f"Archived {count} note{'s' * (count != 1)}. `carl queue list --all` shows them.")
+    yield text(f"Archived {counted(count, 'note')}. `carl queue list --all` shows them.")
 
 
 def _worked(result: dict[str, Any], arguments: Arguments) -> Parts:
     count = len(result["worked"])
-    yield text(f"Worked on {count} note{'s' * (count != 1)}.")
+    yield text(f"Worked on {counted(count, 'note')}.")
     yield field("Queue", _counted(result["notes"]) or "empty")
 
 

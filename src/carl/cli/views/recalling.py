@@ -3,6 +3,7 @@
 from carl.cli import wording
 from carl.cli.views.genome import Shown, label
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
+from carl.cli.wording import counted
 
 
 def _recalled(found: Shown, arguments: Arguments) -> Parts:
@@ -58,7 +59,7 @@ def _weights(found: Shown, arguments: Arguments) -> Parts:
     yield from columns(("factor", "weight", "start"), rows)
     count = found["outcomes"]
     yield text(
-        f"Tuned by {count} outcome{'s' * (count > 1)}."
+        f"Tuned by {counted(count, 'outcome')}."
         if count
         else "No outcome has tuned them yet. `carl genome rate --recall` gives one."
     )

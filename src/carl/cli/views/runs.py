@@ -8,7 +8,7 @@ from rich.text import Text
 
 from carl.cli import wording
 from carl.cli.views import judging, proposals
-from carl.cli.views.parts import Arguments, Parts, View, field, text, warnings, word
+from carl.cli.views.parts import Arguments, Parts, View, field, paragraph, text, warnings, word
 
 MEANS_OFF = ("lora", "max_grad_norm", "trap_patience")
 """Config keys whose null is not the same as leaving them out."""
@@ -30,6 +30,13 @@ def trained(result: dict[str, Any], arguments: Arguments) -> Parts:
     else:
         yield text("")
         yield from show_run(result, arguments)
+
+
+def _demo(result: dict[str, Any], arguments: Arguments) -> Parts:
+    yield from trained(result, arguments)
+    if result["status"] == "completed":
+        yield field("Next", 'Ask it something: carl infer last "I was charged twice"')
+        yield field("", "Make the task yours: carl demo --copy-to my-task")
 
 
 def _dry_run(result: dict[str, Any]) -> Parts:
@@ -122,7 +129,7 @@ def show_run(run: dict[str, Any], arguments: Arguments) -> Parts:
         yield judging.cost(run["judge_cost"])
     for label, key in (("Adapter", "adapter_dir"), ("Weights", "model_dir"), ("Folder", "run_dir")):
         if run[key]:
-            yield field(label, run[key])
+            yield field(label, wording.path(run[key]))
             break
     yield from warnings(run)
     if run.get("proposal"):
@@ -218,7 +225,7 @@ def _gate(gate: dict[str, Any], *, tells_of_reuse: bool) -> Parts:
     outcome = "passed" if gate["passed"] else "failed" if gate["fails_run"] else "was not passed"
     yield field("Verdict", word(gate["verdict"]), f"; the gate {outcome}")
     for reason in gate["reasons"]:
-        yield field("", reason)
+        yield paragraph("", text(reason))
     if gate["pass_fail"] and (share := gate["commonest_answer_share"] or 0) >= 0.1:
         yield field("Note", f"Always giving the commonest answer would score {share:.1%}.")
     if gate["test_set_uses"] > 1 and tells_of_reuse:
@@ -261,7 +268,7 @@ def _log(events: list[dict[str, Any]], arguments: Arguments) -> Parts:
 
 
 VIEWS: dict[str, View] = {
-    "demo": trained,
+    "demo": _demo,
     "run.list": _runs,
     "run.show": show_run,
     "run.logs": _log,

@@ -7,17 +7,14 @@ from rich.text import Text
 
 from carl.cli.views.files import notes
 from carl.cli.views.parts import Arguments, Parts, View, columns, line, text
+from carl.cli.wording import counted
 
 Result = dict[str, Any]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _ingested(result: Result, arguments: Arguments) -> Parts:
     what = result["source"] if result["complete"] else f"part of {result['source']}"
-    amount = f"{_count(result['passages'], 'passage')} from {_count(result['files'], 'file')}"
+    amount = f"{counted(result['passages'], 'passage')} from {counted(result['files'], 'file')}"
     yield line(f"Ingested {what}{' again' * result['replaced']}: {amount}.")
     yield from notes(result)
 
@@ -49,7 +46,7 @@ def _listed(result: list[Result], arguments: Arguments) -> Parts:
 
 
 def _removed(result: Result, arguments: Arguments) -> Parts:
-    yield line(f"Removed {result['source']}: {_count(result['passages'], 'passage')}.")
+    yield line(f"Removed {result['source']}: {counted(result['passages'], 'passage')}.")
 
 
 VIEWS: dict[str, View] = {

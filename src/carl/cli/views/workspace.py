@@ -3,6 +3,7 @@
 import os
 import shlex
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
 from carl.cli.views.parts import Arguments, Parts, View, columns, field, line, text
@@ -132,11 +133,10 @@ def _state(status: str) -> Any:
 
 def _doctor(report: Result, arguments: Arguments) -> Parts:
     found = report["dependencies"]
-    rows = [
-        (it["name"], _state(it["status"]), it["version"] or "", ", ".join(it["extras"]))
-        for it in found
-    ]
-    yield from (*columns(("package", "state", "version", "for"), rows), text(""))
+    # What is only missing is told below, by its extra: a new install lacks dozens of packages.
+    if present := [it for it in found if it["status"] != "missing"]:
+        rows = [(it["name"], _state(it["status"]), it["version"] or "") for it in present]
+        yield from (*columns(("package", "state", "version"), rows), text(""))
     for name, check in report["checks"].items():
         yield field(name, line(check["detail"], _STYLES.get(check["status"], "red")))
     causes: dict[tuple[str | None, str | None], list[Result]] = {}
@@ -144,9 +144,10 @@ def _doctor(report: Result, arguments: Arguments) -> Parts:
         causes.setdefault((each["blamed"], each["repair"]), []).append(each)
     for (blamed, repair), faults in causes.items():
         yield from (text(""), *_cause(blamed, repair, faults))
-    if extras := ",".join(report["missing_extras"]):
-        how = f"`carl init --yes --extras {extras}` installs them, or name only those you want."
-        yield from (text(""), text(f"Some extras aren't installed. {how}"))
+    if extras := report["missing_extras"]:
+        yield from (text(""), text(fill(f"Extras that aren't installed: {', '.join(extras)}.", 80)))
+        example = "train" if "train" in extras else extras[0]
+        yield text(f"To add one: `carl init --yes --extras {example}`")
     if report["ok"]:
         yield from (text(""), text("Nothing is broken.", "green"))
 

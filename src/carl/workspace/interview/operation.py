@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from carl.runtime.access.places import real
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, ColumnNames, Context, Event, Use, operation
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.workspace import projects
 from carl.workspace.interview.drafts import Draft
 from carl_core.errors import CarlError, InputError
+from carl_core.paths import real
 
 if TYPE_CHECKING:
     from carl.workspace.interview.questions import Interview, Question

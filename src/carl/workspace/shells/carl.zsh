@@ -13,6 +13,7 @@ _carl() {
   _describe -V carl offers && found=0
   compadd -S '' -a keys && found=0
   if [[ -n $paths && ( -n $PREFIX || $found == 1 ) ]]; then
+    compset -P 1 '[a-z_.]##='
     _files && found=0
   fi
   return found

@@ -1,0 +1,1 @@
+"""What Tab offers, in a shell and in the REPL."""
