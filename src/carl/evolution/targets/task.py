@@ -246,8 +246,8 @@ class Task:
         """A prompt may win only because its replies end before the limit does."""
         if isinstance((test := self._exams["test"]).measure, str):
             return
-        profiles = {" with the current prompt": found["before"], " with the winner": found["after"]}
-        if message := profiles.cut_off_warning(profiles, test.scorer_name, test.max_new_tokens):
+        seen = {" with the current prompt": found["before"], " with the winner": found["after"]}
+        if message := profiles.cut_off_warning(seen, test.scorer_name, test.max_new_tokens):
             self.cautions += [("carl.eval.cut_off", f"{message} Try a higher eval.max_new_tokens.")]
 
     def close(self) -> None:
