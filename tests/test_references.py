@@ -35,7 +35,7 @@ def found_in(text, other=""):
 
 def exits_in(text, other=""):
     found = found_in(text, other)
-    assert found.unseen == []
+    assert found.unseen == [] and all(code.startswith("carl.") for code in found.places)
     return {it[7:]: sorted(found.exits[it]) for it in found.places if it.startswith("carl.a.")}
 
 
@@ -50,6 +50,7 @@ def exits_in(text, other=""):
         ('class Own(Refused):\n    pass\nraise Own("carl.a.b", "m")', {"b": [3]}),
         ('context.warn_of(InputError("carl.a.b", "m"))', {"b": []}),
         ('def f(): yield "carl.a.b", "m"', {"b": []}),
+        ('E = {"code": "carl.a.b", "message": "m"}\nraise Refused(E["code"], "m")', {"b": [3]}),
         (
             """
             def f(found):

@@ -55,6 +55,14 @@ def last_name(node: ast.AST) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
+def _differ(one: ast.AST | None, other: ast.AST) -> bool:
+    return (
+        isinstance(one, ast.Constant)
+        and isinstance(other, ast.Constant)
+        and one.value != other.value
+    )
+
+
 def read(folders: Iterable[Path]) -> dict[str, str]:
     texts = {}
     for folder in folders:
@@ -102,15 +110,16 @@ class Source:
                 yield from (At(module, one), At(module, other))
             case ast.BoolOp(values=sides):
                 yield from (At(module, each) for each in sides)
-            case ast.Subscript(value=table):
+            case ast.Subscript(value=table, slice=key):
                 for there, found in self.values(At(module, table)):
                     if isinstance(found, ast.Dict):
-                        yield from (At(there, each) for each in found.values)
+                        pairs = zip(found.keys, found.values, strict=True)
+                        yield from (At(there, it) for its, it in pairs if not _differ(its, key))
             case ast.Attribute(value=ast.Name(id="self")):
                 owners = (it for it in module.around(at.node) if isinstance(it, ast.ClassDef))
                 yield from self._bound(At(module, next(owners, module.tree)), ast.unparse(at.node))
-            case ast.Attribute(value=ast.Name(id=name), attr=key) if name in module.imports:
-                yield from self._global(f"{module.imports[name]}.{key}")
+            case ast.Attribute(value=ast.Name(id=home), attr=name) if home in module.imports:
+                yield from self._global(f"{module.imports[home]}.{name}")
             case ast.Name(id=name):
                 for scope in (it for it in module.around(at.node) if isinstance(it, _SCOPES)):
                     here = At(module, scope)
