@@ -6,7 +6,6 @@ from typing import Any
 
 from carl.data import marks, pairs
 from carl.data.columns import Given, assign, match_columns
-from carl.data.columns import parse_columns as parse_columns
 from carl.data.doubts import doubts
 from carl.data.messages import is_conversation, is_turn, said, to_tools, to_turns
 from carl.data.readers import Record

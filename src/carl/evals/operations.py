@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from carl.data.shapes import parse_columns
+from carl.data.columns import parse_columns
 from carl.data.sources import locate, reading
 from carl.evals import comparing, lineage, score_files, standalone, stored_scores
 from carl.evals.judging import flags

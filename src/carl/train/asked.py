@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from carl.data.shapes import parse_columns
+from carl.data.columns import parse_columns
 from carl.runtime import registry
 from carl.runtime.operation import Context
 from carl.runtime.runs import CONFIG, Run

@@ -83,7 +83,7 @@ def report(
 
 
 def _request(context: Context, given: Mapping[str, Any]) -> "Request":
-    from carl.data.shapes import parse_columns
+    from carl.data.columns import parse_columns
     from carl.data.sources import locate
     from carl.evals.reporting import probing
     from carl.runtime.models import find_model

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from carl.data import sources as data
+from carl.data.columns import parse_columns
 from carl.data.dataset import load_dataset
-from carl.data.shapes import parse_columns
 from carl.evals import comparing, lineage, standalone, stored_scores
 from carl.evals.judging import flags
 from carl.evals.operations import checked_scorer

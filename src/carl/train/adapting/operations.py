@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Annotated, Any
 
-from carl.data.shapes import parse_columns
+from carl.data.columns import parse_columns
 from carl.data.sources import locate, reading
 from carl.evals.profiles import measured_coherence
 from carl.runtime import registry, uses
