@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from carl.data.encoding import Encoder
 from carl.data.rows import BadRow, Row
-from carl.evals import gate, lineage, measures
+from carl.evals import gate, lineage, measures, profiles
 from carl.evals.environments.environment import Environment
 from carl.evals.evaluate import Result
 from carl.evals.exam import Exam, describe_rows
