@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from carl.runtime import extras
 from carl.workspace import diagnosing, requirements
 from carl_core.errors import Refused
 from carl_core.installed import Dependency
@@ -49,7 +50,7 @@ class Packages:
 
     def findings(self, *names):
         found = self.doctor(*names).json["dependencies"]
-        start = shlex.join(requirements.install_command())
+        start = shlex.join(extras.install_command())
         return {
             it["name"]: (it["status"], it["blamed"], (it["repair"] or "").replace(start, "pip"))
             for it in found

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 import sys
 import threading
 from importlib import import_module, metadata
@@ -47,7 +48,7 @@ def require_extra(extra: str) -> None:
         raise CarlError(
             "carl.extra.missing",
             f"This needs the '{extra}' extra, and {', '.join(missing)} can't be found.",
-            shlex.join([sys.executable, "-m", "pip", "install", *_requirement(extra)]),
+            shlex.join(install_command(*_requirement(extra))),
         )
     if extra == "wallet":
         _keep_the_recursion_limit()
@@ -69,3 +70,13 @@ def _requirement(extra: str) -> list[str]:
         return ["-e", f"{url2pathname(urlparse(origin['url']).path)}[{extra}]"]
     # For a distribution that is already installed, pip adds only the extra's dependencies.
     return [f"{DISTRIBUTION}[{extra}]"]
+
+
+def has_pip() -> bool:
+    return find_spec("pip") is not None
+
+
+def install_command(*arguments: str) -> list[str]:
+    if not has_pip() and shutil.which("uv"):
+        return ["uv", "pip", "install", "--python", sys.executable, *arguments]
+    return [sys.executable, "-m", "pip", "install", *arguments]

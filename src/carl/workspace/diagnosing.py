@@ -69,7 +69,8 @@ def _import_path(context: Context) -> Iterator[str]:
 
 
 def _described(finding: "Finding", members: dict[str, set[str]]) -> Result:
-    from carl.workspace.requirements import NEVER_SUGGESTED, install_command
+    from carl.runtime.extras import install_command
+    from carl.workspace.requirements import NEVER_SUGGESTED
 
     steps = [["rm", "-r", *finding.remove]] if finding.remove else []
     if finding.install and finding.blamed not in NEVER_SUGGESTED:

@@ -20,7 +20,7 @@ from packaging import tags, utils
 from packaging.version import Version
 
 from carl.handles.data.addresses import is_public
-from carl.runtime import children
+from carl.runtime import children, extras
 from carl.runtime.operation import Context, Use
 from carl.workspace import requirements
 from carl_core.errors import CarlError, InputError
@@ -51,7 +51,7 @@ def configured(context: Context) -> Indexes:
 
 
 def _pip_options(context: Context) -> dict[str, str]:
-    if not requirements.has_pip():
+    if not extras.has_pip():
         names = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
         return {"index-url": next(filter(None, map(os.environ.get, names)), "")}
     listed = subprocess.run(

@@ -1,16 +1,13 @@
 """What CARL depends on, as its own metadata says, and the command that installs a package."""
 
-import shutil
-import sys
 from collections.abc import Iterable
 from importlib import metadata
-from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
-from carl.runtime.extras import DISTRIBUTION, EXTRAS
+from carl.runtime.extras import DISTRIBUTION, EXTRAS, install_command
 from carl_core.installed import Dependency, canonical
 
 NEVER_SUGGESTED = {"carl", "carl-core", "carl-studio", DISTRIBUTION}
@@ -58,16 +55,6 @@ def satisfies(version: str, specifier: str) -> bool:
     except InvalidSpecifier:
         # Some other package's range that can't be read is no evidence against this version.
         return True
-
-
-def has_pip() -> bool:
-    return find_spec("pip") is not None
-
-
-def install_command(*arguments: str) -> list[str]:
-    if not has_pip() and shutil.which("uv"):
-        return ["uv", "pip", "install", "--python", sys.executable, *arguments]
-    return [sys.executable, "-m", "pip", "install", *arguments]
 
 
 def extras_command(extras: Iterable[str]) -> list[str]:

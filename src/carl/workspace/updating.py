@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from carl.runtime import extras
 from carl.runtime.operation import Context, Event, Use, operation
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
 def update(context: Context) -> dict[str, Any]:
     from concurrent.futures import ThreadPoolExecutor
 
-    from carl.workspace import package_index, requirements
+    from carl.workspace import package_index
 
     indexes, installed = package_index.configured(context), _installed()
     for url in indexes.urls:
@@ -43,7 +44,7 @@ def update(context: Context) -> dict[str, Any]:
         packages = [*map(compared, installed[:1]), *pool.map(compared, installed[1:])]
     # Ranges and not pins, so that the installer can keep the packages fit for each other.
     wanted = [each["name"] + each["supported"] for each in packages if each["newer_supported"]]
-    command = shlex.join(requirements.install_command("--upgrade", *wanted)) if wanted else None
+    command = shlex.join(extras.install_command("--upgrade", *wanted)) if wanted else None
     return {"indexes": places, "packages": packages, "command": command}
 
 
