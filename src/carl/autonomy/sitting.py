@@ -1,6 +1,5 @@
 """One stretch of work on a note: until it ends, must wait, or is stopped."""
 
-import os
 import threading
 import time
 import traceback
@@ -14,7 +13,7 @@ from carl.autonomy.notes import Note
 from carl.autonomy.waiting import PROPOSAL, as_waiting, for_leave
 from carl.runtime.operation import Context, Event
 from carl_core.errors import CarlError, Interrupted, Refused, as_carl_error
-from carl_core.files import append_line, locked
+from carl_core.files import append_line, drop_half_line, locked
 from carl_core.redaction import mask, mask_all
 from carl_core.retry import Transient
 
@@ -75,8 +74,7 @@ class Sitting:
     def sit(self) -> None:
         # A process whose heartbeat has died may still be saving its run.
         with locked(self.note.folder):
-            if (log := self.note.folder / desk.EVENTS).exists():
-                os.truncate(log, desk.events(self.note)[1])
+            drop_half_line(self.note.folder / desk.EVENTS)
             self.context.emit = self._hear
             outcome = self._outcome()
             ending = {"lease": self.note.lease, "cost_usd": f"{self.spent:f}"}

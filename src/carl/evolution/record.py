@@ -1,6 +1,5 @@
 """An evolution is a run in the user's state, where no agent and no cloned project can forge one."""
 
-import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import user_state
 from carl.runtime.runs import RECORD, Run
 from carl_core.errors import CarlError, InputError
-from carl_core.files import read_lines
+from carl_core.files import drop_half_line, read_lines
 
 METHOD = "evolve"
 _T = TypeVar("_T")
@@ -83,12 +82,9 @@ def reading(file: Path) -> Iterator[None]:
 
 def reopened(file: Path, parse: Callable[[Any], _T]) -> list[_T]:
     """The lines of a file that is to be added to. One that a kill cut short is taken off."""
+    drop_half_line(file)
     with reading(file):
-        lines, end = read_lines(file)
-        found = [*map(parse, lines)]
-    if file.exists():
-        os.truncate(file, end)
-    return found
+        return [*map(parse, read_lines(file)[0])]
 
 
 def _root() -> Path:

@@ -14,9 +14,9 @@ from carl.research.spreading import Spread, Watch, Work
 from carl.runtime import locking
 from carl.runtime.journal import Journal
 from carl.runtime.operation import Context, Event
-from carl.runtime.runs import BASELINE, CONFIG, RECORD, RESUMABLE, Run
+from carl.runtime.runs import BASELINE, RECORD, RESUMABLE, Run
 from carl.train import launch
-from carl.train.config import load_config
+from carl.train.config import config_of
 from carl.train.needs import plan_uses
 from carl.train.plan import Plan
 from carl.train.schema import Config
@@ -162,7 +162,7 @@ class Runner:
 
     def _plan_of(self, run: Run) -> Plan | None:
         with self._or_anew():
-            return self.plan(load_config(run.path / CONFIG, [], run.path))
+            return self.plan(config_of(run))
         return None
 
     @contextmanager

@@ -11,7 +11,7 @@ from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import find_project, runs_folder, user_state
 from carl.runtime.runs import EVALUATION, EVENTS, RECORD, RESUMABLE, Run, describe_process
 from carl_core.errors import CarlError, InputError
-from carl_core.files import read_lines, remove_partial_writes
+from carl_core.files import drop_half_line, remove_partial_writes
 
 
 def create(cwd: Path, fill: Callable[[Run], None], **fields: Any) -> Run:
@@ -36,8 +36,7 @@ def claim(run: Run) -> None:
             return
         run.clear_stop_request()
         remove_partial_writes(run.path)
-        if (run.path / EVENTS).exists():
-            os.truncate(run.path / EVENTS, read_lines(run.path / EVENTS)[1])
+        drop_half_line(run.path / EVENTS)
         run.update(
             status="running", process=describe_process(os.getpid()), failure=None, finished_at=None
         )

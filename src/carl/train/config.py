@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import yaml
 from carl.data.sources import locate
 from carl.evals.user_scorer import split_reference
 from carl.runtime.project import CONFIG_NAME, find_project
+from carl.runtime.runs import CONFIG, Run
 from carl.runtime.validation import Schema, invalid, where
 from carl.runtime.yaml_file import NULLS, Document, KeyPath, parse_yaml, read_yaml
 from carl.train.backends import finding
@@ -83,6 +84,16 @@ def load_config(file: Path | None, overrides: Sequence[Override], cwd: Path) -> 
     _refuse_unknown_backend(config, document)
     _refuse_idle_resonant(config, document)
     return config
+
+
+def config_of(run: Run) -> Config:
+    return load_config(run.path / CONFIG, [], run.path)
+
+
+def config_given(cwd: Path, arguments: Mapping[str, Any], *more: Override) -> Config:
+    """By an operation's --config and --set."""
+    overrides = [*map(parse_set, arguments["settings"]), *more]
+    return load_config(config_file(cwd, arguments["config"]), overrides, cwd)
 
 
 def dump_config(config: Config) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
 from carl.runtime.runs import CANDIDATE, Run
+from carl.train.config import config_of
 from carl.train.keys import is_without, keys_of
-from carl.train.proposals.earlier import config_of, edited_files, gain
+from carl.train.proposals.earlier import edited_files, gain
 from carl.train.schema import Config, Hypothesis
 from carl_core.comparison import MIN_ROWS, estimate_mean
 from carl_core.errors import CarlError

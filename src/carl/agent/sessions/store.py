@@ -1,7 +1,6 @@
 """Making, opening and finding sessions. A damaged one is set aside."""
 
 import json
-import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from carl.runtime import locking
 from carl.runtime.prefixes import refuse_several
 from carl.runtime.project import find_project
 from carl_core.errors import CarlError, InputError, too_new
-from carl_core.files import read_lines, write_json
+from carl_core.files import drop_half_line, read_lines, write_json
 from carl_core.steps import new_id
 
 OF_A_NOTE = "note"
@@ -38,26 +37,20 @@ def create(project: Path, cwd: Path, intent: str, title: str, id: str | None = N
 
 def load(id: str) -> Session:
     """A damaged one is set aside, and that is the error."""
-    return _load(id)[0]
-
-
-def _load(id: str) -> tuple[Session, int]:
     session = Session(record_of(id))
     with _setting_aside(id, LOG):
         (folder_of(id) / LOG).stat()
-        entries, end = read_lines(folder_of(id) / LOG)
-        for entry in entries:
+        for entry in read_lines(folder_of(id) / LOG)[0]:
             session.replay(entry)
-    return session, end
+    return session
 
 
 @contextmanager
 def held(id: str) -> Iterator[Session]:
     """For a writer. Two terminals may share a session, but not a turn."""
     with _locked(id):
-        session, end = _load(id)
-        # A kill may have left half a line.
-        os.truncate(folder_of(id) / LOG, end)
+        session = load(id)
+        drop_half_line(folder_of(id) / LOG)
         session.settle()
         yield session
 

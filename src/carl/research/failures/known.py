@@ -10,16 +10,12 @@ from carl.data.rows import Row
 from carl.data.values import name_key
 from carl.evals.lineage import HELD_OUT
 from carl.runtime.operation import Use
-from carl.runtime.runs import CONFIG, Run
-from carl.train.config import load_config
+from carl.runtime.runs import Run
+from carl.train.config import config_of
 from carl.train.needs import data_uses
 from carl.train.planning import outline
 from carl.train.schema import Config, Stage
 from carl_core.errors import InputError
-
-
-def config_of(run: Run) -> Config:
-    return load_config(run.path / CONFIG, [], run.path)
 
 
 def reads(run: Run) -> Iterator[Use]:

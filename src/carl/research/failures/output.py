@@ -9,11 +9,11 @@ from carl.data.dataset import RowStream
 from carl.data.rows import Drop, Row
 from carl.data.sources import is_remote, split_selector
 from carl.data.values import to_written_json
-from carl.research.failures.known import config_of
 from carl.runtime import registry
 from carl.runtime.access.places import project_of
 from carl.runtime.operation import Context
 from carl.runtime.runs import Run
+from carl.train.config import config_of
 from carl_core.errors import CarlError, InputError
 from carl_core.files import atomic_path
 from carl_core.paths import real

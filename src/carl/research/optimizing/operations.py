@@ -11,7 +11,7 @@ from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Device, Use, operation
 from carl.runtime.settings import setting
 from carl.train import preview
-from carl.train.config import Override, config_file, load_config, parse_set
+from carl.train.config import config_file, config_given
 from carl.train.needs import plan_uses
 from carl.train.operations import Settings
 from carl.train.schema import Config
@@ -66,7 +66,7 @@ def _effects(context: Context, given: Arguments) -> Iterator[Use]:
             "Pass --config FILE, or get an example with `carl demo --copy-to FOLDER`.",
         )
     _asked(context, given)
-    _require_our_engine(config := _config(context, given))
+    _require_our_engine(config := config_given(context.cwd, given))
     yield from plan_uses(config, context)
     # A dry run saves nothing, but its profile comes from real steps.
     yield Use("train")
@@ -81,7 +81,7 @@ def _preview(context: Context, given: Arguments, allowed: Callable[[Use], bool])
         lines = [f"# Times changes to {keys}", "# Trains the start, and each change that is faster"]
         lines += [f"# Stops after {minutes:g} minutes"] if minutes else []
     if not (file := config_file(context.cwd, given["config"])) or allowed(Use("read", file)):
-        lines.append(preview.described(_config(context, given), context, allowed))
+        lines.append(preview.described(config_given(context.cwd, given), context, allowed))
     return "\n".join(lines)
 
 
@@ -112,7 +112,7 @@ def optimize(
     What is kept goes in a new config, for `train`. Keeping nothing is a sound result.
     """
     given = dict(locals())
-    start_config, asked = _config(context, given), _asked(context, given)
+    start_config, asked = config_given(context.cwd, given), _asked(context, given)
     runner = Runner(context, setting("device", context.cwd, device))
     require_extra("train")
     from carl.evals.judging import purse
@@ -127,14 +127,9 @@ def optimize(
     return result | purse.of_command(start_config.eval.judge, context)
 
 
-def _config(context: Context, given: Arguments, *more: Override) -> Config:
-    overrides = [*map(parse_set, given["settings"]), *more]
-    return load_config(config_file(context.cwd, given["config"]), overrides, context.cwd)
-
-
 def _asked(context: Context, given: Arguments) -> knobs.Asked:
     def typed(key: str, text: str) -> Any:
-        value = knobs.value_of(_config(context, given, (key, text, "--only")), key)
+        value = knobs.value_of(config_given(context.cwd, given, (key, text, "--only")), key)
         if value in (None, "auto"):
             message = f"--only: {key}={text} is no value to try."
             raise InputError("carl.usage.invalid", message, "Give one, or just the name.")

@@ -17,10 +17,9 @@ from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Device, Use, by_budget, operation
 from carl.runtime.settings import setting
 from carl.train import preview
-from carl.train.config import Override, config_file, load_config, parse_set
+from carl.train.config import config_file, config_given
 from carl.train.needs import plan_uses
 from carl.train.operations import Settings
-from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
 
 Arguments = Mapping[str, Any]
@@ -47,7 +46,7 @@ def _effects(context: Context, given: Arguments) -> Iterator[Use]:
         yield Use("read", file)
     choices = [[(it.key, value, it.flag)] for it in asked if it.names_files for value in it.given]
     for choice_made in [[], *choices]:
-        yield from plan_uses(config := _config(context, given, *choice_made), context)
+        yield from plan_uses(config := config_given(context.cwd, given, *choice_made), context)
         to_train = [*spreading.uses(config, target, context)]
         yield from () if given["dry_run"] else to_train
     if given["dry_run"]:
@@ -67,7 +66,7 @@ def _preview(context: Context, given: Arguments, allowed: Callable[[Use], bool])
     if spread := Spread.of(context, given):
         lines.append(f"# {spread.outline}")
     if not (file := config_file(context.cwd, given["config"])) or allowed(Use("read", file)):
-        lines.append(preview.described(_config(context, given), context, allowed))
+        lines.append(preview.described(config_given(context.cwd, given), context, allowed))
     return "\n".join(lines)
 
 
@@ -120,7 +119,7 @@ def tune(
     spread = Spread.of(context, given)
     # A dry run sends nothing, and has no leave to.
     runner = Runner(context, setting("device", context.cwd, device), None if dry_run else spread)
-    start = Start.of(_config(context, given), asking.parse(search), metric, seed, runner)
+    start = Start.of(config_given(context.cwd, given), asking.parse(search), metric, seed, runner)
     require_extra("research")
     from carl.research.tuning.tuner import Tuner
 
@@ -133,11 +132,6 @@ def tune(
     result = tuner.outline() if dry_run else tuner.run(seeds, cap, max_minutes or math.inf)
     where = spread and {"address": spread.target.address, "at_once": spread.at_once}
     return result | {"compute": where}
-
-
-def _config(context: Context, given: Arguments, *more: Override) -> Config:
-    overrides = [*map(parse_set, given["settings"]), *more]
-    return load_config(config_file(context.cwd, given["config"]), overrides, context.cwd)
 
 
 def _advisor(context: Context, given: Arguments) -> choosing.Choice | None:

@@ -11,7 +11,7 @@ import carl_core
 from carl.runtime.operation import UNCONFINED, Context, Use
 from carl.runtime.project import find_project, user_state
 from carl.runtime.runs import Run
-from carl_core.paths import real as real
+from carl_core.paths import real
 
 Place = Literal[
     "project",

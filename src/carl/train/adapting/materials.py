@@ -11,11 +11,11 @@ from carl.evals import lineage
 from carl.evals.exam import Exam, keeping_enough, rows_hash
 from carl.runtime.models import ModelSource, ancestry, trained_by
 from carl.runtime.operation import Context
-from carl.runtime.runs import CONFIG, Run
+from carl.runtime.runs import Run
 from carl.train import defaults
 from carl.train.backends import finding
 from carl.train.backends.native import Native
-from carl.train.config import load_config
+from carl.train.config import config_of
 from carl.train.plan import Plan
 from carl.train.planning import make_plan
 from carl.train.schema import Coherence, Config, Lora
@@ -56,7 +56,7 @@ class Origin:
 
     def config(self) -> Config:
         """That of the training run, starting from this adapter."""
-        config = load_config(self.trained.path / CONFIG, [], self.trained.path)
+        config = config_of(self.trained)
         config.hypothesis, config.model.lora = None, Lora()
         config.model.start_adapter, config.model.revision = (
             self.source.adapter,

@@ -7,7 +7,6 @@ unless asked for: samples are used once, by the policy that drew them.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
@@ -15,31 +14,22 @@ from carl.data.rows import Row
 from carl.engine import losses
 from carl.engine.learner import Learner
 from carl.engine.policy import Policy
-from carl.engine.types import Completion, GrpoOptions, Rollout, Sampling
+from carl.engine.types import GrpoOptions, Rollout, Sampling
 from carl.evals.environments.episodes import Episode, one_reply, play
 from carl.evals.evaluate import trace_of
 from carl.evals.scorers import Attempt
 from carl.train.coherence_reward import CoherenceReward
+from carl.train.groups import Group, mean_entropy, of_replies, of_traces
 from carl.train.health import Health
 from carl.train.methods.step import REFERENCE, Outcome, Step
 from carl.train.plan import Plan
 from carl.train.progress import StageProgress
-from carl.train.rewards import Rewards, advantages, is_tied
+from carl.train.rewards import Rewards, advantages
 from carl.train.schema import Stage
-from carl_core.coherence import Trace, diversity
+from carl_core.coherence import diversity
 from carl_core.redaction import excerpt
 
 GOLD_ROWS = 4
-
-
-@dataclass(frozen=True)
-class Group:
-    """One prompt's completions."""
-
-    completions: Sequence[Completion]
-    traces: Sequence[Trace]
-    diversities: Sequence[float]
-    rewards: Sequence[float | None]
 
 
 class Grpo:
@@ -103,7 +93,7 @@ class Grpo:
             },
             warning=warning,
             trapped=health.trapped_steps >= (stage.trap_patience or float("inf")),
-            completions=[_facts(group) for group in groups],
+            completions=[group.facts() for group in groups],
         )
 
     def _reward_gold(self, rows: Sequence[Row]) -> list[float]:
@@ -165,29 +155,10 @@ class Grpo:
         return passes[0] | clipped
 
 
-def _facts(group: Group) -> list[dict[str, float | None]]:
-    parts = ("multiscale", "cloud", "discontinuity")
-    return [
-        {"reward": reward, **{part: round(getattr(trace, part), 6) for part in parts}}
-        for reward, trace in zip(group.rewards, group.traces, strict=True)
-    ]
-
-
 def _measure(groups: Sequence[Group]) -> dict[str, Any]:
-    traces = [trace for group in groups for trace in group.traces]
-    completions = [completion for group in groups for completion in group.completions]
-    known = [reward for group in groups for reward in group.rewards if reward is not None]
-    parts = ("phi", "multiscale", "cloud", "discontinuity", "kuramoto_r")
-    return {
-        "reward": fmean(known) if known else None,
-        **{part: fmean(getattr(trace, part) for trace in traces) for part in parts},
-        "coherence": fmean(trace.composite() for trace in traces),
-        "crystallizations": sum(trace.crystallizations for trace in traces),
-        "meltings": sum(trace.meltings for trace in traces),
-        "entropy": fmean(value for each in completions for value in each.entropies),
-        "diversity": fmean(value for group in groups for value in group.diversities),
-        "tied": fmean(is_tied(group.rewards) for group in groups),
-        "missing_rewards": len(completions) - len(known),
-        "completion_tokens": fmean(len(each.tokens) for each in completions),
-        "stop_rate": fmean(each.stopped for each in completions),
-    }
+    meltings = sum(trace.meltings for group in groups for trace in group.traces)
+    return (
+        of_replies(groups)
+        | of_traces(groups)
+        | {"meltings": meltings, "entropy": mean_entropy(groups)}
+    )

@@ -9,18 +9,13 @@ from typing import Any
 from carl.evals import comparing, stored_scores
 from carl.runtime import registry
 from carl.runtime.operation import Context, Use
-from carl.runtime.runs import CONFIG, EVALUATION, RECORD, Run
-from carl.train.config import load_config
+from carl.runtime.runs import EVALUATION, RECORD, Run
+from carl.train.config import config_of
 from carl.train.keys import THE_EXAM, Keys, changes, is_without, keys_of, written
 from carl.train.proposals import advice
 from carl.train.proposals.experiment import Start
 from carl.train.proposals.facts import has_result
-from carl.train.schema import Config
 from carl_core.errors import CarlError, InputError
-
-
-def config_of(run: Run) -> Config:
-    return load_config(run.path / CONFIG, [], run.path)
 
 
 def gain(control: Run, run: Run, context: Context) -> dict[str, Any]:

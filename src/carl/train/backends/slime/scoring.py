@@ -7,7 +7,6 @@ from surprisals is named an estimate.
 
 import copy
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, NonNegativeInt
@@ -17,16 +16,15 @@ from carl.evals.evaluate import trace_of
 from carl.evals.scorers import Attempt
 from carl.train.backends.job import Job
 from carl.train.coherence_reward import CoherenceReward
-from carl.train.methods.grpo import GOLD_ROWS, Group
+from carl.train.groups import Group, mean_entropy, of_replies, of_traces
+from carl.train.methods.grpo import GOLD_ROWS
 from carl.train.progress import StageProgress
-from carl.train.rewards import Rewards, advantages, is_tied
+from carl.train.rewards import Rewards, advantages
 from carl.train.trainer import batch_and_seed
 from carl_core.coherence import diversity
 from carl_core.errors import CarlError
 from carl_core.hashing import derive_seed
 from carl_core.redaction import excerpt
-
-PARTS = ("multiscale", "cloud", "discontinuity")
 
 
 class Sampled(BaseModel, allow_inf_nan=False):
@@ -117,7 +115,7 @@ class Scoring:
         return Scored(
             [{"text": text, "advantage": gain} for text, gain in zip(texts, gains, strict=True)],
             metrics,
-            [*map(_facts, groups)],
+            [*map(Group.facts, groups)],
             {
                 "prompt": excerpt(attempts[0].row.prompt[-1]["content"], 200),
                 "completion": excerpt(texts[0], 400),
@@ -171,29 +169,5 @@ class Scoring:
         return [a + b for a, b in zip(task, bonus, strict=True)]
 
 
-def _facts(group: Group) -> list[dict[str, float | None]]:
-    return [
-        {"reward": reward, **{part: round(getattr(trace, part), 6) for part in PARTS}}
-        for reward, trace in zip(group.rewards, group.traces, strict=True)
-    ]
-
-
 def _measure(groups: list[Group]) -> dict[str, Any]:
-    traces = [trace for group in groups for trace in group.traces]
-    completions = [completion for group in groups for completion in group.completions]
-    known = [reward for group in groups for reward in group.rewards if reward is not None]
-    means = ("phi", *PARTS, "kuramoto_r")
-    return {
-        "reward": fmean(known) if known else None,
-        "diversity": fmean(value for group in groups for value in group.diversities),
-        "tied": fmean(is_tied(group.rewards) for group in groups),
-        "missing_rewards": len(completions) - len(known),
-        "completion_tokens": fmean(len(each.tokens) for each in completions),
-        "stop_rate": fmean(each.stopped for each in completions),
-        "surprisal": fmean(value for each in completions for value in each.entropies),
-        "estimates": {
-            **{part: fmean(getattr(trace, part) for trace in traces) for part in means},
-            "coherence": fmean(trace.composite() for trace in traces),
-            "crystallizations": sum(trace.crystallizations for trace in traces),
-        },
-    }
+    return of_replies(groups) | {"surprisal": mean_entropy(groups), "estimates": of_traces(groups)}
