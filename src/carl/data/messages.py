@@ -141,7 +141,7 @@ def _with_parts(turn: Message, parts: list[Any]) -> list[Message]:
             result = {"role": "tool", "content": part.get("content")}
             results += _turn(result | {"tool_call_id": part.get("tool_use_id")}, "tool")
         elif kind == "thinking" and isinstance(part.get("thinking"), str):
-            turn["reasoning_content"] = turn.get("reasoning_content", "") + part["thinking"]
+            turn["reasoning_content"] = f"{turn.get('reasoning_content') or ''}{part['thinking']}"
         else:
             raise BadRow(NOT_TEXT)
     text = "".join(texts)

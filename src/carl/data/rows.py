@@ -99,7 +99,10 @@ class Row:
         return {self.prompt_key, *(_key(self.messages[:at]) for at in replies)}
 
     def canonical(self) -> dict[str, Any]:
-        """What `carl data convert` writes. Reading it back gives the same row, less `columns`."""
+        """What `carl data convert` writes. Reading it back gives the same row, less `columns`.
+
+        But text that came as a list of parts only then loses its CRLFs, or is emptied if blank.
+        """
         mark = {MODEL_WRITTEN: self.model_written} if self.model_written else {}
         if self.text is not None:
             return {"text": self.text} | mark

@@ -13,6 +13,8 @@ from carl.data.values import WrittenFloat, fault_in
 from carl.runtime.extras import require_extra
 
 _BATCH_ROWS = 256
+_BEYOND_PYTHON = b"\xff"
+"""For a value such as a date in the year 0. Like other bytes that aren't text, it can't be used."""
 
 
 def read(raw: BinaryIO, reading: Reading, *, parquet: bool) -> Records:
@@ -20,8 +22,8 @@ def read(raw: BinaryIO, reading: Reading, *, parquet: bool) -> Records:
     import pyarrow
 
     try:
-        batches = _batches(raw, parquet)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        batches = _parquet(raw) if parquet else _arrow(raw)
+        rows = (row for batch in batches for row in _rows(batch, reading))
         for line, row in enumerate(rows, 1):
             yield _record(line, row, reading)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
@@ -31,23 +33,53 @@ def read(raw: BinaryIO, reading: Reading, *, parquet: bool) -> Records:
         ) from error
 
 
-def _batches(raw: BinaryIO, parquet: bool) -> Iterator[Any]:
-    import pyarrow.ipc
+def _parquet(raw: BinaryIO) -> Iterator[Any]:
     import pyarrow.parquet
 
-    if parquet:
-        # Unbuffered, a whole row group would be read at once, and it may be the whole file.
-        file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+    # Unbuffered, a whole row group would be read at once, and it may be the whole file.
+    file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+    yield from file.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _arrow(raw: BinaryIO) -> Iterator[Any]:
+    """`datasets` writes Arrow's stream format, and most others its file format."""
+    import pyarrow.ipc
+
+    is_file = raw.read(6) == b"ARROW1"
+    raw.seek(0)
+    options = pyarrow.ipc.IpcReadOptions(use_threads=False)
+    if is_file:
+        file = pyarrow.ipc.open_file(raw, options=options)
+        batches = map(file.get_batch, range(file.num_record_batches))
     else:
-        batches = pyarrow.ipc.open_stream(raw)
+        batches = pyarrow.ipc.open_stream(raw, options=options)
     for batch in batches:
-        for at, column in enumerate(batch.columns):
-            if column.type == pyarrow.float32():
-                # By way of its digits, or 0.1 would come out as 0.10000000149.
-                wider = column.cast("string").cast("float64")
-                batch = batch.set_column(at, batch.schema.names[at], wider)
-        yield batch
+        # pyarrow trusts the offsets in a file, and a damaged one would crash the process.
+        batch.validate()
+        for column in batch.columns:
+            column.validate(full=not pyarrow.types.is_primitive(column.type))
+        yield from (batch.slice(at, _BATCH_ROWS) for at in range(0, len(batch), _BATCH_ROWS))
+
+
+def _rows(batch: Any, reading: Reading) -> Iterator[dict[str, Any]]:
+    names = batch.schema.names
+    for name in filter(reading.needs, names):
+        if names.count(name) > 1:
+            raise unreadable(f"{reading.name}: two columns are named '{name}'.", "Rename one.")
+    for values in zip(*map(_values, batch.columns), strict=True):
+        yield dict(zip(names, values, strict=True))
+
+
+def _values(column: Any) -> list[Any]:
+    if column.type == "float32":
+        # By way of its digits, or 0.1 would come out as 0.10000000149.
+        column = column.cast("string").cast("float64")
+    try:
+        return list(column.to_pylist(maps_as_pydicts="strict"))
+    except (OverflowError, ValueError):
+        if len(column) == 1:
+            return [_BEYOND_PYTHON]
+        return [value for at in range(len(column)) for value in _values(column.slice(at, 1))]
 
 
 def _record(line: int, row: dict[str, Any], reading: Reading) -> Record | Drop:
