@@ -135,6 +135,8 @@ def hourly(
     if not per_hour.is_finite() or per_hour <= 0:
         why = f"{source} gives {per_hour} an hour"
         raise unpriced(what, why, "Choose a machine that has a price.")
+    # As the bill will hold it, or settling could come to more than was quoted.
+    per_hour = Decimal(usd(per_hour))
     limit, used, minutes = limit_of(config), spent(run), config.training.max_minutes
     if minutes is None and limit is not None:
         minutes = max(shortest, math.floor(((limit - used) * 3600 / per_hour - beyond) / 60))
