@@ -8,7 +8,7 @@ from carl.data.dataset import RowStream, duplicate_key
 from carl.data.doubts import DOUBTFUL
 from carl.data.drops import EXAMPLES, NO_REPLY, Tally
 from carl.data.rows import BadRow, Drop, Row
-from carl.data.seen import Seen
+from carl.data.seen import Seen, scratch_database
 from carl.data.sources import short_name
 from carl.runtime.operation import Context, Event
 from carl_core.errors import InputError
@@ -29,14 +29,10 @@ def usable(stream: RowStream, context: Context) -> Iterator[Row | Drop]:
         if not count % 256 and time.monotonic() - told > _SECONDS_BETWEEN_NEWS:
             told = time.monotonic()
             context.emit(Event("activity", f"Read {count:,} rows of {short_name(stream.source)}"))
-        if isinstance(item, Row) and stream.shape.expects_replies and _only_asks(item):
+        if isinstance(item, Row) and stream.shape.expects_replies and not item.teaches:
             yield Drop(item.line, NO_REPLY, item.file)
         else:
             yield item
-
-
-def _only_asks(row: Row) -> bool:
-    return not row.teaches
 
 
 def place(item: Row | Drop) -> dict[str, Any]:
@@ -69,7 +65,8 @@ class _Repeats:
 def check(
     stream: RowStream, held_out: RowStream | None, tokens: "TokenReport | None", context: Context
 ) -> dict[str, Any]:
-    with Seen() as rows, Seen() as prompts:
+    with scratch_database("the rows") as first, scratch_database("the rows") as second:
+        rows, prompts = Seen(first), Seen(second)
         report = _survey(stream, tokens, _Repeats(rows), prompts if held_out else None, context)
         overlap = _overlap(held_out, prompts, context) if held_out else None
     notes = [*stream.files.notes, *(held_out.files.notes if held_out else [])]
@@ -104,7 +101,7 @@ def _survey(
                 listed.append(place(item) | {"reason": item.reason})
         else:
             repeats.add(item)
-            without_reply += _only_asks(item)
+            without_reply += not item.teaches
             model_written += bool(item.model_written)
             first_row = first_row or item.canonical()
     refusal = unread.refusal(stream.source, rows)

@@ -21,6 +21,7 @@ from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.spool import Spool
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
+from carl_core.paths import located
 
 _SOURCE = "A file, a folder or a Hub dataset."
 
@@ -79,7 +80,7 @@ def check(
 def _convert_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
     yield from reading(locate(arguments["file"], context.cwd))
     if arguments["output"]:
-        yield Use("write", context.cwd / Path(arguments["output"]).expanduser())
+        yield Use("write", located(arguments["output"], context.cwd))
 
 
 @operation(_convert_effects)
@@ -96,7 +97,7 @@ def convert(
     lines = _lines(stream, dropped, context)
     if not output:
         return Spool(lines)
-    path = (context.cwd / Path(output).expanduser()).resolve()
+    path = located(output, context.cwd)
     _require_room(path, stream, force)
     kept = _write(path, lines)
     return {

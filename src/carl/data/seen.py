@@ -1,16 +1,29 @@
 """A set of hashes that spills to a temporary file, so that memory doesn't grow with the rows."""
 
 import sqlite3
-from types import TracebackType
-from typing import Self
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from carl_core.errors import CarlError
 
 
-class Seen:
-    def __init__(self) -> None:
+@contextmanager
+def scratch_database(what: str) -> Iterator[sqlite3.Connection]:
+    try:
         # With no name, SQLite keeps the database in its cache until that is full, and deletes it.
-        self._db = sqlite3.connect("")
+        with closing(sqlite3.connect("")) as db:
+            yield db
+    except sqlite3.OperationalError as error:
+        raise CarlError(
+            "carl.io.failed",
+            f"Can't keep the index of {what} in a temporary file: {error}.",
+            "Free some disk space, or set TMPDIR to a folder that has some.",
+        ) from error
+
+
+class Seen:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
         self._db.execute("PRAGMA cache_size = -10000")
         self._db.execute("CREATE TABLE seen (key INTEGER PRIMARY KEY, line INTEGER)")
 
@@ -23,20 +36,6 @@ class Seen:
         """Where it was first seen."""
         found = self._db.execute("SELECT line FROM seen WHERE key = ?", (_short(key),)).fetchone()
         return int(found[0]) if found else None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        self._db.close()
-        if isinstance(error, sqlite3.OperationalError):
-            raise CarlError(
-                "carl.io.failed",
-                f"Can't write a temporary file: {error}.",
-                "Free some disk space, or set TMPDIR to a folder that has some.",
-            ) from error
 
 
 def _short(key: str) -> int:

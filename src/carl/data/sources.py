@@ -12,6 +12,7 @@ from typing import NamedTuple
 from carl.runtime import uses
 from carl.runtime.operation import Use
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 HUB = "hf://datasets/"
 SUFFIXES = {
@@ -69,7 +70,7 @@ def locate(reference: str, folder: Path) -> str:
         is_file = kind_of(repo) or repo.endswith(_OTHER_FILES) or reference.endswith("/")
         if not is_file and not (folder / reference.partition("/")[0]).is_dir():
             return HUB + reference
-    return str(path.resolve()) + (f"#{selector}" if selector else "")
+    return str(real(path)) + (f"#{selector}" if selector else "")
 
 
 def split_selector(source: str) -> tuple[Path, str | None]:

@@ -11,6 +11,7 @@ import httpx2
 from carl.llm import faults
 from carl.llm.backend import Call
 from carl.llm.choosing import Choice
+from carl.runtime.addresses import is_loopback
 from carl_core.errors import CarlError
 
 TIMEOUT = httpx2.Timeout(900, connect=10)
@@ -25,8 +26,9 @@ class Link:
         self.choice, self.key = choice, key
         self._sockets: list[socket.socket] = []
         self._call = Call()
+        # A proxy from the environment would reach its own machine, not this one.
         self.http = httpx2.Client(
-            timeout=TIMEOUT, follow_redirects=False, trust_env=not _is_loopback(choice)
+            timeout=TIMEOUT, follow_redirects=False, trust_env=not is_loopback(choice.host)
         )
         # Through a proxy object, so that the client doesn't keep its link alive.
         weak = weakref.proxy(self)
@@ -114,8 +116,3 @@ def _json(response: httpx2.Response) -> object:
         return response.json() if response.is_success else None
     except (ValueError, RecursionError):
         return None
-
-
-def _is_loopback(choice: Choice) -> bool:
-    """A proxy from the environment would reach its own machine, not this one."""
-    return choice.host in ("localhost", "::1") or choice.host.startswith("127.")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from carl.runtime.addresses import is_private
 from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, Context, Use, operation
 from carl.wallet import orders
@@ -24,7 +25,7 @@ def _effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
 
     url = transport.checked_url(arguments["url"])
     spend = orders.spending(context, url.raw_host.decode(), arguments["max_usd"])
-    yield Use("network", host=url.raw_host.decode(), private=transport.is_private(url.host))
+    yield Use("network", host=url.raw_host.decode(), private=is_private(url.host))
     if output := _output(context, arguments["output"]):
         yield Use("write", output)
     _check(arguments, output)

@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing, suppress
-from ipaddress import ip_address
 from typing import Any, NamedTuple
 
 import httpx2
 
+from carl.runtime.addresses import is_loopback, is_private
 from carl_core import __version__
 from carl_core.breaker import Unreachable
 from carl_core.errors import InputError
@@ -41,25 +41,10 @@ def checked_url(given: str) -> httpx2.URL:
     if not is_usable:
         hint = "Write it as https://HOST/PATH, with no user or password."
         raise InputError("carl.url.invalid", "That isn't a URL that can be used.", hint)
-    if url.scheme == "http" and not _is_loopback(url.host):
+    if url.scheme == "http" and not is_loopback(url.host):
         message = f"{url.host} isn't this machine, and over http a payment could be redirected."
         raise InputError("carl.wallet.tls_required", message, "Use https.")
     return url
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def is_private(host: str) -> bool:
-    """As far as can be told without looking it up."""
-    try:
-        return not ip_address(host).is_global
-    except ValueError:
-        return host == "localhost"
 
 
 def exchange(

@@ -8,11 +8,12 @@ from typing import Annotated, Any
 
 from carl.camp.forwarding import outbox
 from carl.runtime import recording
-from carl.runtime.ledger import given, layout, verification
+from carl.runtime.ledger import layout, verification
 from carl.runtime.ledger.browsing import Block, Browser
 from carl.runtime.operation import About, Context, Use, operation
 from carl_core.errors import InputError
 from carl_core.hashing import hash_file
+from carl_core.paths import located
 from carl_core.redaction import redact
 
 Result = dict[str, Any]
@@ -28,7 +29,7 @@ REASONS = {
 
 def _reading(*more: Use) -> Callable[[Context, Mapping[str, Any]], Iterator[Use]]:
     def uses(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use]:
-        yield Use("read", given.located(arguments["file"], context.cwd))
+        yield Use("read", located(arguments["file"], context.cwd))
         yield from more
 
     return uses
@@ -94,7 +95,7 @@ def list_contracts(context: Context) -> list[Result]:
 
 
 def _agreement(context: Context, file: str) -> Path:
-    path = given.located(file, context.cwd)
+    path = located(file, context.cwd)
     if not path.is_file():
         what = "is not a file" if path.exists() else "doesn't exist"
         raise InputError("carl.contract.not_found", f"{path} {what}.", "Name the agreement's file.")

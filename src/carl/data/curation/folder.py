@@ -10,6 +10,7 @@ from carl.data.sources import is_remote, split_selector
 from carl_core.errors import InputError
 from carl_core.files import atomic_path, write_json
 from carl_core.hashing import hash_file
+from carl_core.paths import real
 
 ROWS = "data/train.jsonl"
 CARD = "README.md"
@@ -26,7 +27,7 @@ def check_output(output: Path, sources: Iterable[str], cwd: Path) -> None:
             raise _refusal(f"Writing {output} would replace {source}, which the recipe reads.")
         if output.is_relative_to(source):
             raise _refusal(f"{output} is inside {source}, so it would be read as part of it.")
-    if cwd.resolve().is_relative_to(output):
+    if real(cwd).is_relative_to(output):
         raise _refusal(f"{output} holds the working folder, so it can't be replaced.")
     _check_replaceable(output)
 

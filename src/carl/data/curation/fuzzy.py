@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from carl.data.curation.duplicates import Likeness, likenesses
 from carl.data.curation.items import Flow, Item, Stage
 from carl.data.curation.phrases import Hashes, among, distinct, runs, words_of
 from carl.data.curation.schema import FuzzyDedup
-from carl_core.errors import CarlError
+from carl.data.seen import scratch_database
 
 SHINGLE_CHARACTERS = 5
 BANDS = 20
@@ -46,16 +46,8 @@ def fuzzy(settings: FuzzyDedup, stage: Stage) -> Flow:
 
 @contextmanager
 def indexing(threshold: float, what: str) -> Iterator["_Index"]:
-    try:
-        # With no name, SQLite spills to a temporary file and removes it.
-        with closing(sqlite3.connect("")) as database:
-            yield _Index(database, threshold)
-    except sqlite3.OperationalError as error:
-        raise CarlError(
-            "carl.io.failed",
-            f"Can't keep the index of {what}: {error}.",
-            "Free some disk space, or set TMPDIR to a larger disk.",
-        ) from error
+    with scratch_database(what) as database:
+        yield _Index(database, threshold)
 
 
 def shingles(text: str) -> Hashes:

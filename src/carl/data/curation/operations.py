@@ -9,6 +9,7 @@ from carl.runtime.extras import require_extra
 from carl.runtime.operation import About, ColumnNames, Context, Device, Use, operation
 from carl.runtime.settings import setting
 from carl_core.errors import InputError
+from carl_core.paths import real
 
 if TYPE_CHECKING:
     from carl.data.curation.schema import Recipe
@@ -53,7 +54,7 @@ def curate(
 
         file = _recipe_file(context, recipe)
         write_starter(file, flags, context.cwd)
-        return {"status": "created", "recipe": str(file.resolve())}
+        return {"status": "created", "recipe": str(real(file))}
     from carl.data.curation.pipeline import run_recipe
 
     loaded = _load(context, flags | {"recipe": recipe})

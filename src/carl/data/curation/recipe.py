@@ -14,6 +14,7 @@ from carl.data.sources import is_remote, locate
 from carl.runtime.validation import Schema, invalid, where
 from carl.runtime.yaml_file import Document, KeyPath, read_yaml
 from carl_core.errors import nearest
+from carl_core.paths import located, real
 
 SCHEMA = Schema(
     Recipe,
@@ -38,10 +39,10 @@ def load_recipe(file: Path, flags: Mapping[str, str | None], cwd: Path) -> Recip
             document.value[key] = parse_columns(value) if key == "columns" else value
             kept = {at: origin for at, origin in document.origins.items() if at[:1] != (key,)}
             document.origins = kept | {(key,): f"--{key}"}
-    recipe, folder = SCHEMA.validate(document), file.resolve().parent
+    recipe, folder = SCHEMA.validate(document), real(file).parent
     _check_parts(recipe.columns, document, ("columns",))
     recipe.input = locate(recipe.input, cwd if flags["input"] else folder)
-    recipe.output = str(_absolute(recipe.output, cwd if flags["output"] else folder))
+    recipe.output = str(located(recipe.output, cwd if flags["output"] else folder))
     for at, step in enumerate(recipe.steps):
         if overlap := step.eval_overlap:
             _check_parts(overlap.columns or {}, document, ("steps", at, step.name, "columns"))
@@ -49,14 +50,10 @@ def load_recipe(file: Path, flags: Mapping[str, str | None], cwd: Path) -> Recip
         if step.language:
             _check_languages(step.language.keep, document, ("steps", at, step.name, "keep"))
         if semantic := step.semantic_dedup:
-            local = _absolute(semantic.model, folder)
+            local = located(semantic.model, folder)
             if semantic.model[0] in "./~" or local.is_dir():
                 semantic.model = str(local)
     return recipe
-
-
-def _absolute(path: str, folder: Path) -> Path:
-    return (folder / Path(path).expanduser()).resolve()
 
 
 def _check_parts(columns: Mapping[str, object], document: Document, path: KeyPath) -> None:

@@ -11,6 +11,7 @@ from carl.data.dataset import RowStream
 from carl.data.sources import locate
 from carl_core.errors import InputError
 from carl_core.files import write_text
+from carl_core.paths import located, real
 
 STEPS = """\
 steps:  # In this order. Remove a '#' to turn a step on.
@@ -39,10 +40,10 @@ def write_starter(file: Path, flags: Mapping[str, str | None], cwd: Path) -> Non
     source, columns = locate(flags["input"], cwd), parse_columns(flags["columns"])
     # Opening it finds a wrong path or column now, while it is still a flag.
     RowStream(source, columns)
-    folder = file.resolve().parent
+    folder = real(file).parent
     head: dict[str, Any] = {"version": VERSION, "input": relative(source, folder)}
     head |= {"columns": columns} if columns else {}
-    output = (cwd / Path(flags["output"]).expanduser()).resolve() if flags["output"] else None
+    output = located(flags["output"], cwd) if flags["output"] else None
     head["output"] = relative(str(output), folder) if output else "curated"
     folder.mkdir(parents=True, exist_ok=True)
     write_text(file, f"# Paths are relative to this file.\n{as_yaml(head)}{STEPS}")

@@ -10,6 +10,7 @@ from carl.runtime.ledger import layout, lines, store, tail, verification
 from carl.runtime.ledger.given import beside
 from carl_core.errors import InputError
 from carl_core.files import atomic_path
+from carl_core.paths import real
 
 
 def targets(output: Path) -> tuple[Path, Path, Path]:
@@ -62,7 +63,7 @@ def _create(stack: ExitStack, path: Path) -> BinaryIO:
 
 def _check_free(path: Path, *, force: bool) -> None:
     for own in (layout.folder(), layout.public_key_file().parent):
-        if path.is_relative_to(own.resolve()):
+        if path.is_relative_to(real(own)):
             raise InputError(
                 "carl.ledger.bad_output",
                 f"{path} is among the ledger's own files.",

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from carl.runtime.ledger import layout, lines
 from carl.runtime.ledger.lines import Head
 from carl_core.errors import InputError
+from carl_core.paths import located
 
 Kind = Literal["key", "head"]
 _VALUE = re.compile(r"(?:([0-9]{1,18}):)?([0-9a-f]{64})", re.IGNORECASE)
@@ -31,15 +32,6 @@ def file_of(given: str | None, cwd: Path) -> Path | None:
     if given is None or _VALUE.fullmatch(given.strip()) or given.lstrip().startswith("{"):
         return None
     return located(given, cwd)
-
-
-def located(name: str, cwd: Path) -> Path:
-    try:
-        return Path(os.path.realpath(cwd / os.path.expanduser(name)))  # noqa: PTH111 - `~x` stays
-    except ValueError as error:
-        raise InputError(
-            "carl.usage.invalid", f"{name!r} can't be a path.", "Check how it is spelt."
-        ) from error
 
 
 def key(given: str, cwd: Path) -> str:

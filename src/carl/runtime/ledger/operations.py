@@ -9,6 +9,7 @@ from carl.runtime.ledger.browsing import Block, Browser
 from carl.runtime.operation import About, Context, Effect, Event, Use, operation
 from carl.runtime.trace import patterns
 from carl_core.errors import InputError
+from carl_core.paths import located
 from carl_core.steps import Outcome
 
 OUTCOMES = get_args(Outcome)
@@ -80,10 +81,10 @@ def _verify_uses(context: Context, arguments: Mapping[str, Any]) -> Iterator[Eff
         if path := given.file_of(arguments[name], context.cwd):
             yield Use("read", path)
     if arguments["file"] is not None:
-        yield Use("read", path := given.located(arguments["file"], context.cwd))
+        yield Use("read", path := located(arguments["file"], context.cwd))
         for part in _parts(path):
             if part.exists():
-                yield Use("read", part.resolve())
+                yield Use("read", part)
 
 
 def _parts(path: Path) -> list[Path]:
@@ -111,7 +112,7 @@ def verify(
     kept = None if head is None else given.head(head, context.cwd)
     if file is None:
         return verification.verify_own(trusted, kept)
-    path = given.located(file, context.cwd)
+    path = located(file, context.cwd)
     if not (path.is_file() or (path.is_dir() and any(part.is_file() for part in _parts(path)))):
         raise InputError(
             "carl.ledger.not_found",
@@ -125,7 +126,7 @@ def _export_uses(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use
     if context.principal.is_agent:
         # An export holds everyone's blocks, so it is a read of the user's state.
         yield Use("read", layout.folder())
-    for path in exporting.targets(given.located(arguments["output"], context.cwd)):
+    for path in exporting.targets(located(arguments["output"], context.cwd)):
         yield Use("write", path)
 
 
@@ -137,4 +138,4 @@ def export(
     ] = "ledger.jsonl",
     force: Annotated[bool, About("Replace files that exist.")] = False,
 ) -> dict[str, Any]:
-    return exporting.export(given.located(output, context.cwd), force=force)
+    return exporting.export(located(output, context.cwd), force=force)
