@@ -87,7 +87,9 @@ def _new(context: Context, text: str) -> Note:
 def list_notes(
     context: Context,
     everything: Annotated[bool, About("Include archived notes.", flag="--all")] = False,
-    status: Annotated[str | None, About(", ".join(STATES), metavar="STATE")] = None,
+    status: Annotated[
+        str | None, About(f"Only one of: {', '.join(STATES)}.", metavar="STATE")
+    ] = None,
     since: Annotated[
         float | None, About("Only those changed after this Unix time.", metavar="TIME")
     ] = None,

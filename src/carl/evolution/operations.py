@@ -72,16 +72,27 @@ def run(
         About("Who writes new prompts. By default, your chat model.", metavar="PROVIDER:MODEL"),
     ] = None,
     max_calls: Annotated[
-        int | None, _number("Examples scored, and proposals: 2000, or 400 with --target.")
+        int | None,
+        _number("The most scorings and proposals. By default, 2000, or 400 with --target."),
     ] = None,
     max_usd: Annotated[
         str | None, About("The most that all of it may cost. By default, 5.", metavar="DOLLARS")
     ] = None,
     max_length: Annotated[int | None, _number("The longest new prompt, in characters.")] = None,
-    patience: Annotated[int | None, _number("Stop after so many rounds with no gain: 8.")] = None,
-    batch: Annotated[int | None, _number("Examples in a round: 8, or 4 with --target.")] = None,
-    dev_rows: Annotated[int | None, _number("The most that rank the prompts: 64, or 24.")] = None,
-    test_rows: Annotated[int | None, _number("The most that give the verdict: 500, or 60.")] = None,
+    patience: Annotated[
+        int | None, _number("Stop after so many rounds with no gain. By default, 8.")
+    ] = None,
+    batch: Annotated[
+        int | None, _number("Examples in a round. By default, 8, or 4 with --target.")
+    ] = None,
+    dev_rows: Annotated[
+        int | None,
+        _number("The most rows that rank the prompts. By default, 64, or 24 with --target."),
+    ] = None,
+    test_rows: Annotated[
+        int | None,
+        _number("The most rows that give the verdict. By default, 500, or 60 with --target."),
+    ] = None,
     seed: Annotated[int | None, _number("Of the search.")] = None,
     canary: Annotated[
         float | None, About("If the policy deploys it: to this share first.", metavar="SHARE")

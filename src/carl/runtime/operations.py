@@ -95,7 +95,9 @@ def list_steps(
     ] = None,
     actor: Annotated[str | None, About("agent, person or a name.", metavar="WHO")] = None,
     action: Annotated[str | None, About("Such as train or 'data.*'.", metavar="OP")] = None,
-    outcome: Annotated[str | None, About(", ".join(get_args(Outcome)), metavar="WORD")] = None,
+    outcome: Annotated[
+        str | None, About(f"Only one of: {', '.join(get_args(Outcome))}.", metavar="WORD")
+    ] = None,
     limit: Annotated[int, About("How many of the latest.", metavar="N")] = 20,
 ) -> list[dict[str, Any]]:
     if outcome not in (None, *get_args(Outcome)):

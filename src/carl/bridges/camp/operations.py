@@ -54,7 +54,7 @@ def serve(
 def org(
     context: Context,
     name: Org,
-    tier: Annotated[str, About(" or ".join(TIERS), metavar="TIER")] = "FREE",
+    tier: Annotated[str, About(f"{' or '.join(TIERS)}.", metavar="TIER")] = "FREE",
     folder: Folder = None,
 ) -> Result:
     tier = _one_of(tier.upper(), TIERS, "tier")
@@ -119,7 +119,7 @@ def tier(
 def grant(
     context: Context,
     org: Org,
-    entitlement: Annotated[str, About(" or ".join(ENTITLEMENTS), positional=True)],
+    entitlement: Annotated[str, About(f"{' or '.join(ENTITLEMENTS)}.", positional=True)],
     member: OnlyFor = None,
     revoke: Annotated[bool, About("Take it back.")] = False,
     folder: Folder = None,

@@ -30,10 +30,16 @@ def serve(
     ] = None,
     elicit: Annotated[bool, About("Take a yes in the host's own dialog for yours.")] = False,
     no_dots: Annotated[bool, About("Leave out carl.presence.self; `presence` stays.")] = False,
-    name: Annotated[str | None, About("The agent's, over stdio: mcp.", metavar="NAME")] = None,
+    name: Annotated[
+        str | None, About("The agent's name, over stdio. By default, mcp.", metavar="NAME")
+    ] = None,
     http: Annotated[bool, About("Serve HTTP, to those who have a token, and not stdio.")] = False,
-    host: Annotated[str | None, About(f"To listen on: {HOST}.", metavar="HOST")] = None,
-    port: Annotated[int | None, About(f"{PORT}. 0 takes any free one.", metavar="PORT")] = None,
+    host: Annotated[
+        str | None, About(f"The address to listen on. By default, {HOST}.", metavar="HOST")
+    ] = None,
+    port: Annotated[
+        int | None, About(f"By default, {PORT}. 0 takes any free one.", metavar="PORT")
+    ] = None,
     url: Annotated[
         str | None, About("What clients call it, if that is not its address.", metavar="URL")
     ] = None,

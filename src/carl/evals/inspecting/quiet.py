@@ -8,6 +8,7 @@ import asyncio
 import gc
 import io
 import logging
+import shlex
 import sys
 import threading
 from collections.abc import Callable, Coroutine, Iterator
@@ -17,13 +18,14 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from carl.runtime.extras import require_extra
+from carl.runtime.extras import install_command, require_extra
 from carl.runtime.project import user_state
 from carl_core.errors import CarlError, Interrupted
 
 if TYPE_CHECKING:
     from inspect_ai.log import EvalLog
 
+CHECKED_WITH = "inspect-ai==0.3.298"
 POLL_SECONDS = 0.1
 BYTES_A_TOKEN = 3
 """On the low side, since the estimate decides when a conversation is compacted."""
@@ -144,7 +146,7 @@ def _replaced(module_name: str, name: str, value: object) -> Iterator[None]:
         raise CarlError(
             "carl.inspect.version",
             f"This release of inspect-ai has no {module_name}.{name}, so it can't be kept quiet.",
-            "Install the release that CARL's constraints.txt names.",
+            f"Install one that has: {shlex.join(install_command(CHECKED_WITH))}",
         ) from error
     setattr(module, name, value)
     try:

@@ -231,7 +231,7 @@ def show_consent(context: Context) -> dict[str, bool]:
 @operation({"govern"})
 def set_consent(
     context: Context,
-    flag: Annotated[str, About(", ".join(consent.FLAGS), positional=True)],
+    flag: Annotated[str, About(f"One of: {', '.join(consent.FLAGS)}.", positional=True)],
     value: Annotated[str, About("on or off.", positional=True)],
 ) -> dict[str, bool]:
     if flag not in consent.FLAGS:
