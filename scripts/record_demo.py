@@ -1,6 +1,6 @@
 """Records the real `carl demo` for the README. Run it on an idle machine, with the model cached:
 
-    .venv/bin/python scripts/record_demo.py            # record, then draw
+    make record                                        # record, then draw
     .venv/bin/python scripts/record_demo.py --draw     # draw again from docs/demo.cast
 
 It writes docs/demo.cast (asciicast v2: every byte printed, and when), docs/demo.gif, and the marked
@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import pexpect
+import pexpect  # type: ignore[import-untyped]
 import pyte
 from huggingface_hub.constants import HF_HOME
 from matplotlib import get_data_path

@@ -202,8 +202,8 @@ def _declare(parameter: Parameter) -> tuple[str, Any, Any]:
     if get_origin(kind) is Sequence:
         kind, default = list[str] | None, None
     if about.positional:
-        metavar = about.metavar or parameter.name.upper()
-        return parameter.name, kind, typer.Argument(default, help=about.help, metavar=metavar)
+        shown = about.metavar or parameter.name.upper()
+        return parameter.name, kind, typer.Argument(default, help=about.help, metavar=shown)
     flag = outline.flag(parameter)
     metavar = about.metavar or _METAVARS.get(parameter.type)
     return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=metavar)
