@@ -1,13 +1,22 @@
 """Lean layers and kept products give the gradients of ordinary transformers and PEFT code."""
 
+from dataclasses import replace
+
+import peft
 import pytest
 import torch
 
-from carl.engine import lean, linear, losses
+from carl.engine import keeping, lean, linear, losses
 from carl.engine.learner import Learner
-from carl.engine.types import Example, GrpoOptions, Rollout, Sampling
+from carl.engine.loading import load_model
+from carl.engine.policy import Policy
+from carl.engine.sampler import Sampler
+from carl.engine.serving.variants import Base
+from carl.engine.types import Example, GrpoOptions, Lora, ModelSpec, Rollout, Sampling
+from carl.runtime.models import ModelSource
 from tests import tiny
 from tests.test_engine import (  # noqa: F401
+    DEVICE,
     assert_same_gradients,
     batch,
     load,
@@ -136,3 +145,84 @@ def test_a_thread_for_each_part_of_a_weight_changes_nothing(load, monkeypatch):
     vary_norms(policy, reference)
     with policy.keeping():
         assert_trains_as_usual(policy, reference, sampled(policy))
+
+
+def test_a_prompt_that_many_trees_share_is_held_once(load, monkeypatch):
+    policy, reference = load(token_budget=64)
+    prompts = [tuple(range(7, 37)) * 2] * 60
+    deal, held = keeping.Kept.deal, []
+
+    def watched(*given):
+        hands = deal(*given)
+        outputs = {id(out): out for hand in hands for out in hand._outputs.values()}
+        # Gate and up, in two layers.
+        held.append((len(hands), sum(len(it) for it in outputs.values() if it.shape[1] == 64) / 4))
+        return hands
+
+    monkeypatch.setattr(keeping.Kept, "deal", watched)
+    with policy.keeping():
+        rollouts = [Rollout(prompts[0], each, 1.0) for each in policy.sample(prompts, DRAWING)]
+        assert_trains_as_usual(policy, reference, rollouts)
+    ((trees, rows),) = held
+    assert trees > 5
+    assert 60 <= rows <= 96
+
+
+def test_nothing_is_kept_where_a_rows_length_changes_its_rotary_tables(tmp_path):
+    """These prompts are sampled with the short tables, and trained on with the long ones."""
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16}
+    rope |= {"factor": 32.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    policy, reference = beside_reference(ModelSpec(tiny.save_model(tmp_path, rope_parameters=rope)))
+    with policy.keeping():
+        assert_trains_as_usual(policy, reference, sampled(policy))
+
+
+def test_an_adapter_on_a_linear_layers_parameter_is_not_passed_over(tiny_model, tmp_path):
+    base = tiny_model("llama")
+    config = peft.LoraConfig(
+        r=4, target_modules=["v_proj"], target_parameters=["q_proj.weight"], init_lora_weights=False
+    )
+    plain, _ = load_model(ModelSpec(base), torch.device("cpu"), torch.float32)
+    peft.get_peft_model(plain, config).save_pretrained(tmp_path)
+    spec = ModelSpec(base, lora=Lora(4, 8), start_adapter=str(tmp_path))
+    policy, reference = beside_reference(spec)
+    with policy.keeping():
+        rollouts = sampled(policy)
+        expected = assert_trains_as_usual(policy, reference, rollouts)
+    assert rollouts[0].completion.logprobs == pytest.approx(expected[0].tolist(), abs=3e-4)
+
+
+@pytest.mark.parametrize(
+    "copying", [{"modules_to_save": ["self_attn"]}, {"layer_replication": [[0, 2], [1, 2]]}]
+)
+def test_attention_that_an_adapter_has_copied_is_served(tiny_model, tmp_path, copying):
+    base = tiny_model("llama")
+    config = peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False, **copying)
+    plain, _ = load_model(ModelSpec(base), torch.device("cpu"), torch.float32)
+    plain.set_attn_implementation("eager")
+    reference = peft.get_peft_model(plain, config)
+    reference.save_pretrained(tmp_path)
+    served = Base(ModelSource(base, base, dtype="float32"), DEVICE)
+    variant, sampler = served.adapted(tmp_path), Sampler(PROMPTS[:1], DRAWING, (), 512)
+    # Lean layers don't look at the config.
+    variant.path.lean = False
+    served.sample(variant, sampler, 64, lambda: None)
+    (said,) = sampler.completions
+    expected = logprobs(reference, Example.of(PROMPTS[0], said.tokens))
+    assert said.logprobs == pytest.approx(expected.tolist(), abs=3e-4)
+
+
+def test_a_forward_that_a_library_has_put_on_a_layer_stays():
+    """As quantizers do, which may also take the layer's weight away."""
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    model[0].forward = torch.neg
+    del model[0].weight
+    linear.speed_up(model)
+    assert model(torch.ones(2)).tolist() == [-1, -1]
+
+
+def beside_reference(spec):
+    policy = Policy(replace(spec, dtype="float32", device=DEVICE), (), 512, token_budget=512)
+    reference, _ = load_model(spec, policy.device, torch.float32)
+    reference.set_attn_implementation("eager")
+    return policy, reference

@@ -8,12 +8,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from carl.engine.linear import Projection
 from carl.engine.tree import Tree
 
 ROOT, UNKNOWN = -1, -2
+
+
+def follows_length(model: nn.Module) -> bool:
+    """Whether its rotary tables change with a row's length, so that a prefix's products do."""
+    kinds = {str(getattr(module, "rope_type", "")) for module in model.modules()}
+    return any("longrope" in kind or "dynamic" in kind for kind in kinds)
 
 
 class Kept:
@@ -51,7 +57,10 @@ class Kept:
 
     def deal(self, trees: Sequence[Tree], device: torch.device) -> list["Hand"]:
         """Hand each tree its own rows, so that they are freed with it. Nothing is kept after."""
-        hands = [Hand(self._find(tree), device) for tree in trees]
+        found = [self._find(tree) for tree in trees]
+        # A prompt that many trees share would be copied for each, so then they all hold the whole.
+        copies = sum(row >= 0 for rows in found[1:] for row in rows) <= self._count
+        hands = [Hand(rows, device, copies=copies) for rows in found]
         while self._outputs:
             layer, pieces = self._outputs.popitem()
             # A model may write over an output, or use a layer twice in a pass.
@@ -72,7 +81,8 @@ class Kept:
 class Hand:
     """One tree's share. Nodes that weren't kept are computed as usual."""
 
-    def __init__(self, rows: list[int], device: torch.device) -> None:
+    def __init__(self, rows: list[int], device: torch.device, *, copies: bool) -> None:
+        self._copies = copies
         table = torch.tensor(rows, device=device)
         self._known, self._missing = (table >= 0).nonzero()[:, 0], (table < 0).nonzero()[:, 0]
         self._rows = table[self._known]
@@ -80,10 +90,12 @@ class Hand:
 
     def take(self, layer: Projection, whole: Tensor) -> None:
         if len(self._rows):
-            self._outputs[layer] = whole.index_select(0, self._rows)
+            self._outputs[layer] = whole.index_select(0, self._rows) if self._copies else whole
 
     def recall(self, layer: Projection, x: Tensor) -> Tensor | None:
         known = self._outputs.pop(layer, None)
+        if known is not None and not self._copies:
+            known = known.index_select(0, self._rows)
         if known is None or not len(self._missing):
             return known
         out = known.new_empty(len(x), known.shape[1]).index_copy_(0, self._known, known)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import Linear as LoraLinear
+from peft.tuners.lora.layer import ParamWrapper
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
@@ -53,9 +54,11 @@ def during(current: Pass) -> Iterator[None]:
 
 
 def speed_up(model: Any) -> None:
+    # An adapter on a parameter puts another weight in its place, for the length of each call.
+    swapped = {it.get_base_layer() for it in model.modules() if isinstance(it, ParamWrapper)}
     for path, module in model.named_modules():
-        if type(module) is nn.Linear and "lora_" not in path:
-            module.forward = Projection(module.weight, module.bias, None).run  # type: ignore[assignment]
+        if _is_plain(module) and "lora_" not in path and module not in swapped:
+            module.forward = Projection(module.weight, module.bias, None).run
         elif type(module) is LoraLinear and _is_ordinary(module):
             (name,) = module.scaling
             base, dropout = module.base_layer, module.lora_dropout[name]
@@ -72,9 +75,14 @@ def is_thin(like: Tensor, rows: int) -> bool:
     return _HAS_MKL and rows in THIN_ROWS and like.is_cpu and like.dtype == torch.float32
 
 
+def _is_plain(layer: nn.Module) -> bool:
+    """A quantizer may leave the class as it is, and give the layer another `forward`."""
+    return type(layer) is nn.Linear and "forward" not in vars(layer)
+
+
 def _is_ordinary(layer: Any) -> bool:
     """One adapter on a plain layer, with no variant such as DoRA and no bias of its own."""
-    plain = type(layer.base_layer) is nn.Linear and len(layer.lora_A) == 1
+    plain = _is_plain(layer.base_layer) and len(layer.lora_A) == 1
     return plain and not layer.lora_variant and not any(layer.lora_bias.values())
 
 

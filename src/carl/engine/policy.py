@@ -15,7 +15,7 @@ from torch import Tensor
 from carl.engine import hardware, kernels, sharding, shrinking
 from carl.engine.adapters import fingerprint, record_base
 from carl.engine.head import Head
-from carl.engine.keeping import Kept
+from carl.engine.keeping import Kept, follows_length
 from carl.engine.layers import Layers
 from carl.engine.loading import hub_commit, load_model
 from carl.engine.logits import Logits, TokenLoss
@@ -87,6 +87,7 @@ class Policy:
                 self._lean_fault = probe.speed_up(self.path)
         kernels.choose(self.path, attention, in_lockstep=bool(self._lockstep))
         self._layers = Layers(self.model)
+        self._may_keep = not (self._autocast or follows_length(self.model))
         self.trainable: dict[str, torch.nn.Parameter] = {
             name: weight for name, weight in self.model.named_parameters() if weight.requires_grad
         }
@@ -215,7 +216,7 @@ class Policy:
     @everywhere
     def _keep(self, *, wanted: bool) -> None:
         short_of_memory = self.shrunk_from or self._layers.recomputing
-        usable = wanted and not (short_of_memory or self._layers.compiling or self._autocast)
+        usable = wanted and self._may_keep and not (short_of_memory or self._layers.compiling)
         self.path.kept = Kept(int(KEPT_BUDGETS * self.path.token_budget)) if usable else None
 
     def _check(self) -> None:

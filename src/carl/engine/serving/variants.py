@@ -92,7 +92,7 @@ class Base:
             with self._turns:
                 path.model, path.head = model, Head(model)
         if isinstance(path, TreePath):
-            model.set_attn_implementation(IMPLEMENTATION)
+            _attend_as_trees(model)
         speed_up(model)
         path.lean = path.lean and make_lean(model)
         shared = {each.data_ptr() for each in _tensors(self._pattern)}
@@ -117,6 +117,15 @@ class Base:
                         module.register_forward_pre_hook(pause)
             path.token_budget = token_budget
             path.sample(sampler, pause)
+
+
+def _attend_as_trees(model: Any) -> None:
+    model.set_attn_implementation(IMPLEMENTATION)
+    # A layer that PEFT has copied has a copy of the config too.
+    kind = type(model.config.get_text_config())
+    for module in model.modules():
+        if type(getattr(module, "config", None)) is kind:
+            module.config._attn_implementation = IMPLEMENTATION
 
 
 def _tensors(model: Any) -> Iterator[Tensor]:
