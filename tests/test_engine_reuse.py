@@ -121,6 +121,25 @@ def test_an_update_drops_what_was_kept(load):
         assert_trains_as_usual(policy, reference, rollouts)
 
 
+def test_kl_alone_moves_nothing_until_the_policy_has_left_its_reference(load):
+    policy, _ = load()
+    learner = Learner(policy)
+    learner.snapshot("reference")
+
+    def tied_step():
+        with policy.keeping():
+            rollouts = [replace(each, advantage=0.0) for each in sampled(policy)]
+            with learner.using("reference"):
+                anchors = policy.logprobs([each.example for each in rollouts])
+            kl = losses.grpo(policy, rollouts, GrpoOptions(kl=0.05), anchors)["kl"]
+            return kl, learner.step(0.01, None, 0)["grad_norm"]
+
+    assert tied_step() == tied_step() == (0, 0)
+    losses.sft(policy, batch())
+    learner.step(0.01, None, 0)
+    assert min(tied_step()) > 1e-4
+
+
 def test_an_output_that_the_model_writes_over_is_not_used_again(load):
     policy, reference = load("gemma2")
     for model in (policy.model, reference):

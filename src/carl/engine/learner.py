@@ -68,7 +68,7 @@ class Learner:
         self, learning_rate: float, max_grad_norm: float | None, weight_decay: float
     ) -> dict[str, Any]:
         """Apply and clear the gradient. Returns its norms before clipping."""
-        self._policy.path.kept = None
+        self._before_change()
         norms = self._gather_gradients()
         total = norms.norm()
         if not total.isfinite():
@@ -88,6 +88,9 @@ class Learner:
         self._optimiser.zero_grad()
         by_weight = dict(zip(self._weights, norms.tolist(), strict=True))
         return {"grad_norm": total.item(), **_by_module(by_weight)}
+
+    def _before_change(self) -> None:
+        self._policy.path.kept, self._policy.is_its_reference = None, False
 
     def _gather_gradients(self) -> Tensor:
         """Put the whole step's gradient on each weight, and return their norms."""
@@ -117,6 +120,7 @@ class Learner:
     @everywhere
     @torch.no_grad()
     def restore(self, name: str) -> None:
+        self._before_change()
         for key, weight in self._weights.items():
             weight.copy_(self._snapshots[name][key])
 
@@ -136,6 +140,8 @@ class Learner:
     @everywhere
     def _put_in(self, name: str) -> None:
         self._set_aside = self._exchange(self._snapshots[name])
+        same = all(torch.equal(it, self._weights[key]) for key, it in self._set_aside.items())
+        self._policy.is_its_reference = not self.team.most(int(not same))
 
     @everywhere
     def _put_back(self) -> None:
@@ -202,6 +208,7 @@ class Learner:
 
     @everywhere
     def _take(self, stored: str, value: Tensor) -> None:
+        self._before_change()
         group, _, key = stored.partition("/")
         kind, _, name = group.partition(".")
         weight, value = self._weights[key], sharding.sliced(value, self._policy.trainable[key])

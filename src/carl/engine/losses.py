@@ -118,8 +118,9 @@ def _grpo(
             note("clipped", clipped < unclipped)
             gains = torch.minimum(unclipped, clipped)
         if options.kl:
+            # Two passes round differently, and Adam would make a step of that noise alone.
+            log_ratio = (logprobs.detach() if policy.is_its_reference else anchors[at]) - logprobs
             # Schulman's k3 estimate, which is never negative.
-            log_ratio = anchors[at] - logprobs
             divergence = log_ratio.expm1() - log_ratio
             note("kl", divergence)
             gains = gains - options.kl * divergence

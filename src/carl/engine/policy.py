@@ -63,6 +63,8 @@ class Policy:
         """The budget before it first had to shrink."""
         self.rewind: Callable[[], None] = lambda: None
         """Puts the random state back to where the last attempt began."""
+        self.is_its_reference = False
+        """Its weights are, to the last bit, those of the snapshot that was last computed with."""
         self._watch: Callable[[list[Completion]], None] | None = None
         self._spec = spec
         self._stop_ids, self._context = frozenset(stop_ids), context

@@ -51,6 +51,10 @@ class Team:
     def add_up(self, tensors: Sequence[Tensor]) -> None:
         """Make each the sum of all the processes'."""
 
+    def most(self, value: int) -> int:
+        """The highest that any process gives."""
+        return value
+
 
 def everywhere(
     method: Callable[Concatenate[Any, Given], Result],
@@ -109,7 +113,6 @@ class Group(Team):
                 each.copy_(total.view_as(each))
 
     def most(self, value: int) -> int:
-        """The highest that any process gives."""
         vote = torch.tensor([value])
         dist.all_reduce(vote, dist.ReduceOp.MAX, group=self.control)
         return int(vote)
