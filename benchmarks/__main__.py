@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import ledger, notes, rivals, startup
+from benchmarks import floor, ledger, notes, rivals, startup
 from benchmarks.measure import Measurement
 from benchmarks.rivals import EVALUATION, SIZES, Outcome
 from benchmarks.workloads import MODEL, Workload, workloads
@@ -51,6 +51,9 @@ def main() -> None:
             f"The load average is {load:.1f}; these figures need an idle machine.", file=sys.stderr
         )
     machine = f"{platform.machine()}, {cores()} cores"
+    # First, while this process is small: a child's peak memory starts from its parent's.
+    if set(options.only) - {*LIGHT, *LIBRARY, "cuda"}:
+        against_rivals(options)
     if "startup" in options.only:
         table = startup.table(startup.measure())
         print(f"\n{machine}; typer {version('typer')}\n\n{table}", flush=True)
@@ -67,17 +70,16 @@ def main() -> None:
         from benchmarks import on_cuda
 
         print(f"\n{on_cuda.tables(options.model)}", flush=True)
-    if set(options.only) - {*LIGHT, *LIBRARY, "cuda"}:
-        against_rivals(options)
 
 
 def against_rivals(options: argparse.Namespace) -> None:
-    from benchmarks import floor
-
-    rates, steps = floor.rates(), (options.carl_steps, options.trl_steps)
+    chosen = workloads(options.problems, options.model).values()
+    chosen = [workload for workload in chosen if workload.name in options.only]
+    rates, weights = floor.measure({workload.model for workload in chosen})
+    steps = options.carl_steps, options.trl_steps
 
     def least(workload: Workload, ours: Measurement) -> float:
-        return floor.seconds(workload, ours, floor.weights_of(workload.model), rates)
+        return floor.seconds(workload, ours, weights[workload.model], rates)
 
     packages = {name: version(name) for name in ("trl", "transformers", "torch")}
     outcomes: list[Outcome] = []
@@ -88,9 +90,8 @@ def against_rivals(options: argparse.Namespace) -> None:
             found = {"packages": packages, "rates": asdict(rates), "cores": cores()}
             write_json(options.save, found | {"outcomes": [*map(asdict, outcomes)]})
 
-    for workload in workloads(options.problems, options.model).values():
-        if workload.name in options.only:
-            add(rivals.training(workload, steps, options.micro_batches, least))
+    for workload in chosen:
+        add(rivals.training(workload, steps, options.micro_batches, least))
     if EVALUATION in options.only:
         add(rivals.evaluation(options.model, steps))
         print(f"{EVALUATION}: {outcomes[-1].same_replies} of 100 replies are the same")
@@ -100,4 +101,5 @@ def against_rivals(options: argparse.Namespace) -> None:
     print(rivals.table(outcomes))
 
 
-main()
+if __name__ == "__main__":
+    main()

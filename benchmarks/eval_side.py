@@ -25,7 +25,7 @@ def ours(model: str) -> Answering:
     """What `carl eval run` does once its model is loaded: scores and coherence too."""
     source = ModelSource(model, model)
     chat = open_chat(source)
-    policy = open_policy(source, chat, "auto")
+    policy = open_policy(source, chat, "cuda" if ON_GPU else "cpu")
     evaluator = Evaluator(policy, Encoder(chat, None), load_scorer("exact"), EVAL_TOKENS)
 
     def answer(rows: list[Row]) -> list[str]:

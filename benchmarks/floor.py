@@ -1,15 +1,14 @@
-"""The least time that a step could take here: its matrix products, at the machine's own rates."""
+"""About the least that a step could take here: its matrix products, at the machine's rates."""
 
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-
-import torch
-import transformers
+from multiprocessing import get_context
+from typing import Any
 
 from benchmarks.measure import Measurement
 from benchmarks.workloads import LORA_RANK, Workload
-from carl.engine import hardware
 
 
 @dataclass(frozen=True)
@@ -28,8 +27,19 @@ class Weights:
     head: int
 
 
+def measure(models: set[str]) -> tuple[Rates, dict[str, Weights]]:
+    """In a process of its own, since a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+        weights = {model: apart.submit(weights_of, model).result() for model in models}
+        return apart.submit(rates).result(), weights
+
+
 def rates() -> Rates:
-    device = hardware.pick_device("auto")
+    import torch
+
+    from carl.engine import hardware
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     dtype = hardware.pick_dtype("auto", device)
     side = 2048 if device.type == "cpu" else 8192
     square = torch.randn(side, side, device=device, dtype=dtype)
@@ -41,7 +51,7 @@ def rates() -> Rates:
     )
 
 
-def _quickest(work: Callable[[], torch.Tensor]) -> float:
+def _quickest(work: Callable[[], Any]) -> float:
     seconds = []
     for _ in range(15):
         began = time.perf_counter()
@@ -52,6 +62,9 @@ def _quickest(work: Callable[[], torch.Tensor]) -> float:
 
 
 def weights_of(model: str) -> Weights:
+    import torch
+    import transformers
+
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(model)
         built = transformers.AutoModelForCausalLM.from_config(config)
@@ -65,7 +78,7 @@ def weights_of(model: str) -> Weights:
 
 
 def seconds(workload: Workload, ours: Measurement, weights: Weights, rate: Rates) -> float:
-    """Each distinct token goes forward once and back once. Attention and the rest count as free."""
+    """Each token of CARL's trees goes forward once and back once. Attention and the rest count as free."""
     assert ours.tokens_fed and ours.targets
     # GRPO feeds its tokens to sample and to train, and DPO for the reference and to train.
     tokens = ours.tokens_fed / (1 if workload.method == "sft" else 2)

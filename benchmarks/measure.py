@@ -112,6 +112,9 @@ def _run(arguments: list[str], folder: Path) -> int:
     """Returns the process's peak resident memory, in bytes."""
     modules = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"CARL_HOME": str(folder / "home"), "PYTHONPATH": modules}
+    if sys.platform == "darwin":
+        # The rivals are run on its CPU.
+        environment["CARL_DEVICE"] = "cpu"
     with (folder / "output.log").open("w") as log:
         process = subprocess.Popen(
             [sys.executable, *arguments], cwd=folder, env=environment, stdout=log, stderr=log

@@ -10,7 +10,7 @@ from benchmarks.workloads import Workload
 EVALUATION = "evaluation"
 SIZES = [1, 2, 4, 8, 16, 32]
 MEMORY_MICRO_BATCH = 4
-GENERATE_BATCHES = (25, 50, 100)
+GENERATE_BATCHES = (10, 25, 50, 100)
 CLEARLY_SLOWER = 1.1
 COLUMNS = ("workload", "TRL (best batch)", "CARL", "speed-up", "target", "floor", "TRL memory")
 
@@ -49,7 +49,7 @@ def training(
     found: dict[int, Measurement] = {}
     for sizes in ((MEMORY_MICRO_BATCH, 2, 1), (8, 16, 32)):
         for size in sizes:
-            if size > workload.sequences or size not in [*allowed, MEMORY_MICRO_BATCH]:
+            if workload.sequences % size or size not in [*allowed, MEMORY_MICRO_BATCH]:
                 continue
             measured = measure_trl(workload, steps[1], size, workload.model)
             found[size] = _told(f"{workload.name}: TRL, micro-batch {size}", measured)
