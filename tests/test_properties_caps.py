@@ -112,7 +112,7 @@ class Allowances(Machine):
 
     @initialize(target=granted)
     def begin(self):
-        return self.grant(2, Decimal(3))
+        return self.grant(2, Decimal(2))
 
     @rule(target=granted, minutes=st.integers(0, 2), amount=dollars(3, 0))
     def grant(self, minutes, amount):
@@ -121,9 +121,13 @@ class Allowances(Machine):
         return id
 
     @rule(
-        bills=st.lists(st.tuples(granted, dollars(2, 0) | dollars(1, 7)), max_size=3),
+        bills=st.lists(st.tuples(granted, dollars(2, 0) | dollars(1, 7)), min_size=1, max_size=3),
         program=st.tuples(granted, st.sampled_from([0, 30, 60, 61])),
     )
+    def reserve_and_retry(self, bills, program):
+        for _ in range(3):
+            self.reserve(bills, program)
+
     def reserve(self, bills, program):
         """All or nothing, even where the uses draw on several."""
         charged = {Use("exec", seconds=program[1]): program[0]}
@@ -178,8 +182,12 @@ class WalletCaps(Machine):
     def is_recent(self, payment):
         return payment.status == "reserved" or self.now() - payment.time < 24 * self.HOUR
 
-    @rule(amount=st.integers(1, 4), sessions=st.sampled_from(["A", "B", "CA"]), sent=st.booleans())
-    def reserve(self, amount, sessions, sent):
+    @rule(
+        amount=st.integers(1, 4),
+        sessions=st.sampled_from(["A", "B", "CA"]),
+        outcome=st.sampled_from(["refused", None, "paid", None]),
+    )
+    def reserve(self, amount, sessions, outcome):
         """Session C is within A."""
         id, own = str(time.monotonic_ns()), json.dumps([*sessions])
         payment = payments.Payment(id, self.now(), "reserved", id, "", "", own, amount, "", "", "")
@@ -187,8 +195,8 @@ class WalletCaps(Machine):
         fits = day + amount <= self.CAPS.daily and session + amount <= self.CAPS.session
         assert (refusal(payments.reserve, payment, None, self.CAPS) is None) == fits
         self.waiting += [payment] * fits
-        if sent:
-            self.send("paid")
+        if outcome:
+            self.send(outcome)
 
     @rule(outcome=st.sampled_from(["sent", "paid", "refused"]))
     def send(self, outcome):
@@ -241,6 +249,7 @@ class Credits(Machine):
     @initialize(org=orgs)
     def begin(self, org):
         self.buy(org, "first", 15)
+        self.submit(org, "a", crashes=False)
 
     @rule(org=orgs, sale=keys, amount=st.sampled_from([5, 10]))
     def buy(self, org, sale, amount):
@@ -269,11 +278,11 @@ class Credits(Machine):
         short = (org, key) not in self.jobs and self.held[org] < 10
         assert (refusal(send) == "carl.budget.insufficient_credits") == short
 
-    @rule(which=st.integers(0, 5), ends=st.lists(st.sampled_from(["cancel", "fail", "completed"])))
+    @rule(which=st.integers(0, 5), ends=st.permutations(["completed", "cancel", "fail"]))
     def end(self, which, ends):
         """Of a cancel, a failure and a result that race, the first stands."""
-        for how in ends[:3] if self.jobs else ():
-            job = [*self.jobs.values()][which % len(self.jobs)]
+        job = [*self.jobs.values()][which % len(self.jobs)]
+        for how in ends:
             with self.camp.transaction() as db:
                 if how == "cancel":
                     caller = self.members[job.org]
@@ -310,3 +319,11 @@ def test_a_price_with_more_places_than_a_bill_keeps_settles_within_the_limit():
         machine.begin(Decimal(1))
         machine.rent(Decimal("0.3333333"), None, 0, 1, 1, stale=False)
         machine.the_record_is_between_the_bill_and_the_limit()
+
+
+def test_an_allowance_that_covers_a_bill_twice_refuses_the_third():
+    machine = Allowances()
+    with machine.stack:
+        id = machine.begin()
+        machine.reserve_and_retry([(id, Decimal(1))], (id, 0))
+        assert machine.left[id]["micro"] == 0

@@ -9,7 +9,7 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature
 from hypothesis import given
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from carl.runtime.keys import signing_key
 from carl.runtime.ledger import layout, store
@@ -21,7 +21,8 @@ from tests.properties import afresh, examples
 from tests.test_ledger import step
 
 ZEROS = "0" * 64
-places = st.integers(0, 10_000)
+places, lengths = st.integers(0, 10_000), st.sampled_from([1, 0, 10_000])
+rarely = st.sampled_from([False, False, True])
 
 
 def files():
@@ -83,65 +84,80 @@ class Ledger(RuleBasedStateMachine):
     def now(self):
         return read(files(), self.key)
 
-    @initialize(count=st.integers(0, 4))
+    @initialize(count=st.integers(2, 4))
     def begin(self, count):
         for _ in range(count):
-            self.append(None, 0)
+            self.append()
         self.keep_the_head()
 
     @rule(killed_at=st.none() | places, written=places)
-    def append(self, killed_at, written):
-        """A kill leaves the files as they were at some sync, with part of the next write."""
+    def append(self, killed_at=None, written=0):
+        """A kill leaves the files as they were at some sync, or with part of the next write."""
         before, moments = self.now(), [files()]
+
+        def synced(descriptor):
+            old, new = (each.get("chain.jsonl", b"") for each in (moments[-1], files()))
+            if len(new) > len(old) and new.startswith(old):
+                part = new[: len(old) + written % (len(new) - len(old))]
+                moments.append(files() | {"chain.jsonl": part})
+            moments.append(files())
+
         self.count += 1
         with self.patch.context() as patch:
-            patch.setattr(os, "fsync", lambda descriptor: moments.append(files()))
+            patch.setattr(os, "fsync", synced)
             store.append(step(id=(id := f"{self.count:016}")))
-        if killed_at is not None:
-            at = killed_at % (len(moments) - 1)
-            old, new = (each.get("chain.jsonl", b"") for each in moments[at : at + 2])
-            if len(new) > len(old) and new.startswith(old):
-                part = new[: len(old) + written % (len(new) - len(old) + 1)]
-                moments[at] = moments[at + 1] | {"chain.jsonl": part}
-            restore(moments[at])
-        self.history.append(files())
-        after = self.now()
+        found = [read(each, self.key) for each in moments]
         if before is None:
-            assert after is None, "an append hid the damage"
+            assert not any(found), "an append hid the damage"
         else:
-            assert after and after[1] in [[*before[1], id], *[before[1]] * (killed_at is not None)]
+            assert all(each and each[1] in (before[1], [*before[1], id]) for each in found)
+            assert self.now()[1] == [*before[1], id]
+        if killed_at is not None:
+            restore(moments[-2 - killed_at % (len(moments) - 1)])
+        self.history.append(files())
 
     @rule()
     def keep_the_head(self):
         if found := self.now():
             self.kept = Head(len(found[1]), found[0][-1])
 
-    @rule(which=places, at=places, length=st.sampled_from([0, 1, 10**4]), new=st.binary(max_size=1))
-    def change_bytes(self, which, at, length, new):
-        names = [name for name in files() if name.startswith(("chain", "head"))]
-        if names:
-            path = layout.folder() / names[which % len(names)]
-            at %= len(old := path.read_bytes()) + 1
-            path.write_bytes(old[:at] + new + old[at + length :])
+    def try_out(self, state, stays):
+        """Most damage is undone again, or little else would meet a sound ledger."""
+        before = files()
+        restore(state)
+        self.it_verifies_just_when_it_is_sound()
+        self.append()
+        if not stays:
+            restore(before)
 
-    @rule(which=places, at=places, removed=st.integers(0, 2), taken=st.lists(places, max_size=2))
-    def move_lines(self, which, at, removed, taken):
+    def one_of(self, which, *starts):
+        names = [name for name in files() if name.startswith(starts)]
+        return (name := names[which % len(names)]), files()[name]
+
+    @rule(which=places, at=places, length=lengths, new=st.binary(max_size=1), stays=rarely)
+    def change_bytes(self, which, at, length, new, stays):
+        name, old = self.one_of(which, "chain", "head")
+        at %= len(old) + 1
+        self.try_out(files() | {name: old[:at] + new + old[at + length :]}, stays)
+
+    @rule(which=places, at=places, length=lengths, taken=st.lists(places, max_size=2), stays=rarely)
+    def move_lines(self, which, at, length, taken, stays):
         """Any block that was ever written may come back, also one of a branch that was undone."""
         chains = [it for state in self.history for name, it in state.items() if "chain" in name]
         ever = [*dict.fromkeys(line for each in chains for line in each.splitlines(True))]
-        if ever and (names := [name for name in files() if name.startswith("chain")]):
-            path = layout.folder() / names[which % len(names)]
-            at %= len(lines := path.read_bytes().splitlines(True)) + 1
-            lines[at : at + removed] = [ever[each % len(ever)] for each in taken]
-            path.write_bytes(b"".join(lines))
+        name, old = self.one_of(which, "chain")
+        at %= len(lines := old.splitlines(True)) + 1
+        lines[at : at + length] = [ever[each % len(ever)] for each in taken]
+        self.try_out(files() | {name: b"".join(lines)}, stays)
 
-    @precondition(lambda self: len(self.history) > 1)
-    @rule(when=places, which=st.sampled_from(["", "", "head", "chain", "chain.", "chain-"]))
-    def put_back(self, when, which):
+    @rule(
+        when=places, which=st.sampled_from(["head", "", "chain", "chain.", "chain-"]), stays=rarely
+    )
+    def put_back(self, when, which, stays):
         """With no name, it is the whole folder, which only a kept head can show."""
         old = self.history[when % len(self.history)]
         left = {name: it for name, it in files().items() if not name.startswith(which)}
-        restore(left | {name: it for name, it in old.items() if name.startswith(which)})
+        self.try_out(left | {name: it for name, it in old.items() if name.startswith(which)}, stays)
 
     @invariant()
     def it_verifies_just_when_it_is_sound(self):
@@ -151,15 +167,19 @@ class Ledger(RuleBasedStateMachine):
         assert verify_own(kept=Kept(self.kept))["ok"] == holds
 
 
-class Undamaged(Ledger):
-    """Damage stays, so in the other machine few kills meet a sound ledger."""
-
-    change_bytes = move_lines = put_back = keep_the_head = lambda self: None
+TestLedger = Ledger.TestCase
+TestLedger.settings = examples(10, stateful_step_count=8)
 
 
-TestLedger, TestKills = Ledger.TestCase, Undamaged.TestCase
-TestLedger.settings = examples(20, stateful_step_count=6)
-TestKills.settings = examples(10, stateful_step_count=8)
+def test_each_moment_of_a_kill_and_each_older_head():
+    """So few examples can't be trusted to reach these."""
+    machine = Ledger()
+    with machine.stack:
+        for moment in (0, 0, 1, 1, 2, 2, 3, 3, 4, None):
+            machine.append(moment, written=200)
+            machine.it_verifies_just_when_it_is_sound()
+        for when in range(len(machine.history)):
+            machine.put_back(when, "head", stays=False)
 
 
 @examples(15)

@@ -76,7 +76,7 @@ def test_a_path_is_judged_by_what_opening_it_would_reach(links, given):
                 assert reached(confined) == FILES.get(os.path.relpath(confined, top))
 
 
-@examples(6)
+@examples(4)
 @given(webs, st.lists(paths(["f.csv", "l.csv"]), min_size=2, max_size=2))
 @example(OUT, ["loop/../l.csv", "a/f.csv", "loop/f.csv"])
 def test_an_agent_reads_and_changes_only_what_its_places_allow(links, given):

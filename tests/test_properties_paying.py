@@ -94,7 +94,7 @@ def test_the_chain_never_moves_more_than_is_allowed_or_one_purchase_twice(wallet
 
     @examples(2)
     @given(st.tuples(*[st.integers(2, 9)] * 3), st.lists(orders, min_size=3, max_size=4))
-    @example((4, 9, 9), [(2, ["say no, but take it"]), (2, []), (1, [*TRICKS][:2]), (3, [])])
+    @example((4, 9, 9), [(2, ["say no, but take it"]), (3, []), (2, []), (1, [*TRICKS][:2])])
     def holds(caps, orders):
         shop.chain.transfers.clear()
         shop.signatures.clear()

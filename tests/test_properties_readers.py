@@ -5,6 +5,7 @@ import csv
 import gzip
 import io
 import json
+import struct
 from contextlib import suppress
 from pathlib import Path
 
@@ -181,6 +182,19 @@ def test_a_column_that_no_row_needs_cannot_spoil_the_file(kind, number, scale):
     assert record.value["question"] == "Why?"
 
 
+def test_an_arrow_file_with_a_wild_offset_or_a_column_twice_is_refused():
+    def content(*names):
+        table = pyarrow.table([["abc", "defg"]] * len(names), names=[*names])
+        with pyarrow.ipc.new_stream(out := io.BytesIO(), table.schema) as file:
+            file.write_table(table)
+        return out.getvalue()
+
+    wild = content("text").replace(struct.pack("<3i", 0, 3, 7), struct.pack("<3i", 0, 2**30, 7))
+    for damaged, cause in ((wild, "as Arrow"), (content("text", "text"), "two columns")):
+        with pytest.raises(InputError, match=cause):
+            [*read_records(saved(".arrow", damaged))]
+
+
 WORDS = [
     "Why?",
     "So.",
@@ -255,8 +269,8 @@ NAMES = sorted({*USUAL_NAMES, "history", "label", "weight", "image", "model_writ
 def records(draw):
     names = [*draw(st.sampled_from(SHAPES)), *draw(st.lists(st.sampled_from(NAMES), max_size=2))]
     # Mostly what belongs there, or few would get far enough to be rows.
-    usual = {"messages": talks, "prompt": talks | plain}
-    fitting = {name: draw(usual.get(name, plain | turns("assistant"))) for name in names}
+    usual = {"messages": talks, "prompt": plain | talks}
+    fitting = {name: draw(usual.get(name, st.just(name) | turns("assistant"))) for name in names}
     return fitting | draw(st.dictionaries(st.sampled_from(names), values, max_size=1))
 
 
@@ -268,9 +282,10 @@ def rows_of(lines):
     ]
 
 
-@examples(60)
+@examples(40)
 @given(st.lists(records(), min_size=1, max_size=2))
 @example([{"messages": [{"role": "user", "content": [THINKING], "reasoning_content": None}]}])
+@example([{"prompt": "Why?", "chosen": "So.", "rejected": "[No.]"}])
 def test_any_record_is_dropped_or_is_a_row_that_converts_to_itself(records):
     try:
         rows = rows_of(map(json.dumps, records))

@@ -11,6 +11,7 @@ import pytest
 
 from carl.llm import choosing, discovery, meter, prices
 from carl.llm.backend import Call
+from carl.llm.link import Link
 from carl.llm.openai_stream import Reading
 from carl.llm.types import CONTEXT_OVERFLOW, Message, Request, Tool, ToolCall, Usage
 from carl.runtime import gate
@@ -433,3 +434,11 @@ def test_settings_for_one_provider_or_model_are_not_used_for_another(scratch, mo
     for wanted, said in [(None, "not which provider"), ("olama", "no provider 'olama'")]:
         with pytest.raises(CarlError, match=said):
             choosing.require(Context(), wanted)
+
+
+@pytest.mark.parametrize(
+    ("host", "proxied"), [("127.0.0.2", False), ("[::1]", False), ("127.example.org", True)]
+)
+def test_only_this_machine_is_reached_without_the_users_proxy(host, proxied):
+    link = Link(choosing.Choice("vllm", MODEL, f"http://{host}/v1", None), None)
+    assert link.http.trust_env == proxied
