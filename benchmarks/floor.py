@@ -78,7 +78,7 @@ def weights_of(model: str) -> Weights:
 
 
 def seconds(workload: Workload, ours: Measurement, weights: Weights, rate: Rates) -> float:
-    """Each token of CARL's trees goes forward once and back once. Attention and the rest count as free."""
+    """Each token of the trees goes forward once and back once. All but the products is free."""
     assert ours.tokens_fed and ours.targets
     # GRPO feeds its tokens to sample and to train, and DPO for the reference and to train.
     tokens = ours.tokens_fed / (1 if workload.method == "sft" else 2)

@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 @dataclass(frozen=True)
 class Measurement:
     steps: list[float]
-    """Seconds for each step. The first warms up and is not counted."""
+    """Seconds for each step. The first warms up and is counted only if it is alone."""
     peak_bytes: int
     """Allocated on the GPU if there is one; else the process's resident memory."""
     completion_tokens: float | None = None
@@ -33,7 +33,7 @@ class Measurement:
 
     @property
     def seconds(self) -> float:
-        return median(self.steps[1:])
+        return median(self.steps[1:] or self.steps)
 
 
 def measure_carl(workload: Workload, steps: int, model: str = MODEL) -> Measurement:

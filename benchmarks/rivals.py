@@ -47,6 +47,8 @@ def training(
     """From micro-batches of 4, TRL's are halved and then doubled until one is clearly slower."""
     ours = _told(f"{workload.name}: CARL", measure_carl(workload, steps[0], workload.model))
     found: dict[int, Measurement] = {}
+    if workload.other_micro_batch:
+        allowed, steps = [workload.other_micro_batch], (steps[0], 0)
     for sizes in ((MEMORY_MICRO_BATCH, 2, 1), (8, 16, 32)):
         for size in sizes:
             if workload.sequences % size or size not in [*allowed, MEMORY_MICRO_BATCH]:

@@ -32,6 +32,8 @@ class Workload:
     target: float | None = None
     max_new_tokens: int = 0
     model: str = MODEL
+    other_micro_batch: int | None = None
+    """Where a step of TRL takes minutes, it takes only one at 4 and one at this size."""
 
     @property
     def sequences(self) -> int:
@@ -46,11 +48,11 @@ def workloads(problems_file: Path | None = None, model: str = MODEL) -> dict[str
         Workload("sft-shared", "sft", tickets(8), 5.0, model=model),
         Workload("sft-plain", "sft", problems, 1.6, model=model),
         Workload("dpo", "dpo", _pairs(problems), 2.0, model=model),
-        Workload("grpo-short-granite", "grpo", tickets(4), None, 16, SECOND_MODEL),
-        Workload("sft-shared-10x-batch", "sft", tickets(80), model=model),
-        Workload("sft-shared-10x-prompt", "sft", tickets(8, worked=EXAMPLES), model=model),
-        Workload("grpo-short-10x-batch", "grpo", tickets(40), None, 16, model),
-        Workload("grpo-short-10x-prompt", "grpo", tickets(4, worked=EXAMPLES), None, 16, model),
+        Workload("grpo-short-granite", "grpo", tickets(4), None, 16, SECOND_MODEL, 8),
+        Workload("sft-shared-10x-batch", "sft", tickets(80), None, 0, model, 8),
+        Workload("sft-shared-10x-prompt", "sft", tickets(8, EXAMPLES), None, 0, model, 1),
+        Workload("grpo-short-10x-batch", "grpo", tickets(40), None, 16, model, 8),
+        Workload("grpo-short-10x-prompt", "grpo", tickets(4, EXAMPLES), None, 16, model, 1),
     ]
     return {workload.name: workload for workload in listed}
 
