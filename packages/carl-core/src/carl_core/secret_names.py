@@ -20,6 +20,12 @@ _NAME = r"[\w.-]{1,80}+"
 _JOINED = re.compile(rf"(?s)({_NAME})=(.+)|(-u)(.+)")
 _NAMED = re.compile(rf"(?<![\w.-])(?:({_NAME})=|(?=-)({_NAME}) +)")
 _WORD = re.compile(r"""'([^'\n]{1,4096})'|"([^"\n]{1,4096})"|([^\s'";&|]{1,4096})""")
+_ENTRY = re.compile(
+    rf"""(?m)(?:^[ \t-]{{0,64}}+|['"{{,] ?)({_NAME})\\?['"]? ?: ?"""
+    r"""(?:\\?"([^"\n]{6,4096}?)\\?"|'([^'\n]{6,4096})'"""
+    r"""|([^\s'",{}\[]{6,4096}+)(?=[ \t]{0,64}+(?:$|[\r'",}#])))"""
+)
+"""Of JSON or YAML. In prose a name has words before it, or its value has more after."""
 
 
 def is_secret_name(name: str) -> bool:
@@ -51,6 +57,17 @@ def spans_in_line(text: str) -> Iterator[tuple[int, int]]:
             if (at := _start_in_value(name, text[begins:ends])) is not None:
                 yield begins + at, ends
             done = ends
+    yield from _spans_in_entries(text)
+
+
+def _spans_in_entries(text: str) -> Iterator[tuple[int, int]]:
+    at = 0
+    while found := _ENTRY.search(text, at):
+        value = found.lastindex or 0
+        if _start_in_value(found[1], found[value]) == 0:
+            yield found.span(value)
+        # A value may itself be JSON, in a string.
+        at = found.end(1)
 
 
 def is_reference(flag: str, value: str) -> bool:
