@@ -5,13 +5,11 @@ from itertools import groupby
 from typing import Literal, get_args, get_origin
 
 from carl.cli import outline
-from carl.cli.binding import GLOBAL_FLAGS
+from carl.cli.binding import GLOBAL_FLAGS, METAVARS
 from carl.runtime import index
 from carl.runtime.operation import Parameter
 from scripts.references.guides import guide
 from scripts.references.markdown import anchor, literal, plain, table
-
-_VALUES = {int: "N", float: "X"}
 
 
 def names() -> set[str]:
@@ -102,7 +100,7 @@ def _spelt(parameter: Parameter) -> str:
         return (about.metavar or parameter.name.upper()).strip("[].") + more
     if bool in kinds:
         return outline.flag(parameter).replace("/", ", ")
-    usual = next((word for kind, word in _VALUES.items() if kind in kinds), "TEXT")
+    usual = next((word for kind, word in METAVARS.items() if kind in kinds), "TEXT")
     return f"{outline.flag(parameter)} {about.metavar or usual}"
 
 

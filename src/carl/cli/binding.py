@@ -17,7 +17,7 @@ from carl_core.errors import InputError
 
 # The router takes these out before Typer sees them. They are declared so that help lists them.
 GLOBAL_FLAGS = {"json": "Print one JSON value on stdout.", "debug": "Show tracebacks."}
-_METAVARS: dict[object, str] = {
+METAVARS: dict[object, str] = {
     each: metavar
     for kind, metavar in ((int, "N"), (float, "NUMBER"), (str, "TEXT"))
     for each in (kind, kind | None)
@@ -205,5 +205,5 @@ def _declare(parameter: Parameter) -> tuple[str, Any, Any]:
         shown = about.metavar or parameter.name.upper()
         return parameter.name, kind, typer.Argument(default, help=about.help, metavar=shown)
     flag = outline.flag(parameter)
-    metavar = about.metavar or _METAVARS.get(parameter.type)
+    metavar = about.metavar or METAVARS.get(parameter.type)
     return parameter.name, kind, typer.Option(default, flag, help=about.help, metavar=metavar)

@@ -11,6 +11,7 @@ import yaml
 
 from carl.data.sources import locate
 from carl.evals.user_scorer import split_reference
+from carl.runtime.manual import page
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
 from carl.runtime.validation import Schema, invalid, where
@@ -24,7 +25,7 @@ SHORTHANDS = {"coherence": "kind", "retain": "data", "mix": "data"}
 """Blocks that may be written as the value of one of their keys."""
 SCHEMA = Schema(
     Config,
-    "docs/configuration.md describes every key.",
+    f"{page('configuration.md')} describes every key.",
     how_to_give={
         "model.base": "Pass --model, or set it in carl.yaml. `carl demo` runs an example.",
         "data.train": "Pass --data, or set it in carl.yaml.",

@@ -100,7 +100,9 @@ def _set_effects(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use
 @operation(_set_effects)
 def set_config(
     context: Context,
-    name: Annotated[str, About(", ".join(settings.SETTINGS), metavar="KEY", positional=True)],
+    name: Annotated[
+        str, About(f"One of: {', '.join(settings.SETTINGS)}.", metavar="KEY", positional=True)
+    ],
     value: Annotated[str | None, About("Its new value.", positional=True)] = None,
     project: Annotated[bool, About("For this project only, in .carl/settings.toml.")] = False,
     unset: Annotated[bool, About("Remove the setting.")] = False,

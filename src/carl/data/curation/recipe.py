@@ -11,6 +11,7 @@ from carl.data.columns import PARTS, parse_columns
 from carl.data.curation.language import known_languages
 from carl.data.curation.schema import Recipe
 from carl.data.sources import is_remote, locate
+from carl.runtime.manual import page
 from carl.runtime.validation import Schema, invalid, where
 from carl.runtime.yaml_file import Document, KeyPath, read_yaml
 from carl_core.errors import nearest
@@ -18,7 +19,7 @@ from carl_core.paths import located, real
 
 SCHEMA = Schema(
     Recipe,
-    "docs/curation.md describes every key.",
+    f"{page('curation.md')} describes every key.",
     how_to_give={
         "version": "Start the recipe with `version: 1`.",
         "input": "Pass --input, or set it in the recipe.",

@@ -9,12 +9,13 @@ from typing import Any
 from carl.data.rows import Message, Row
 from carl.evals.calling import call_with
 from carl.evals.scorers import Attempt, Score
+from carl.runtime.manual import page
 from carl_core.errors import InputError
 
 METHODS = ("reset", "step", "score")
 USUAL_TURNS = 8
 ROLES = ("system", "user", "assistant", "tool")
-HINT = "docs/environments.md says what reset, step and score take and return."
+HINT = f"{page('environments.md')} says what reset, step and score take and return."
 
 
 class Environment:

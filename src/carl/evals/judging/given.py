@@ -9,6 +9,7 @@ from pydantic import BaseModel
 from carl.evals.judging.flags import FLAGS
 from carl.evals.judging.settings import Judge
 from carl.evals.user_scorer import split_reference
+from carl.runtime.manual import page
 from carl.runtime.operation import Use
 from carl.runtime.project import CONFIG_NAME, find_project
 from carl.runtime.runs import CONFIG, Run
@@ -26,7 +27,7 @@ class _File(BaseModel):
     eval: _Eval
 
 
-_SCHEMA = Schema(_File, "docs/judges.md describes every key.")
+_SCHEMA = Schema(_File, f"{page('judges.md')} describes every key.")
 
 
 def no_judges() -> InputError:
@@ -34,7 +35,7 @@ def no_judges() -> InputError:
         "carl.judge.no_models",
         "No judges are named.",
         "List them in eval.judge.models, or give `carl eval` a --judge PROVIDER:MODEL for each. "
-        "docs/judges.md has an example.",
+        f"{page('judges.md')} has an example.",
     )
 
 

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from carl.research import commented
 from carl.research.sweeps.schema import FORMAT, NAME, Catalogue, Definition, Index
 from carl.runtime.access.places import project_of
+from carl.runtime.manual import page
 from carl.runtime.operation import Context, Use
 from carl.runtime.prefixes import refuse_several
 from carl.runtime.validation import Schema
@@ -32,7 +33,7 @@ def checked(kind: type[Stored], document: Document) -> Stored:
     version = document.value.get("format") if isinstance(document.value, dict) else None
     if str(version).isdecimal() and int(str(version)) > FORMAT:
         raise too_new(document.origin(()), version, FORMAT)
-    return Schema(kind, "docs/sweeps.md describes every key.").validate(document)
+    return Schema(kind, f"{page('sweeps.md')} describes every key.").validate(document)
 
 
 @dataclass(frozen=True)

@@ -134,7 +134,7 @@ def _export_uses(context: Context, arguments: Mapping[str, Any]) -> Iterator[Use
 def export(
     context: Context,
     output: Annotated[
-        str, About("The file to write. FILE.head and FILE.key go beside it.", positional=True)
+        str, About("The file to write. OUTPUT.head and OUTPUT.key go beside it.", positional=True)
     ] = "ledger.jsonl",
     force: Annotated[bool, About("Replace files that exist.")] = False,
 ) -> dict[str, Any]:

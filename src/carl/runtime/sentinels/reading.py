@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from carl.runtime import texts
+from carl.runtime.manual import page
 from carl.runtime.sentinels.formats import checked_schema, reason, strict_json
 from carl.runtime.sentinels.schema import Claim, Requirements
 from carl.runtime.validation import Root, Schema
@@ -16,7 +17,7 @@ from carl.runtime.yaml_file import MAX_BYTES, Document, parse_yaml
 from carl_core.errors import InputError
 from carl_core.paths import real
 
-MANUAL = "docs/sentinels.md describes every key."
+MANUAL = f"{page('sentinels.md')} describes every key."
 CLAIM = Schema(Claim, MANUAL, {"done": "Say `done: true`, or `done: false` if the task isn't."})
 REQUIREMENTS = Schema(Requirements, MANUAL, synonyms={"schema": "json_schema"})
 PIPED_MARKS = ("\ufeff", "\udcff\udcfe", "\udcfe\udcff")

@@ -5,6 +5,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from carl.runtime.manual import page
 from carl.runtime.validation import Schema
 from carl.runtime.yaml_file import Document
 from carl.train import launcher
@@ -40,7 +41,7 @@ def unsupported(backend: str, what: str, hint: str) -> InputError:
 def options_of(kind: type[Own], config: Config) -> Own:
     given = Document()
     given.value = config.training.backend_options or {}
-    schema = Schema(kind, "docs/backends.md describes each backend's options.")
+    schema = Schema(kind, f"{page('backends.md')} describes each backend's options.")
     try:
         return schema.validate(given)
     except InputError as error:

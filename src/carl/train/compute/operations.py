@@ -110,7 +110,7 @@ def stop_run(
     context: Context,
     run: LiveRunId = None,
     force: Annotated[bool, About("Kill it. Steps since its last checkpoint are lost.")] = False,
-    timeout: Annotated[float, About("Seconds to wait for it to save.")] = 120,
+    timeout: Annotated[float, About("How long to wait for it to save.", metavar="SECONDS")] = 120,
 ) -> dict[str, Any]:
     record = (found := live_run(context, run)).read()
     deadline = time.monotonic() + timeout

@@ -11,6 +11,7 @@ from carl.runtime.access.policy import autonomy, cedar, store
 from carl.runtime.access.tools import HOST_CALL
 from carl.runtime.addresses import is_private
 from carl.runtime.index import require_known
+from carl.runtime.manual import page
 from carl.runtime.operation import EFFECTS, About, Context, Effect, Event, Use, operation
 from carl.runtime.principal import Principal, person
 from carl_core.errors import InputError
@@ -41,7 +42,7 @@ def _load(file: Path) -> store.Policy:
         line = raw.count(b"\n", 0, error.start) + 1
         raise _invalid(file, f"line {line} is not UTF-8", "Save it as UTF-8.") from error
     if faults := cedar.faults(text) or autonomy.faults(text):
-        hint = "The policy in force is unchanged. docs/gate.md lists what a rule can test."
+        hint = f"The policy in force is unchanged. {page('gate.md')} lists what a rule can test."
         raise _invalid(file, "; ".join(faults[:3]), hint)
     return store.Policy(text, file)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from carl.runtime.manual import page
 from carl.train import schedule
 from carl.train.backends.job import Job
 from carl.train.backends.slime import checkpoints
@@ -39,7 +40,7 @@ class _Logged(BaseModel):
 
 def refusal(line: dict[str, Any]) -> None:
     if why := line.get("refused"):
-        usual = "docs/backends/slime.md names the commit of slime that the arguments are for."
+        usual = f"{page('backends/slime.md')} names the commit of slime that is needed."
         raise InputError(
             "carl.backend.refused",
             f"The slime that is installed can't run this: {excerpt(mask(str(why)), 600)}.",
