@@ -8,11 +8,16 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import yaml
 
-from carl_core.files import write_lines
+from carl.runtime.runs import BASELINE, CANDIDATE, COMPLETIONS, HISTORY, RECORD
+from carl.train.rewards import advantages
+from carl_core.coherence import PHASE_WEIGHTS, STATIC_WEIGHTS
+from carl_core.files import read_lines, write_lines
+from carl_core.trap import TRAP
 from paper import overlap, tasks
 
 WORK = Path(tempfile.gettempdir()) / "carl-paper"
@@ -92,9 +97,70 @@ def sweep(task: str, name: str, arms: Mapping[str, Mapping[str, Any]]) -> Any:
 
     if not (folder / "research" / "sweeps" / name).exists():
         run("create")
-    queued = {row["delta_ref"] for row in run("list")["rows"]}
+    queued = {row["delta_ref"] for row in run("render")["rows"]}
     for arm in (each for each in arms if each not in queued):
         setting = f"training.coherence={json.dumps({**arms[arm], **EARLY})}"
         run("add", "--delta", arm, "--set", setting, "--hypothesis", "It raises the held-out score")
     run("execute")
     return run("render")
+
+
+def results(task: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Each run in brief, and the sweep's verdict on each arm."""
+    report = sweep(task, "coherence", ARMS)
+    runs, verdicts = [], []
+    for row in [report["anchor"], *report["rows"]]:
+        name = {"task": task, "arm": row.get("delta_ref", "anchor")}
+        for seed, run in enumerate([row["run_id"], *row["other_seed_run_ids"]]):
+            folder = WORK / task / ".carl" / "runs" / run
+            runs.append(name | {"seed": seed} | _brief(folder, ARMS.get(name["arm"], {})))
+        if "comparison" in row:
+            codes = [each["code"] for each in row["confounders"]]
+            said = {"proposal": row["proposal"]["decision"], "confounders": codes}
+            verdicts.append(name | row["comparison"] | said)
+    return runs, verdicts
+
+
+def _brief(folder: Path, arm: Mapping[str, Any]) -> dict[str, Any]:
+    before, after, history, sampled = (
+        read_lines(folder / name)[0] for name in (BASELINE, CANDIDATE, HISTORY, COMPLETIONS)
+    )
+    sizes, phase = [], None
+    for step, line in zip(history, sampled, strict=True):
+        sizes.append(_sizes(step, line["groups"], arm, phase))
+        phase = step["phase"]
+    steps = [step | size for step, size in zip(history, sizes, strict=True)]
+    kept = ("reward", "phi", "tied", "diversity", "coherence", "kuramoto_r", "ramp", *sizes[0])
+    record = json.loads((folder / RECORD).read_text())
+    return {
+        "before": round(fmean(row["score"] for row in before), 6),
+        "scores": [round(row["score"], 6) for row in after],
+        "held_out_phi": round(fmean(row["phi"] for row in after), 5),
+        "commonest": round(record["gate"]["after"]["commonest_share"], 4),
+        "warned": any(each["code"] == TRAP for each in record["warnings"]),
+        "phase": [step["phase"] for step in history],
+        **{key: [round(step[key], 5) for step in steps] for key in kept},
+    }
+
+
+def _sizes(
+    step: Mapping[str, Any],
+    groups: list[list[dict[str, float]]],
+    arm: Mapping[str, Any],
+    phase: Any,
+) -> dict[str, float]:
+    """The mean absolute size of each of the three parts of a step's advantages."""
+    adapts = phase and arm.get("kind") == "phase_adaptive"
+    weights = PHASE_WEIGHTS[phase] if adapts else STATIC_WEIGHTS
+    parts = dict(zip(("multiscale", "cloud", "discontinuity"), weights, strict=True))
+
+    def size(mix: Mapping[str, float]) -> float:
+        values = [[sum(it[key] * mix[key] for key in mix) for it in group] for group in groups]
+        return fmean(abs(each) for group in values for each in advantages(group))
+
+    variety = step["rewards"]["overlap.py:reward/variety"]
+    return {
+        "task_size": size({"reward": 1}),
+        "coherence_size": step["ramp"] * arm.get("weight", 0) * size(parts),
+        "diversity_size": step["ramp"] * arm.get("diversity", 0) * variety,
+    }

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 ANIMALS = (
@@ -14,6 +15,7 @@ THINGS = (
     "stone river cloud tree rose grass apple bread rice salt drum flute clock phone rope brick "
     "wheel coin ring bed window garden forest"
 )
+Parts = dict[str, list[dict[str, str]]]
 
 
 class Item(NamedTuple):
@@ -41,17 +43,21 @@ INSTRUCTIONS = {"digits": "Sort the digits.", "animals": "List the animals."}
 SIZES = {"warm": 360, "train": 400, "test": 128, "pilot": 64}
 
 
-def rows_of(task: str) -> dict[str, list[dict[str, str]]]:
+def rows_of(task: str) -> Parts:
+    return split(TASKS[task], task, SIZES)
+
+
+def split(make: Callable[[random.Random], Item], seed: str, sizes: dict[str, int]) -> Parts:
     """No prompt is in two parts."""
-    chance, items = random.Random(task), dict[str, Item]()
-    while len(items) < sum(SIZES.values()):
-        item = TASKS[task](chance)
+    chance, items = random.Random(seed), dict[str, Item]()
+    while len(items) < sum(sizes.values()):
+        item = make(chance)
         items.setdefault(item.prompt, item)
     left = iter(items.values())
     return {
         part: [
             {"prompt": item.prompt, "answer": item.guess if part == "warm" else item.answer}
-            for _, item in zip(range(size), left, strict=False)
+            for item in islice(left, size)
         ]
-        for part, size in SIZES.items()
+        for part, size in sizes.items()
     }
