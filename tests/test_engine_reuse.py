@@ -1,12 +1,13 @@
 """Lean layers and kept products give the gradients of ordinary transformers and PEFT code."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import peft
 import pytest
 import torch
 
-from carl.engine import keeping, lean, linear, losses
+from carl.engine import keeping, lean, linear, losses, paths
 from carl.engine.learner import Learner
 from carl.engine.loading import load_model
 from carl.engine.policy import Policy
@@ -245,3 +246,31 @@ def beside_reference(spec):
     reference, _ = load_model(spec, policy.device, torch.float32)
     reference.set_attn_implementation("eager")
     return policy, reference
+
+
+def test_adapters_folded_into_the_weights_change_nothing(load, monkeypatch):
+    monkeypatch.setattr(paths, "LEAST_LEFT", 0)
+    policy, reference = load("qwen2")
+    vary_norms(policy, reference)
+    ordinary = [each.completion.tokens for each in sampled(policy)]
+    with policy.keeping():
+        rollouts = sampled(policy)
+        assert_trains_as_usual(policy, reference, rollouts)
+    assert [each.completion.tokens for each in rollouts] == ordinary
+
+
+@pytest.mark.parametrize("size", [5, 256, 1000])
+def test_a_draw_is_the_token_that_one_running_sum_gives(size):
+    torch.manual_seed(size)
+    logits = torch.randn(3, size) * 2
+    logits[:, ::3] = -torch.inf
+    logits[1, size // 4 :] = logits[2, : size * 3 // 4] = -torch.inf
+    logits[1:, size // 2] = 0
+    shares = [1e-16, 1.0, *torch.rand(200).tolist()]
+    sampler = Sampler([(1,)] * 3 * len(shares), Sampling(1, 1.0), (), 9)
+    sampler.streams = [SimpleNamespace(random=lambda it=it: 1 - it) for it in shares * 3]
+    sampler.extend(logits, {index: index // len(shares) for index in range(3 * len(shares))})
+    drawn = torch.tensor([each.tokens[0] for each in sampler.completions]).view(3, -1)
+    ends = logits.double().softmax(-1).cumsum(-1)
+    assert logits.gather(1, drawn).isfinite().all()
+    assert torch.equal(drawn[:, 2:], torch.searchsorted(ends, ends.new_tensor([shares[2:]] * 3)))

@@ -89,6 +89,9 @@ class TreeLayout:
     ) -> None:
         least = CPU_BLOCK if device.type == "cpu" else ACCELERATOR_BLOCK
         self._tree, self._flex, self._depth = tree, flex, max(tree.positions) + 1
+        if device.type == "cpu" and self._depth < 1.5 * least:
+            # In a shallow tree, most of a whole block is other branches.
+            least = (least + 1) // 2
         # Each block copies its path's keys, so deep trees need big blocks to keep memory linear.
         self._block = max(least, (self._depth - 1) // 4)
         self._block_masks: dict[MaskRule, Any] = {}

@@ -3,6 +3,7 @@
 Tensors keep the layout that they come in, so a sampling step's can stay transposed.
 """
 
+from functools import cache
 from typing import Any, cast
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn.functional import silu
 
 
 def normalise(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    """RMSNorm, over the last dimension."""
+    """RMSNorm of each row, in float32 on a CPU."""
     if torch.is_grad_enabled():
         return applied(_Normalise, x, gain, eps)
     return (x * _inverse_rms(x, eps)).mul_(gain)
@@ -42,7 +43,14 @@ def applied(function: Any, *inputs: Any) -> Tensor:
 
 
 def _inverse_rms(x: Tensor, eps: float) -> Tensor:
-    return (x * x).sum(-1, keepdim=True).div_(x.shape[-1]).add_(eps).rsqrt_()
+    least, shares = _constants(eps, x.shape[-1])
+    return torch.addmm(least, x * x, shares).rsqrt_()
+
+
+@cache
+def _constants(eps: float, width: int) -> tuple[Tensor, Tensor]:
+    """Wrapping a Python number takes as long as a sampling step's arithmetic with it."""
+    return torch.tensor([eps], device="cpu"), torch.full((width, 1), 1 / width, device="cpu")
 
 
 def _turned(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -65,7 +73,7 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, inverse = ctx.saved_tensors
         both = slope * x
-        gain_slope = (both * inverse).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
+        gain_slope = (both * inverse).sum(0) if ctx.needs_input_grad[1] else None
         along = (both @ gain).unsqueeze(-1).mul_(inverse.square()).div_(-x.shape[-1])
         return torch.mul(slope, gain, out=both).addcmul_(x, along).mul_(inverse), gain_slope, None
 

@@ -89,7 +89,7 @@ class _LeanLayer:
         for layer, norm in zip((self._q, self._k), self._head_norms, strict=True):
             part = layer.product(x, current)
             if norm:
-                part = _normed(part.view(shape), norm)
+                part = _normed(part.reshape(-1, self._width), norm)
             if angles and self._rotates:
                 halves = part.view(x.shape[0], -1, 2, self._width // 2)
                 part = rotate(halves, *self._tables(angles, current))

@@ -22,6 +22,8 @@ SPLIT_FROM = 24
 """And from this many, it is faster still if each thread has a part of W to itself."""
 _HAS_MKL = torch.backends.mkl.is_available()
 
+Folded = dict["Projection", Tensor]
+
 
 @dataclass(frozen=True, slots=True)
 class Pass:
@@ -32,6 +34,8 @@ class Pass:
     """Lean layers hold their tensors transposed in memory, as thin products take and give them."""
     keep: Callable[["Projection", Tensor], None] | None = None
     recall: Callable[["Projection", Tensor], Tensor | None] | None = None
+    folded: Folded | None = None
+    """With this, thin products use weights that have their adapters added in, made as needed."""
     tables: list[Tensor] = field(default_factory=list)
     """The rotary ones, once a lean layer has made them."""
 
@@ -118,10 +122,10 @@ class Projection:
         if not is_thin(self.weight, x.shape[0]):
             out = self.wide(x)
         elif current.by_columns and not by_rows:
-            out = self._thin(x)
+            out = self._thin(x, current)
         else:
             # With a third dimension, torch doesn't take its single-threaded path for transposes.
-            out = self._thin(x)[None].contiguous()[0]
+            out = self._thin(x, current)[None].contiguous()[0]
         if current.keep:
             current.keep(self, out)
         return out
@@ -134,15 +138,20 @@ class Projection:
             out.addmm_(narrow, adapter.up.to(out.dtype).T, alpha=adapter.scale)
         return out
 
-    def _thin(self, x: Tensor) -> Tensor:
-        columns, (height, width) = x.T.contiguous(), self.weight.shape
+    def _thin(self, x: Tensor, current: Pass) -> Tensor:
+        columns, weight, adapter = x.T.contiguous(), self.weight, self.adapter
+        if adapter and (folded := current.folded) is not None:
+            if self not in folded:
+                folded[self] = torch.addmm(weight, adapter.up, adapter.down, alpha=adapter.scale)
+            weight, adapter = folded[self], None
+        height, width = weight.shape
         parts = gcd(height, torch.get_num_threads()) if x.shape[0] >= SPLIT_FROM else 1
         if parts > 1:
-            split = self.weight.view(parts, -1, width)
+            split = weight.view(parts, -1, width)
             out = torch.bmm(split, columns.expand(parts, -1, -1)).view(height, -1)
         else:
-            out = torch.mm(self.weight, columns)
-        if adapter := self.adapter:
+            out = torch.mm(weight, columns)
+        if adapter:
             out.addmm_(adapter.up, torch.mm(adapter.down, columns), alpha=adapter.scale)
         return out.T if self.bias is None else out.T.add_(self.bias)
 

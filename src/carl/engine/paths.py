@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, repeat
 from typing import Any
 
@@ -16,7 +16,7 @@ from carl.engine.attention import Layout, TreeLayout, using
 from carl.engine.decode import DecodeLayout, assign_slots
 from carl.engine.head import Head
 from carl.engine.keeping import Hand, Kept
-from carl.engine.linear import Pass, during, is_thin
+from carl.engine.linear import Folded, Pass, during, is_thin
 from carl.engine.replay import Recorder, Replay
 from carl.engine.sampler import Sampler
 from carl.engine.tree import Tree, build_trees, bundle
@@ -25,6 +25,11 @@ from carl.engine.types import Example, Poll, Tokens
 MAX_BRANCHES = 256
 CACHED_PER_TRAINED_TOKEN = 12
 """A token's keys and values take about this many times less room than its activations."""
+FOLDED_AT, LEAST_LEFT, MOST_FOLDED = 2, 12, 200_000_000
+"""Adding adapters into a copy of the weights costs what it saves in about eight sampling steps.
+
+It is for GRPO on models of up to so many weights: in larger ones it saves little, and takes much.
+"""
 
 
 @dataclass
@@ -84,6 +89,10 @@ Lot = tuple[list[int], list[Piece]]
 class TreePath(Path):
     recorder: Recorder | None = None
 
+    @cached_property
+    def _weights(self) -> int:
+        return sum(weight.numel() for weight in self.model.parameters())
+
     def _layout(self, tree: Tree, *, keep_keys: bool = False) -> TreeLayout:
         return TreeLayout(tree, self.model.device, keep_keys=keep_keys, flex=self.flex)
 
@@ -110,9 +119,9 @@ class TreePath(Path):
         kept, self.kept, listed = self.kept, None, list(trees)
         return zip(listed, kept.deal(listed, self.model.device), strict=True)
 
-    def _sampling(self, kept: Kept | None, rows: int) -> Pass:
+    def _sampling(self, kept: Kept | None, rows: int, folded: Folded | None = None) -> Pass:
         thin = is_thin(self.model.get_input_embeddings().weight, rows)
-        return Pass(self.lean, thin, kept.keep if kept else None)
+        return Pass(self.lean, thin, kept.keep if kept else None, folded=folded)
 
     def _keeping(self, tokens: int) -> Kept | None:
         return self.kept if self.kept and self.kept.has_room(tokens) else None
@@ -136,6 +145,8 @@ class TreePath(Path):
         layout = DecodeLayout(prompts, leaves, len(tree.paths), steps, padded=bool(recorder))
         run = partial(self._run, layout)
         replay = recorder and Replay(recorder, layout, run)
+        folds = self.kept and steps >= FOLDED_AT + LEAST_LEFT
+        folded: Folded | None = {} if folds and self._weights <= MOST_FOLDED else None
         slots = {index: leaves.index(path[-1]) for index, path in tree.paths.items()}
         while True:
             sampler.extend(self.head.logits(hidden), slots)
@@ -159,7 +170,9 @@ class TreePath(Path):
                 continue
             if kept := self._keeping(len(tokens)):
                 rows = kept.add((rows[parent], token) for parent, token in branches)
-            with during(self._sampling(kept, len(tokens))):
+            with during(
+                self._sampling(kept, len(tokens), folded if layout.length >= FOLDED_AT else None)
+            ):
                 hidden = run(self._tensor([tokens]), layout.begin(len(tokens), layout.length))
 
     def _run_tree(self, tree: Tree, layout: TreeLayout, current: Pass) -> Tensor:

@@ -5,10 +5,13 @@ from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from carl.engine.types import Completion, Sampling, Tokens
 from carl_core.errors import CarlError
 from carl_core.hashing import derive_seed
+
+RUN = 256
 
 
 class Sampler:
@@ -63,10 +66,25 @@ class Sampler:
             completion.stopped = token in self.stop_ids
 
     def _draw(self, probabilities: Tensor, at: Tensor, indices: Collection[int]) -> Tensor:
-        cumulative = probabilities.cumsum(-1)[at]
         # In (0, 1], so that a token of probability 0 is never drawn at either end.
-        uniform = cumulative.new_tensor([[1 - self.streams[index].random()] for index in indices])
-        return torch.searchsorted(cumulative, uniform * cumulative[:, -1:])[:, 0]
+        uniform = probabilities.new_tensor([[1 - self.streams[it].random()] for it in indices])
+        if not probabilities.is_cpu:
+            return _find(probabilities[at], uniform)[0]
+        # A running sum of all is slow here, so first a run of tokens is found, then one of it.
+        if spare := -probabilities.shape[1] % RUN:
+            probabilities = pad(probabilities, (0, spare))
+        runs = probabilities.unflatten(1, (-1, RUN))
+        run, within = _find(runs.sum(-1)[at], uniform)
+        return run * RUN + _find(runs[at, run], within)[0]
+
+
+def _find(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """In each row, the place that holds this share of the total, and how far into it that is."""
+    ends = pad(weights.cumsum(-1), (1, 0))
+    wanted = (share * ends[:, -1:]).clamp_(min=torch.finfo(ends.dtype).tiny)
+    after = torch.searchsorted(ends, wanted)
+    start, end = ends.gather(1, after - 1), ends.gather(1, after)
+    return after[:, 0] - 1, (wanted - start) / (end - start)
 
 
 def _nucleus(logprobs: Tensor, top_p: float) -> Tensor:
