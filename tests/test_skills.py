@@ -183,9 +183,10 @@ def test_the_code_skill_names_the_tools_that_there_are():
 
 
 @pytest.mark.slow
-def test_the_wheel_holds_the_code_skill(tmp_path):
+def test_the_wheel_holds_the_code_skill_and_the_manual(tmp_path):
     from hatchling.builders.wheel import WheelBuilder
 
     builder = WheelBuilder(str(Path(__file__).parents[1]))
     (wheel,) = builder.build(directory=str(tmp_path), versions=["standard"])
     assert "carl/agent/skills/builtin/code/SKILL.md" in zipfile.ZipFile(wheel).namelist()
+    assert "carl_docs/configuration.md" in zipfile.ZipFile(wheel).namelist()

@@ -223,5 +223,5 @@ def test_a_damaged_database_doesnt_stop_the_persons_reads(carl, rows, scratch):
     ],
 )
 def test_odd_text_is_the_callers_mistake(rows, name, arguments):
-    with pytest.raises(InputError, match="The argument"):
+    with pytest.raises(InputError, match=r"The argument|is not a path"):
         api.call(name, **arguments)
