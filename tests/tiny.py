@@ -99,7 +99,9 @@ def tokenizer(template=CHAT_TEMPLATE):
 
 
 def save_model(folder, architecture="llama", template=CHAT_TEMPLATE, generation=None, **changes):
-    settings = SIZES | (TREE_ARCHITECTURES | LLAMAS_KIN | PLAIN_ARCHITECTURES)[architecture] | changes
+    settings = (
+        SIZES | (TREE_ARCHITECTURES | LLAMAS_KIN | PLAIN_ARCHITECTURES)[architecture] | changes
+    )
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
