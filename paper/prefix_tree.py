@@ -68,7 +68,7 @@ def draw() -> None:
         right.plot(
             *zip(*floors, strict=True), "|", ms=12, c=common.COLOURS[1], label="at the floor"
         )
-        right.legend(frameon=False, loc="upper right")
+        right.legend(loc="lower right")
         right.set(xlabel="times as fast", title="Against TRL, and generate")
 
 
