@@ -13,6 +13,7 @@ from carl_core.installed import Dependency, canonical
 NEVER_SUGGESTED = {"carl", "carl-core", "carl-studio", DISTRIBUTION}
 """The first three are other people's on PyPI, and CARL itself need not have come from an index."""
 _MODULES = {
+    "a2a-sdk": "a2a",
     "langgraph": "langgraph.graph",
     "langgraph-checkpoint-sqlite": "langgraph.checkpoint.sqlite",
     "opentelemetry-sdk": "opentelemetry.sdk.trace",
